@@ -1,0 +1,46 @@
+"""inf_llm lets a HuggingFace model read far past its trained window, with no training.
+
+The names here are the public interface (docs/api.md). They are imported at first use, so that the command line
+can answer without loading torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .attention.context_manager import ContextManager
+    from .generation.searcher import GreedySearch
+    from .hf.cache import cache_stats
+    from .hf.patch import estimate_memory, patch_hf, patch_settings, unpatch_hf
+
+__version__ = "0.1.0"
+__all__ = [
+    "ContextManager",
+    "GreedySearch",
+    "cache_stats",
+    "estimate_memory",
+    "patch_hf",
+    "patch_settings",
+    "unpatch_hf",
+]
+_HOMES = {
+    "ContextManager": "attention.context_manager",
+    "GreedySearch": "generation.searcher",
+    "cache_stats": "hf.cache",
+    "estimate_memory": "hf.patch",
+    "patch_hf": "hf.patch",
+    "patch_settings": "hf.patch",
+    "unpatch_hf": "hf.patch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

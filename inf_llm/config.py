@@ -1,0 +1,178 @@
+"""Attention settings: checked once, fitted to a model's trained window, then frozen."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+logger = logging.getLogger("inf_llm")
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
+    "lookup": ("mass", "paper"),
+    "cache_strategy": ("lru", "lru-s", "fifo"),
+    "block_dtype": ("bfloat16", "int8"),
+    "index_bits": (0, 2, 4),
+}
+_MINIMUM = {
+    "n_init": 0,
+    "n_local": 1,
+    "block_size": 1,
+    "topk": 0,
+    "exc_block_size": 1,
+    "repr_topk": 1,
+    "bulk_probes": 0,
+    "lookup_interval": 1,
+    "max_cached_block": 0,
+    "index_bits": 0,
+}
+_POSITIVE = ("base", "distance_scale")
+_SWITCHES = ("fattn", "offload", "pin_memory", "onednn")
+
+# thunlp/InfLLM passes its whole `model:` section to patch_hf, these keys included.
+_LOADER_KEYS = ("path", "tokenizer_path", "model_center")
+_WITHOUT_EFFECT = {
+    "async_global_stream": "retrieved and local keys share one attention call",
+    "chunk_topk_calc": "each step runs its own lookup",
+    "faiss": "the lookup is an exact scan",
+    "perhead": "the mass lookup selects per KV head, and the paper lookup for all heads at once",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """The settings of docs/settings.md. None means that the device decides."""
+
+    type: str = "inf-llm"
+    lookup: str = "mass"
+    n_init: int
+    n_local: int
+    block_size: int
+    topk: int
+    exc_block_size: int
+    bulk_probes: int = 0
+    lookup_interval: int = 16
+    repr_topk: int = 4
+    base: float | None = None
+    distance_scale: float = 1.0
+
+    block_dtype: str | None = None
+    index_bits: int | None = None
+    offload: bool | None = None
+    offload_dir: str | None = None
+    max_cached_block: int | None = None
+    cache_strategy: str = "lru"
+    score_decay: float = 0.1
+    pin_memory: bool = True
+    fattn: bool | None = None
+    onednn: bool | None = None
+
+    @property
+    def budget(self) -> int:
+        return self.n_init + self.topk * self.block_size + self.n_local
+
+    @property
+    def reach(self) -> int:
+        """The most consecutive positions that one step can use."""
+        return self.budget + self.block_size + self.exc_block_size
+
+    @property
+    def uses_far_keys(self) -> bool:
+        """Whether keys outside the window share one distance instead of taking consecutive positions."""
+        return self.type == "infinite-lm" or (self.type == "inf-llm" and self.lookup == "paper")
+
+    @classmethod
+    def fit(cls, settings: Mapping[str, Any], window: int) -> AttentionConfig:
+        """Complete checked settings with defaults for a model trained on `window` tokens."""
+        given = dict(settings)
+        window = int(window / given.get("distance_scale", 1.0))
+        if "repr_topk" in given:
+            given.setdefault("lookup", "paper")
+        if given.get("type", "inf-llm") != "inf-llm":
+            given["topk"] = 0
+        elif given.get("lookup") == "paper":
+            given.setdefault("lookup_interval", 1)
+        block_size = given.setdefault("block_size", _clamp(window // 32, 1, 32))
+        given.setdefault("n_init", min(window // 32, 64))
+        given.setdefault("n_local", _clamp(window // 4, 1, 4096))
+        spare = window - given["n_init"] - given["n_local"] - block_size
+        given.setdefault("topk", max(min(window // 4, 4096, spare // 2) // block_size, 1))
+        step = _clamp(window // 8, 1, 512)
+        config = cls(**{"exc_block_size": step, **given})
+        if config.type == "origin":
+            return config
+        if config.n_local > window:
+            raise ValueError(f"n_local={config.n_local} exceeds the model's trained window of {window} tokens")
+        excess = config.reach - window
+        if config.uses_far_keys or excess <= 0:
+            return config
+        if config.type == "stream-llm" and excess < config.n_local // 2:
+            logger.warning(
+                "n_local is lowered by %d so that sinks, window and one step fit %d positions", excess, window
+            )
+            return replace(config, n_local=config.n_local - excess)
+        if "exc_block_size" not in given and excess < step:
+            return replace(config, exc_block_size=step - excess)
+        raise ValueError(
+            f"n_init + n_local + (topk + 1) * block_size + exc_block_size = {config.n_init} + {config.n_local} + "
+            f"{config.topk + 1} * {block_size} + {config.exc_block_size} = {config.reach} positions, beyond the "
+            f"model's trained window of {window}; lower topk or n_local"
+        )
+
+
+SETTINGS = tuple(field.name for field in fields(AttentionConfig))
+ACCEPTED = (*SETTINGS, *_LOADER_KEYS, *_WITHOUT_EFFECT)
+
+
+def check_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that take effect, with every name and value checked. A value of None asks for the default."""
+    reject_unknown(settings, ACCEPTED, "setting")
+    if settings.get("model_center"):
+        raise ValueError("model_center models are not supported; load the model with transformers")
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in sorted(given.keys() & _WITHOUT_EFFECT):
+        logger.warning("%s has no effect: %s", name, _WITHOUT_EFFECT[name])
+    given = {name: value for name, value in given.items() if name in SETTINGS}
+    if given.get("type") == "inf_llm":
+        given["type"] = "inf-llm"
+    for name, value in given.items():
+        _check_value(name, value)
+    if "offload_dir" in given:
+        given["offload_dir"] = str(given["offload_dir"])
+    return given
+
+
+def reject_unknown(names: Iterable[Any], valid: Collection[str], what: str) -> None:
+    """Raise for the first name that is not valid, with the nearest one that is."""
+    for name in names:
+        if name not in valid:
+            nearest = difflib.get_close_matches(str(name), valid, n=1, cutoff=0.5)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(valid)}"
+            raise ValueError(f"unknown {what} {name!r}; {hint}")
+
+
+def require_count(name: str, value: Any, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def _check_value(name: str, value: Any) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if name in _MINIMUM:
+        require_count(name, value, _MINIMUM[name])
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {value!r}")
+    if name in _SWITCHES and not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    if name in _POSITIVE and not (is_number and value >= 1e-6):
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    if name == "score_decay" and not (is_number and 0 <= value <= 1):
+        raise ValueError(f"score_decay must be between 0 and 1, not {value!r}")
+
+
+def _clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

@@ -1,0 +1,1 @@
+"""Everything that depends on how transformers works, in every version that we support."""

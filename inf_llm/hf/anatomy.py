@@ -1,0 +1,188 @@
+"""Learns how a model attends by watching it run, and refuses what we would get wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ..config import AttentionConfig
+from ..kernels.attention import Geometry
+from .hooks import NAME, UnsupportedModelError, no_rotation, our_attention
+from .rope_probe import PROBE_POSITION, Frequencies, relative_error, rope_parameters
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
+def fit_settings(model_config: Any, settings: Mapping[str, Any]) -> AttentionConfig:
+    """Complete checked settings for a model. Needs no weights."""
+    config = model_config.get_text_config(decoder=True)
+    if settings.get("type") == "origin" and (limit := _frequency_switch(config)):
+        raise ValueError(f"type=origin does not support rope whose frequencies change past {limit} tokens")
+    return AttentionConfig.fit(settings, trained_window(config))
+
+
+def trained_window(model_config: Any) -> int:
+    """How many consecutive positions the model can use with one set of frequencies."""
+    config = model_config.get_text_config(decoder=True)
+    windows = _sliding_windows(config)
+    limits = [getattr(config, "max_position_embeddings", None), _frequency_switch(config)]
+    if windows and all(windows):
+        limits += windows
+    return min((limit for limit in limits if limit), default=2048)
+
+
+def check_architecture(model: nn.Module, decoder: Any) -> None:
+    config = decoder.config
+    if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
+        raise UnsupportedModelError(model, "it is not a decoder-only model")
+    if foreign := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise UnsupportedModelError(model, f"it has {', '.join(sorted(foreign))} layers")
+    if foreign := {type(layer).__name__ for layer in DynamicCache(config=config).layers} - _CACHE_LAYERS:
+        raise UnsupportedModelError(model, f"its cache needs {', '.join(sorted(foreign))}")
+
+
+def describe_layers(model: nn.Module, decoder: Any, config: AttentionConfig, stock_attention: str) -> list[Geometry]:
+    """Each layer's geometry, from three forward passes of one token."""
+    try:
+        rotated = _record(decoder, PROBE_POSITION, rotate=True)
+        plain = _record(decoder, PROBE_POSITION, rotate=False)
+        distant = _record(decoder, 2**20 + PROBE_POSITION, rotate=False)
+        stock = Frequencies(decoder.rotary_emb)
+        wanted = Frequencies(decoder.rotary_emb, config.base, config.distance_scale)
+    except (RuntimeError, TypeError, AttributeError, KeyError, ValueError) as error:
+        raise UnsupportedModelError(model, f"its attention cannot be replaced ({error})") from error
+    windows = _sliding_windows(decoder.config)
+    if [call.layer for call in plain] != list(range(len(windows))):
+        raise UnsupportedModelError(model, "its layers do not make one attention call each")
+    # Where every layer slides, the slide is the trained window, and our attention takes its place.
+    keep_windows = not all(windows) or config.type == "origin"
+    layer_types = getattr(decoder.config, "layer_types", None) or [None] * len(windows)
+    layers = []
+    for call, turned, far, layer_type, window in zip(plain, rotated, distant, layer_types, windows, strict=True):
+        _, heads, _, head_dim = call.q.shape
+        if reason := _obstacle(call, far):
+            raise UnsupportedModelError(model, reason)
+        layout = stock.find_layout(layer_type, call.vectors, turned.vectors)
+        if layout is None:
+            raise UnsupportedModelError(model, f"layer {call.layer} rotates its keys in an unknown way")
+        geometry = Geometry(
+            heads=heads,
+            kv_heads=call.k.shape[1],
+            head_dim=head_dim,
+            rope=wanted.rope(layer_type, head_dim, layout),
+            scale=call.options.get("scaling") or head_dim**-0.5,
+            # Stock sdpa ignores the cap, and we give what the model gave before it was patched.
+            softcap=None if stock_attention == "sdpa" else call.options.get("softcap"),
+        )
+        layers.append(replace(geometry, window=window) if keep_windows else geometry)
+    return layers
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Switch off dropout and gradients for a while."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def input_device(decoder: Any) -> torch.device:
+    """Where ids go. Weights that accelerate has offloaded take them from anywhere."""
+    device: torch.device = decoder.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+@dataclass
+class _Call:
+    layer: int
+    q: Tensor
+    k: Tensor
+    value_dim: int
+    options: dict[str, Any]
+
+    @property
+    def vectors(self) -> Tensor:
+        return torch.cat([self.q, self.k], 1)
+
+
+@dataclass
+class _Recorder:
+    calls: list[_Call] = field(default_factory=list)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        self.calls.append(_Call(layer, q.float().cpu(), k.float().cpu(), v.shape[-1], options))
+        return v.new_zeros(1, 1, q.shape[1], v.shape[-1])
+
+
+def _record(decoder: Any, position: int, rotate: bool) -> list[_Call]:
+    recorder, device, rotary = _Recorder(), input_device(decoder), decoder.rotary_emb
+    handles = []
+    if not rotate:
+        handles = [
+            rotary.register_forward_hook(no_rotation),
+            rotary.register_forward_pre_hook(_at_zero, with_kwargs=True),
+        ]
+    try:
+        with our_attention(decoder), evaluating(decoder):
+            ids, positions = probe_ids(decoder, 1), torch.tensor([[position]], device=device)
+            decoder.forward(input_ids=ids, position_ids=positions, use_cache=False, **{NAME: recorder})
+    finally:
+        for handle in handles:
+            handle.remove()
+    return recorder.calls
+
+
+def probe_ids(decoder: Any, count: int) -> Tensor:
+    """[1, count] ordinary ids. The padding token's embedding may be all zeros."""
+    size = decoder.config.vocab_size
+    ids = [(size // 3 + 7 * i) % size for i in range(count + 1)]
+    ids = [token for token in ids if token != getattr(decoder.config, "pad_token_id", None)]
+    return torch.tensor([ids[:count]], device=input_device(decoder))
+
+
+def _at_zero(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Given a large position, a dynamic rope would rewrite its buffers."""
+    if "position_ids" in kwargs:
+        return args, {**kwargs, "position_ids": torch.zeros_like(kwargs["position_ids"])}
+    return (args[0], torch.zeros_like(args[1]), *args[2:]), kwargs
+
+
+def _obstacle(call: _Call, far: _Call) -> str | None:
+    if call.options["is_causal"] is False:
+        return "its attention is not causal"
+    if call.options.get("s_aux") is not None:
+        return "its attention has learned sink logits"
+    if call.value_dim != call.k.shape[-1] or call.value_dim % 2:
+        return "its keys and values do not have one even head size"
+    if relative_error(far.vectors, call.vectors) > 1e-3:
+        return "its attention depends on absolute positions"
+    return None
+
+
+def _sliding_windows(config: Any) -> list[int | None]:
+    """From the cache that the model asks for; some families leave the window out of their attention calls."""
+    return [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+
+
+def _frequency_switch(config: Any) -> int | None:
+    for parameters in rope_parameters(config):
+        if parameters.get("rope_type") == "longrope":
+            return int(parameters["original_max_position_embeddings"])
+        if "dynamic" in parameters.get("rope_type", ""):
+            return int(config.max_position_embeddings)
+    return None

@@ -1,0 +1,131 @@
+"""Our rows inside a stock DynamicCache, which keeps its identity."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin
+
+from ..attention.row_cache import CacheStats, RowCache, Store
+from ..attention.workspace import Workspace
+
+
+@dataclass
+class CacheState:
+    """`columns` counts padding too, as generate() does. `unpadded_tail` is how many last columns have none."""
+
+    rows: list[RowCache] = field(default_factory=list)
+    columns: int = 0
+    unpadded_tail: int = 0
+    is_reading: bool = False  # Stays set if a forward pass is interrupted.
+    workspaces: defaultdict[int, Workspace] = field(default_factory=lambda: defaultdict(Workspace))
+
+    def select(self, indices: list[int]) -> None:
+        """Keep these rows, forking those that appear twice."""
+        if self.rows:
+            self.rows = [self.rows[i].fork() if i in indices[:n] else self.rows[i] for n, i in enumerate(indices)]
+
+    def crop(self, count: int) -> None:
+        """Remove the last `count` columns."""
+        lengths = [row.num_tokens - count for row in self.rows]
+        if count > self.unpadded_tail or not all(map(RowCache.can_truncate, self.rows, lengths)):
+            raise ValueError(f"cannot crop {count} tokens from this inf_llm cache; read the tokens again instead")
+        for row, length in zip(self.rows, lengths, strict=True):
+            row.truncate(length)
+        self.columns -= count
+        self.unpadded_tail -= count
+
+
+class PatchedLayer(CacheLayerMixin):
+    """All layers of a cache point to one state, and the first acts for the others.
+
+    Keys are stored by the attention call, which knows where the padding is, so `update` only passes them on.
+    """
+
+    is_sliding = False
+    supports_early_init = False
+
+    def __init__(self, state: CacheState, index: int) -> None:
+        super().__init__()
+        self.state = state
+        self._acts = index == 0
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.state.is_reading:
+            raise ValueError("this cache was filled by a model patched with inf_llm, and only such a model can use it")
+        return key_states, value_states
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """The pools allocate for themselves."""
+
+    def get_seq_length(self) -> int:
+        return self.state.columns
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.state.columns + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        vars(self.state).update(vars(CacheState()))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self._acts:
+            chosen = indices.tolist() if isinstance(indices, Tensor) else list(indices)
+            if chosen and isinstance(chosen[0], bool):
+                chosen = [i for i, keep in enumerate(chosen) if keep]
+            self.state.select(chosen)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self._acts:
+            self.state.select([i for i in range(len(self.state.rows)) for _ in range(repeats)])
+
+    def crop(self, tokens: int) -> None:
+        """Remove -`tokens` columns, or keep `tokens` of them."""
+        if self._acts and tokens:
+            self.state.crop(int(-tokens if tokens < 0 else max(self.state.columns - tokens, 0)))
+
+
+def adopt(cache: Any, store: Store, batch_size: int) -> CacheState:
+    """The state inside `cache`, put there now if the cache is empty."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        raise ValueError(
+            f"a patched model needs a plain DynamicCache, not an offloading one or a {type(cache).__name__}"
+        )
+    state = _state_of(cache)
+    if state is None:
+        if cache.get_seq_length():
+            raise ValueError("this cache was filled by an unpatched model; start from an empty one")
+        state = CacheState()
+        cache.layers[:] = [PatchedLayer(state, index) for index in range(len(store.layers))]
+    if state.is_reading:
+        raise ValueError("a forward pass on this cache was interrupted; reset it or start from a copy")
+    if not state.columns:
+        state.rows = [RowCache(store) for _ in range(batch_size)]
+    if len(state.rows) != batch_size:
+        raise ValueError(
+            f"the cache has {len(state.rows)} rows and the input {batch_size}; see batch_repeat_interleave"
+        )
+    state.rows[0].store.require_like(store)
+    return state
+
+
+def cache_stats(cache: Any) -> list[CacheStats]:
+    """What each row of a patched model's cache holds."""
+    state = _state_of(cache)
+    if state is None:
+        raise ValueError("this cache has not been used by a model patched with inf_llm")
+    return [row.stats() for row in state.rows]
+
+
+def _state_of(cache: Any) -> CacheState | None:
+    layers = getattr(cache, "layers", None)
+    return layers[0].state if layers and isinstance(layers[0], PatchedLayer) else None

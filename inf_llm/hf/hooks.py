@@ -1,0 +1,75 @@
+"""The hook-in: the model's own rotation is switched off, and its attention calls come to us."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "inf_llm"  # Of the attention implementation, and of the keyword that carries a Handler down to it.
+
+
+class Handler(Protocol):
+    """Serves one forward pass. It travels in the call's keywords, so no state is global."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor: ...
+
+
+class UnsupportedModelError(ValueError):
+    def __init__(self, model: object, reason: str) -> None:
+        super().__init__(f"inf_llm cannot patch {type(model).__name__}: {reason}")
+
+
+def find_decoder(model: nn.Module) -> Any:
+    """The module that owns the text layers and their rotary embedding."""
+    found = [module for module in model.modules() if {"layers", "rotary_emb"} <= module._modules.keys()]
+    if len(found) != 1:
+        raise UnsupportedModelError(model, "it has no single stack of layers with a shared rotary position embedding")
+    return found[0]
+
+
+def cache_keyword(decoder: nn.Module) -> str:
+    return "cache" if "cache" in inspect.signature(type(decoder).forward).parameters else "past_key_values"
+
+
+def select_attention(config: Any, name: str | None) -> None:
+    """The public setter would also switch the sub-configs."""
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, _keep_mask)
+    config._attn_implementation_internal = name
+
+
+@contextmanager
+def our_attention(decoder: Any) -> Iterator[None]:
+    before = decoder.config._attn_implementation
+    select_attention(decoder.config, NAME)
+    try:
+        yield
+    finally:
+        select_attention(decoder.config, before)
+
+
+def no_rotation(module: nn.Module, args: Any, output: Any) -> Any:
+    """A forward hook for the rotary embedding."""
+    if isinstance(output, Tensor):
+        return torch.ones_like(output)
+    return torch.ones_like(output[0]), torch.zeros_like(output[1])
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    handler: Handler | None = options.pop(NAME, None)
+    if handler is None:
+        raise RuntimeError(f"{type(module).__name__} ran outside its patched model's forward pass")
+    options.setdefault("is_causal", getattr(module, "is_causal", True))
+    return handler.attend(module.layer_idx, query, key, value, options), None
+
+
+def _keep_mask(attention_mask: Any = None, **_: Any) -> Any:
+    return attention_mask

@@ -1,0 +1,235 @@
+"""patch_hf and unpatch_hf."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from ..attention.memory import MemoryEstimate, estimate
+from ..attention.pool import is_offloaded
+from ..attention.row_cache import Store
+from ..config import AttentionConfig, check_settings, require_count
+from ..kernels.linear import on_onednn, worth_moving
+from .anatomy import check_architecture, describe_layers, evaluating, fit_settings, input_device, probe_ids
+from .forward import Intent, Pass, run_decoder
+from .hooks import NAME, UnsupportedModelError, find_decoder, no_rotation, select_attention
+from .override import Override
+from .rope_probe import relative_error
+
+logger = logging.getLogger("inf_llm")
+Model = TypeVar("Model", bound=nn.Module)
+
+# The test suite holds these to the stock model. Any other has to match it on a short input when it is patched.
+TESTED_MODEL_TYPES = frozenset(
+    "llama mistral mixtral qwen2 qwen3 qwen3_moe phi3 gemma2 gemma3_text olmo2 granite smollm3 glm4".split()
+)
+_MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
+_TIER_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory")
+
+
+def patch_hf(
+    model: Model,
+    attn_type: str = "inf-llm",
+    attn_kwargs: Mapping[str, Any] | None = None,
+    base: float | None = None,
+    distance_scale: float | None = None,
+    **settings: Any,
+) -> Model:
+    """Give `model` attention over sinks, a local window and retrieved blocks. Works in place, and returns it.
+
+    Settings (docs/settings.md) default to values that fit the model's trained window. A second call replaces the
+    first. After an error the model is as it was.
+    """
+    given = {"type": attn_type, "base": base, "distance_scale": distance_scale, **(attn_kwargs or {}), **settings}
+    if attn_type not in ("inf-llm", "inf_llm", given["type"]):
+        raise ValueError(f"attn_type={attn_type!r} contradicts type={given['type']!r}")
+    given = check_settings(given)
+    previous = find_patch(model)
+    if previous:
+        previous.remove()
+    try:
+        patch = Patch(model, given)
+    except BaseException:
+        if previous:
+            previous.install()
+        raise
+    _unshare_configs(model)
+    patch.install()
+    _report_idle_settings(given, patch)
+    return model
+
+
+def unpatch_hf(model: Model) -> Model:
+    """Restore the stock attention, if the model is patched. Works in place, and returns it."""
+    if patch := find_patch(model):
+        patch.remove()
+    return model
+
+
+def patch_settings(model: nn.Module) -> AttentionConfig | None:
+    """The settings in force, defaults included; None if the model is not patched."""
+    patch = find_patch(model)
+    return patch.config if patch else None
+
+
+def estimate_memory(model: nn.Module, tokens: int, batch_size: int = 1) -> MemoryEstimate:
+    """The size of a patched model's cache after `tokens` tokens in each row."""
+    require_count("tokens", tokens, 0)
+    require_count("batch_size", batch_size, 1)
+    patch = find_patch(model)
+    if patch is None:
+        raise ValueError("the estimate depends on the settings; call patch_hf(model) first")
+    return estimate(patch.layers, patch.config, [tokens] * batch_size, input_device(patch.decoder), patch.decoder.dtype)
+
+
+def find_patch(model: nn.Module) -> Patch | None:
+    return next((vars(module)["_inf_llm"] for module in model.modules() if "_inf_llm" in vars(module)), None)
+
+
+class Patch:
+    """All that we change in one model. Making it only inspects the model; `install` and `remove` are cheap."""
+
+    def __init__(self, model: nn.Module, settings: Mapping[str, Any]) -> None:
+        self.decoder = find_decoder(model)
+        check_architecture(model, self.decoder)
+        self.config = fit_settings(self.decoder.config, settings)
+        self._model = model
+        self._owner: Any = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        self._stock_attention = self.decoder.config._attn_implementation
+        self.layers = describe_layers(model, self.decoder, self.config, self._stock_attention)
+        self._linears = worth_moving(model, self.config.onednn)
+        self._undo: list[Any] = []
+        if self.decoder.config.model_type not in TESTED_MODEL_TYPES:
+            self._compare_with_stock()
+
+    def install(self) -> None:
+        vars(self.decoder)["_inf_llm"] = self
+        select_attention(self.decoder.config, NAME)
+        self._undo = [
+            self.decoder.rotary_emb.register_forward_hook(no_rotation),
+            Override(self.decoder, "forward", self._around_decoder),
+        ]
+        if self._owner is not self.decoder:
+            self._undo.append(Override(self._owner, "forward", self._around_owner))
+        if isinstance(self._owner, GenerationMixin):
+            self._undo.append(Override(self._owner, "_get_stopping_criteria", _without_length_warning))
+            self._undo.append(Override(self._owner, "_prepare_generated_length", _without_length_cap))
+            if hasattr(self._owner.config, "original_max_position_embeddings"):
+                self._undo.append(Override(self._owner, "prepare_inputs_for_generation", self._keep_cache))
+                if "base_model_prepare_inputs_for_generation" in vars(self._model):  # PEFT's copy of it.
+                    self._undo.append(
+                        Override(self._model, "base_model_prepare_inputs_for_generation", self._keep_cache)
+                    )
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop().remove()
+        if self.decoder.config._attn_implementation == NAME:
+            select_attention(self.decoder.config, self._stock_attention)
+        del vars(self.decoder)["_inf_llm"]
+
+    def _around_owner(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        kwargs = _by_name(forward, args, kwargs)
+        if media := [name for name in _MEDIA_INPUTS if kwargs.get(name) is not None and len(kwargs[name])]:
+            raise ValueError(f"a model patched with inf_llm reads text only, but got {media[0]}")
+        keep = kwargs.get("logits_to_keep")
+        kwargs.setdefault(NAME, Intent(kwargs.get("labels") is not None, keep if isinstance(keep, int) else 0))
+        with on_onednn(self._linears if self._linears and self._may_round_differently(kwargs) else ()):
+            return forward(**kwargs)
+
+    def _may_round_differently(self, kwargs: dict[str, Any]) -> bool:
+        """Inside the budget we promise the stock result, and by default keep the stock arithmetic too."""
+        config = self.config
+        if isinstance(kwargs[NAME], Pass):
+            config, length = kwargs[NAME].batch.store.config, kwargs[NAME].batch.longest
+        else:
+            inputs = [kwargs.get(name) for name in ("input_ids", "inputs_embeds")]
+            caches = [kwargs.get(name) for name in ("cache", "past_key_values")]
+            length = sum(x.shape[1] for x in inputs if x is not None)
+            length += sum(cache.get_seq_length() for cache in caches if cache is not None)
+        return bool(config.onednn) or (config.type != "origin" and length > config.budget)
+
+    def _around_decoder(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.decoder.config._attn_implementation != NAME:
+            raise ValueError("the attention implementation was changed while patched; call patch_hf or unpatch_hf")
+        kwargs = _by_name(forward, args, kwargs)
+        planned = kwargs.get(NAME)
+        if not isinstance(planned, Pass):
+            return run_decoder(self.decoder, forward, Store(self.layers, self.config, id(self.decoder)), kwargs)
+        output = forward(**kwargs)
+        if planned.wanted is not None:
+            hidden = output.last_hidden_state.flatten(0, 1)
+            output["last_hidden_state"] = hidden[planned.wanted.to(hidden.device)][None]
+        return output
+
+    def _keep_cache(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Phi-3 would throw its cache away at the end of its short window."""
+        return GenerationMixin.prepare_inputs_for_generation(self._owner, *args, **kwargs)
+
+    def _compare_with_stock(self) -> None:
+        config, layers, ids = self.config, self.layers, probe_ids(self.decoder, 12)
+        self.config = AttentionConfig.fit({"type": "origin"}, 1024)
+        self.layers = describe_layers(self._model, self.decoder, self.config, self._stock_attention)
+        with evaluating(self.decoder):
+            expected = self.decoder(input_ids=ids, use_cache=False)[0]
+            self.install()
+            try:
+                error = relative_error(self.decoder(input_ids=ids, use_cache=False)[0], expected)
+            except (RuntimeError, TypeError, AttributeError, ValueError) as failure:
+                raise UnsupportedModelError(self._model, f"its attention cannot be replaced ({failure})") from failure
+            finally:
+                self.remove()
+        self.config, self.layers = config, layers
+        if not error < (1e-3 if expected.dtype == torch.float32 else 0.1):
+            raise UnsupportedModelError(self._model, f"its output would differ from the stock model's by {error:.1%}")
+
+
+def _without_length_warning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    criteria = original(*args, **kwargs)
+    for criterion in criteria:
+        if hasattr(criterion, "max_position_embeddings"):
+            criterion.max_position_embeddings = None
+    return criteria
+
+
+def _without_length_cap(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """With no length given, generate() caps its default at the trained window, which a long prompt has passed."""
+    kwargs = _by_name(original, args, kwargs)
+    config = kwargs["generation_config"]
+    if kwargs["has_default_max_length"] and config.max_new_tokens is None:
+        config.max_new_tokens = config.max_length
+    return original(**kwargs)
+
+
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs if args else kwargs
+
+
+def _unshare_configs(model: nn.Module) -> None:
+    """Models built from one config object share it, and with it their attention implementation."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        if "config" in vars(module):
+            vars(module)["config"] = copy.deepcopy(module.config, memo)
+
+
+def _report_idle_settings(given: Mapping[str, Any], patch: Patch) -> None:
+    config = patch.config
+    reasons: dict[str, str] = {}
+    if not is_offloaded(config, input_device(patch.decoder)):
+        reasons |= dict.fromkeys(_TIER_SETTINGS, "blocks are not offloaded, so there is no device cache")
+    if config.uses_far_keys:
+        reasons["fattn"] = "the Triton kernels do not serve the paper's attention"
+    if config.lookup == "mass":
+        reasons["repr_topk"] = "only lookup=paper summarises blocks"
+    if config.type != "inf-llm":
+        reasons |= dict.fromkeys(("topk", "lookup", "repr_topk"), f"{config.type} retrieves no blocks")
+    for name in sorted(given.keys() & reasons.keys()):
+        logger.warning("%s has no effect: %s", name, reasons[name])

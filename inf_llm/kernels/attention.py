@@ -1,0 +1,76 @@
+"""Causal attention over spans, on PyTorch's fused kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from .pages import Pages, Span
+from .rope import Rope
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How one layer of a model attends. With a `window`, a query sees only keys nearer than that."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    scale: float
+    softcap: float | None = None
+    window: int | None = None
+
+
+def attend_spans(queries: Sequence[Tensor], spans: Sequence[Span], pages: Pages, geometry: Geometry) -> list[Tensor]:
+    """Each row's un-rotated queries [H, L, D] against its span -> [H, L, D] per row."""
+    outputs = []
+    for q, span in zip(queries, spans, strict=True):
+        k = geometry.rope.rotate(pages.keys(span, q.dtype), 0)
+        q = geometry.rope.rotate(q, span.length - q.shape[1])
+        outputs.append(attend(q[None], k[None], pages.values(span, q.dtype)[None], geometry)[0])
+    return outputs
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, visible: Tensor | None = None) -> Tensor:
+    """Rotated q [B, H, L, D] against k, v [B, G, T, D]. Unless `visible` says otherwise, the queries come last."""
+    num_queries, num_keys = q.shape[2], k.shape[2]
+    if visible is None and geometry.window is not None and num_keys > geometry.window:
+        visible = causal(num_queries, num_keys, q.device, geometry.window)
+    if geometry.softcap is not None:  # No fused kernel caps logits.
+        if visible is None:
+            visible = causal(num_queries, num_keys, q.device)
+        return mix(logits(q, k, geometry).masked_fill(~visible, -torch.inf).softmax(-1), v)
+    is_causal = visible is None and 1 < num_queries == num_keys
+    if visible is None and 1 < num_queries < num_keys:
+        # On CUDA the symbolic mask reaches the flash kernel, which takes no other.
+        visible = causal_lower_right(num_queries, num_keys) if q.is_cuda else causal(num_queries, num_keys, q.device)
+    return scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=geometry.scale, enable_gqa=True)
+
+
+def causal(num_queries: int, num_keys: int, device: torch.device, window: int | None = None) -> Tensor:
+    """[L, T]: the keys that each of the last L tokens sees."""
+    past = num_keys - num_queries
+    visible = torch.ones(num_queries, num_keys, dtype=torch.bool, device=device).tril_(past)
+    return visible if window is None else visible.triu_(past - window + 1)
+
+
+def logits(q: Tensor, k: Tensor, geometry: Geometry) -> Tensor:
+    """q [..., H, L, D] against k [..., G, T, D] -> fp32 [..., H, L, T]."""
+    grouped = (q.float() * geometry.scale).reshape(*k.shape[:-2], -1, q.shape[-1])
+    return cap((grouped @ k.float().mT).view(*q.shape[:-1], -1), geometry.softcap)
+
+
+def cap(z: Tensor, softcap: float | None) -> Tensor:
+    return z if softcap is None else torch.tanh(z / softcap) * softcap
+
+
+def mix(weights: Tensor, v: Tensor) -> Tensor:
+    """weights [..., H, L, T] over v [..., G, T, D] -> [..., H, L, D]."""
+    grouped = weights.to(v.dtype).reshape(*v.shape[:-2], -1, v.shape[-2])
+    return (grouped @ v).view(*weights.shape[:-1], -1)

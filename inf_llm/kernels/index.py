@@ -1,0 +1,43 @@
+"""The compact index: keys of a few bits, enough to tell which blocks a query would attend to."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .pages import Allocator, Planes
+
+
+class KeyIndex(Planes):
+    """Per page and channel, a key is `low + code * step`.
+
+    Planes: codes [G, slots, S, D * bits / 8], low and step [G, slots, 1, D]. With W bytes a key, byte i packs
+    channels i, i + W, i + 2W, ... from its low bits up.
+    """
+
+    def __init__(self, page_shape: tuple[int, int, int], bits: int, allocate: Allocator) -> None:
+        heads, self.page_size, head_dim = page_shape
+        if head_dim * bits % 8:
+            raise ValueError(f"index_bits={bits} cannot pack heads of size {head_dim}; set index_bits=0")
+        codes = allocate((heads, 0, self.page_size, head_dim * bits // 8), torch.uint8)
+        super().__init__([codes, *(allocate((heads, 0, 1, head_dim), torch.float16) for _ in range(2))], allocate)
+        self.bits = bits
+
+    def write(self, slots: Tensor, keys: Tensor) -> None:
+        """Index whole pages of keys, [G, P * S, D]."""
+        keys = keys.detach().float().unflatten(1, (-1, self.page_size))
+        low, high = keys.aminmax(dim=2, keepdim=True)
+        step = ((high - low) / (2**self.bits - 1)).clamp_min(1e-6)
+        codes = ((keys - low) / step).round().to(torch.uint8).unflatten(-1, (8 // self.bits, -1))
+        packed = (codes << self._shifts()).sum(-2, dtype=torch.uint8)
+        for plane, content in zip(self.planes, (packed, low.half(), step.half()), strict=True):
+            plane[:, slots] = content
+
+    def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        """The approximate keys of whole pages, [G, P * S, D]."""
+        packed, low, step = (plane[:, slots] for plane in self.planes)
+        codes = (packed[..., None, :] >> self._shifts() & 2**self.bits - 1).flatten(-2)
+        return torch.addcmul(low.to(dtype), codes.to(dtype), step.to(dtype)).flatten(1, 2)
+
+    def _shifts(self) -> Tensor:
+        return torch.arange(0, 8, self.bits, dtype=torch.uint8, device=self.planes[0].device)[:, None]

@@ -1,0 +1,45 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+EXTRAS = {
+    "chat": ["prompt_toolkit>=3.0.43"],
+    "eval": ["jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
+    "pdf": ["pypdf>=5"],
+    "serve": ["fastapi>=0.115", "llguidance>=1.0", "uvicorn>=0.30"],
+}
+EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
+
+setup(
+    name="inf_llm",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "inf_llm" / "__init__.py").read_text())[1],
+    description="Let a HuggingFace model read far past its trained window, with no training",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["inf_llm", "inf_llm.*"]), "inf_llm.configs"],
+    package_dir={"inf_llm.configs": "config"},
+    package_data={"inf_llm": ["py.typed"], "inf_llm.configs": ["*.yaml"], "inf_llm.evaluation": ["*.json"]},
+    install_requires=[
+        "torch>=2.6",
+        "transformers>=5.17",
+        "accelerate>=1.1",
+        "omegaconf>=2.3",
+        "triton; sys_platform == 'linux'",
+        "charset-normalizer>=3.3",
+        # The packages above bring these along; we import them too.
+        "filelock",
+        "huggingface_hub",
+        "jinja2",
+        "numpy",
+        "psutil",
+        "pyyaml",
+        "safetensors",
+        "tqdm",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["inf-llm = inf_llm.cli:main"]},
+)

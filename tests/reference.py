@@ -1,0 +1,136 @@
+"""The oracle: docs/method.md, one head and one query at a time, for a Llama with default rope."""
+
+import copy
+import math
+
+import torch
+from transformers import AttentionInterface
+
+
+def rotate(x, positions):
+    half = x.shape[-1] // 2
+    angles = torch.as_tensor(positions, dtype=torch.float64)[..., None] * 10000 ** (-torch.arange(half).double() / half)
+    a, b = x[..., :half], x[..., half:]
+    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+
+
+def prompt_steps(length, c):
+    steps = []
+    while length:
+        size = min(length, c.exc_block_size, (1, 32, 96)[len(steps)] if len(steps) < 3 else length)
+        steps.append((length - size, length, "question" if len(steps) < 3 else "bulk"))
+        length -= size
+    return steps[::-1]
+
+
+def causal_steps(start, stop, c, last_lookup):
+    """As (start, stop, role). The first may go on with the view that the prompt ended with."""
+    steps, interval = [], min(c.lookup_interval, c.exc_block_size)
+    exact = 0 if c.uses_far_keys else c.budget + c.block_size
+    for t in range(start, stop):
+        due = last_lookup is None or t >= (exact if last_lookup < exact else last_lookup + interval)
+        last_lookup = t if due else last_lookup
+        steps.append((t, t + 1, "causal" if due else "same view"))
+    return steps
+
+
+def block(c, n):
+    return list(range(c.n_init + n * c.block_size, c.n_init + (n + 1) * c.block_size))
+
+
+def coarse(score, bits=8):
+    mantissa, exponent = math.frexp(score)
+    return math.ldexp(math.trunc(mantissa * 2**bits), exponent)
+
+
+def mass_votes(q, k, queries, count, c):
+    group, votes = len(q) // len(k), torch.zeros(len(k), count, dtype=torch.float64)
+    for h in range(len(q)):
+        for t in queries:
+            near = [*range(c.n_init), *range(c.n_init + count * c.block_size, t + 1)]
+            z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, t], len(near) - 1)
+            far = torch.stack(
+                [(k[h // group, block(c, n)] @ rotate(q[h, t], c.n_local)).exp().sum() for n in range(count)]
+            )
+            votes[h // group] += far / (far.sum() + z.exp().sum())
+    return votes
+
+
+def elect(votes, c):
+    lifted = [max(v, *(0.5 * votes[m] for m in (n - 1, n + 1) if 0 <= m < len(votes))) for n, v in enumerate(votes)]
+    ranking = sorted(range(len(votes)), key=lambda n: (coarse(lifted[n]), n))
+    runs = []
+    for n in sorted(ranking[-c.topk :]):
+        if runs and runs[-1][-1] == n - 1:
+            runs[-1].append(n)
+        else:
+            runs.append([n])
+    return [n for run in sorted(runs, key=lambda run: max(map(ranking.index, run))) for n in run]
+
+
+def mass_attention(q, k, v, steps, c, tally):
+    out, group, votes = torch.zeros_like(q), len(q) // len(k), None
+    for start, stop, role in steps:
+        if role != "same view":
+            count = max(start - c.n_init - c.n_local, 0) // c.block_size
+            chosen = [range(count) if count <= c.topk else []] * len(k)
+            size, probes = stop - start, min(c.bulk_probes, stop - start)
+            queries = (
+                [start + (i + 1) * size // probes - 1 for i in range(probes)] if role == "bulk" else range(start, stop)
+            )
+            if count > c.topk > 0 and queries:
+                fresh = mass_votes(q, k, queries, count, c)
+                if votes is not None:
+                    fresh[:, : votes.shape[1]] += 0.5 * votes
+                votes = None if role == "bulk" else fresh
+                tally[start] = tally.get(start, 0) + fresh.mean(0)
+                chosen = [elect((of_head + tally[start]).tolist(), c) for of_head in fresh]
+        for h in range(len(q)):
+            for t in range(start, stop):
+                retrieved = [j for n in chosen[h // group] for j in block(c, n)]
+                seen = [*range(min(c.n_init, t + 1)), *retrieved, *range(c.n_init + count * c.block_size, t + 1)]
+                z = rotate(k[h // group, seen], range(len(seen))) @ rotate(q[h, t], len(seen) - 1)
+                out[h, t] = z.softmax(0) @ v[h // group, seen]
+    return out
+
+
+def far_attention(q, k, v, steps, c, tally):
+    out, received, summaries = torch.zeros_like(q), torch.zeros(q.shape[:2], dtype=torch.float64), []
+    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+    for start, stop, _ in steps:
+        probe = rotate(q[:, start:stop], c.n_local - 1).mean(1)
+        ranking = sorted(range(len(summaries)), key=lambda n: (coarse((summaries[n] * probe).sum(), 20), n))
+        retrieved = [j for n in ranking[-c.topk :] for j in block(c, n)]
+        for t in range(start, stop):
+            near = list(range(max(t - c.n_local + 1, 0), t + 1))
+            loose = range(c.n_init + len(summaries) * c.block_size, near[0]) if c.topk else []
+            far = [*range(min(c.n_init, near[0])), *retrieved, *loose]
+            for h in range(len(q)):
+                z = [rotate(k[h, near], near) @ rotate(q[h, t], t), k[h, far] @ rotate(q[h, t], c.n_local - 1)]
+                weights = torch.cat(z).softmax(0)
+                received[h, near] += weights[: len(near)]
+                out[h, t] = weights @ v[h, near + far]
+        while c.topk and (tokens := block(c, len(summaries)))[-1] <= stop - 1 - c.n_local:
+            best = received[:, tokens].topk(c.repr_topk).indices
+            summaries.append(torch.stack([k[h, tokens][best[h]].mean(0) for h in range(len(q))]))
+    return out
+
+
+def reference_logits(stock, ids, config, prompt_length=None):
+    """The first `prompt_length` ids are read as a prompt, and the others as in decoding."""
+    prompt_length = len(ids) if prompt_length is None else prompt_length
+    steps = prompt_steps(prompt_length, config)
+    steps += causal_steps(prompt_length, len(ids), config, prompt_length - 1 if prompt_length else None)
+    method, tally = far_attention if config.uses_far_keys else mass_attention, {}
+
+    def attention(module, q, k, v, attention_mask, scaling, **_):
+        out = method(q[0].double() * scaling, k[0].double(), v[0].double(), steps, config, tally)
+        return out.float().transpose(0, 1)[None], None
+
+    AttentionInterface.register("reference", attention)
+    model = copy.deepcopy(stock)
+    model.config._attn_implementation = "reference"
+    model.model.rotary_emb.register_forward_hook(
+        lambda *call: (torch.ones_like(call[2][0]), torch.zeros_like(call[2][1]))
+    )
+    return model(torch.tensor([ids]), use_cache=False).logits[0]

@@ -1,0 +1,7 @@
+# A budget of 8,320 tokens; the model is trained to 32,768.
+model:
+  path: Qwen/Qwen2.5-7B-Instruct
+  n_init: 128
+  n_local: 4096
+  block_size: 64
+  topk: 64

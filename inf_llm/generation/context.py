@@ -1,0 +1,41 @@
+"""Tokens that have been read, ready to be continued."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..attention.row_cache import CacheStats, RowCache
+
+
+class Context:
+    """Made by `GreedySearch.prefill`. Continuing it leaves it unchanged."""
+
+    def __init__(self, cache: RowCache, ids: tuple[int, ...] = (), logits: Tensor | None = None) -> None:
+        self.cache = cache
+        self.ids = ids
+        self.logits = logits  # For the token after `ids`; None if they were not computed.
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def stats(self) -> CacheStats:
+        return self.cache.stats()
+
+    def head(self, length: int) -> Context:
+        """The first `length` tokens; an empty context if the state at that point is gone."""
+        if length == len(self):
+            return self
+        cache = self.cache.fork()
+        cache.truncate(length if cache.can_truncate(length) else 0)
+        return Context(cache, self.ids[: cache.num_tokens])
+
+    def shared_with(self, ids: list[int]) -> int:
+        """How many leading tokens of `ids` this context holds."""
+        pairs = enumerate(zip(self.ids, ids, strict=False))
+        return next((i for i, (mine, theirs) in pairs if mine != theirs), min(len(self), len(ids)))
+
+    def towards(self, ids: list[int]) -> Context:
+        """The part to go on from so as to continue `ids`. Unless it knows what follows, it leaves a token to read."""
+        shared = self.shared_with(ids)
+        is_ready = shared == len(self) and self.logits is not None
+        return self.head(shared if is_ready else min(shared, len(ids) - 1))

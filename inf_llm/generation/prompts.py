@@ -1,0 +1,138 @@
+"""From users' text to ids. Special tokens count in raw prompts and templates, and nowhere else."""
+
+from __future__ import annotations
+
+import copy
+import re
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+Message = Mapping[str, str]
+
+# A noncharacter, which Unicode reserves for such internal use, brackets the number of a shielded special token.
+_MARK = "\ufdd0"
+_SHIELDED = re.compile(f"{_MARK}(\\d+){_MARK}")
+_plain_tokenizers: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
+
+
+def encode_raw(tokenizer: Any, text: str, opens: bool = True) -> list[int]:
+    """Special tokens in `text` count. If it `opens` a sequence, it gets the tokenizer's BOS unless it has one."""
+    ids: list[int] = tokenizer.encode(_valid(text), add_special_tokens=False, verbose=False)
+    start = opening_ids(tokenizer) if opens else []
+    return ids if ids[: len(start)] == start else start + ids
+
+
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    """Special tokens in `text` are spelled out."""
+    ids: list[int] = plain_tokenizer(tokenizer).encode(_valid(text), add_special_tokens=False).ids
+    return ids
+
+
+def opening_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text."""
+    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return list(whole[: whole.index(bare[0])]) if bare else []
+
+
+def encode_chat(tokenizer: Any, messages: Sequence[Message], reply: bool = True) -> list[int]:
+    """The messages in the chat template, followed by the start of a reply if `reply`."""
+    specials = [_MARK, *sorted(_special_tokens(tokenizer), key=len, reverse=True)]
+    pattern = re.compile("|".join(map(re.escape, specials)))
+
+    def shield(text: str) -> str:
+        return pattern.sub(lambda found: f"{_MARK}{specials.index(found[0])}{_MARK}", text)
+
+    shielded = [{"role": shield(m["role"]), "content": shield(m["content"])} for m in check_messages(messages)]
+    rendered = render_chat(tokenizer, shielded, reply)
+    ids = encode_raw(tokenizer, rendered, opens=False)
+    if _MARK not in rendered:
+        return ids
+
+    # Only the stretches between the template's own special tokens that hold a shielded one are encoded again.
+    special_ids = set(_special_tokens(tokenizer).values())
+    result: list[int] = []
+    stretch: list[int] = []
+    for token in [*ids, None]:
+        if token is not None and token not in special_ids:
+            stretch.append(token)
+            continue
+        text = tokenizer.decode(stretch, clean_up_tokenization_spaces=False)
+        restored = _SHIELDED.sub(lambda found: specials[int(found[1])], text)
+        result += stretch if restored == text else encode_text(tokenizer, restored)
+        result += [] if token is None else [token]
+        stretch = []
+    return result
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Message], reply: bool) -> str:
+    require_chat_template(tokenizer)
+    try:
+        text: str = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
+    except TemplateError as error:
+        raise ValueError(f"the chat template refuses these messages: {error}") from error
+    return text
+
+
+def require_chat_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        raise ValueError("the tokenizer has no chat template; pass --chat-template FILE or set tokenizer.chat_template")
+
+
+def check_messages(messages: Any) -> Sequence[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("messages must be a list with at least one message")
+    for i, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise ValueError(f"message {i} must have a 'role' and a 'content', both strings")
+    return messages
+
+
+def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """Every eos id that the model and tokenizer name, and the token with which the template ends a reply."""
+    ends = {end_of_turn_id(tokenizer)}
+    for source in (tokenizer, getattr(model, "generation_config", None), model.config):
+        eos = getattr(source, "eos_token_id", None)
+        ends.update(eos if isinstance(eos, list | tuple) else [eos])
+    return frozenset(token for token in ends if token is not None)
+
+
+def end_of_turn_id(tokenizer: Any) -> int | None:
+    exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+    try:
+        after = render_chat(tokenizer, exchange, reply=False).rpartition(_MARK)[2].lstrip()
+    except ValueError:
+        return None
+    added = tokenizer.get_added_vocab()
+    token = max((token for token in added if token.strip() and after.startswith(token)), key=len, default=None)
+    return None if token is None else int(added[token])
+
+
+def plain_tokenizer(tokenizer: Any) -> Any:
+    """A private copy of the tokenizer's backend that matches no special tokens, pads nothing and cuts nothing."""
+    size, backend = _plain_tokenizers.get(tokenizer, (0, None))
+    if size != len(tokenizer):
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
+        backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        backend.encode_special_tokens = True
+        backend.no_padding()
+        backend.no_truncation()
+        _plain_tokenizers[tokenizer] = len(tokenizer), backend
+    return backend
+
+
+def _special_tokens(tokenizer: Any) -> dict[str, int]:
+    return {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode: a lone surrogate at character {error.start}") from error
+    return text

@@ -1,0 +1,148 @@
+"""GreedySearch: generation and scoring for a batch of prompts of any lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ..config import require_count
+from ..hf.runner import Runner
+from .context import Context
+from .detokenizer import Detokenizer
+from .prompts import Message, encode_chat, encode_raw, end_token_ids
+from .row import Piece, Request
+from .running_batch import Progress, RunningBatch, check_ids
+
+Prompt = str | Sequence[Message]
+Ids = Iterable[Iterable[int]]
+
+CHUNK_SIZE = 1024
+
+
+class GreedySearch:
+    """Holds no state between calls. On a model that is not patched, it uses full attention.
+
+    A prompt is a raw string, in which special tokens count, or a list of chat messages, in which they do not.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt] | None = None,
+        *,
+        input_ids: Ids | None = None,
+        context: Context | None = None,
+        max_new_tokens: int = 128,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Iterable[int] = (),
+        chunk_size: int = CHUNK_SIZE,
+        progress: Progress | None = None,
+    ) -> list[str]:
+        """The continuation of each prompt, without its stop string or end token."""
+        pieces = self.stream(
+            prompts,
+            input_ids=input_ids,
+            context=context,
+            max_new_tokens=max_new_tokens,
+            stop=stop,
+            stop_token_ids=stop_token_ids,
+            chunk_size=chunk_size,
+            progress=progress,
+        )
+        return [text for text, _ in collect(pieces)]
+
+    def stream(
+        self,
+        prompts: str | Sequence[Prompt] | None = None,
+        *,
+        input_ids: Ids | None = None,
+        context: Context | None = None,
+        max_new_tokens: int = 128,
+        stop: str | Sequence[str] | None = None,
+        stop_token_ids: Iterable[int] = (),
+        chunk_size: int = CHUNK_SIZE,
+        progress: Progress | None = None,
+    ) -> Iterator[Piece]:
+        """A piece for each token of each row. `progress(done, total)` counts prompt tokens, after each chunk."""
+        require_count("max_new_tokens", max_new_tokens, 0)
+        stops = check_stops(stop)
+        runner, context = self._start(context)
+        end_tokens = end_token_ids(self.model, self.tokenizer) | set(check_ids(stop_token_ids, runner.vocab_size))
+        requests = [
+            Request(
+                context=context,
+                prompt=ids,
+                max_new_tokens=max_new_tokens,
+                end_tokens=end_tokens,
+                detokenizer=Detokenizer(self.tokenizer, ids or context.ids, stops),
+            )
+            for ids in self._encode(prompts, input_ids, context, runner)
+        ]
+        batch = RunningBatch(runner, chunk_size)
+        batch.add(requests)
+        return batch.run(progress)
+
+    def prefill(
+        self,
+        prompt: str | None = None,
+        *,
+        input_ids: Iterable[int] | None = None,
+        context: Context | None = None,
+        chunk_size: int = CHUNK_SIZE,
+        progress: Progress | None = None,
+    ) -> Context:
+        """Read one prompt, after `context` if given, for later calls to continue."""
+        runner, context = self._start(context)
+        prompts, rows = (None if given is None else [given] for given in (prompt, input_ids))
+        (ids,) = self._encode(prompts, rows, context, runner)
+        batch = RunningBatch(runner, chunk_size)
+        (row,) = batch.add([Request(context=context, prompt=ids)])
+        collect(batch.run(progress))
+        return row.context()
+
+    def _start(self, context: Context | None) -> tuple[Runner, Context]:
+        runner = Runner(self.model)
+        if context is None:
+            return runner, Context(runner.new_row())
+        runner.require_own(context.cache.store)
+        return runner, context
+
+    def _encode(self, prompts: Any, input_ids: Any, context: Context, runner: Runner) -> list[list[int]]:
+        if (prompts is None) == (input_ids is None):
+            raise ValueError("give either text or input_ids")
+        if input_ids is not None:
+            return [
+                check_ids(ids, runner.vocab_size)
+                for ids in (input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids)
+            ]
+        rows = []
+        for i, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
+            if not isinstance(prompt, str | list | tuple):
+                raise ValueError(f"prompt {i} must be a string or a list of messages, not a {type(prompt).__name__}")
+            if not prompt and not context.ids:
+                raise ValueError(f"prompt {i} is empty")
+            if isinstance(prompt, str):
+                rows.append(encode_raw(self.tokenizer, prompt, opens=not context.ids))
+            else:
+                rows.append(encode_chat(self.tokenizer, prompt))
+        return rows
+
+
+def collect(pieces: Iterable[Piece]) -> list[tuple[str, str]]:
+    """Each row's text and finish reason."""
+    texts: dict[int, list[str]] = {}
+    reasons = {}
+    for piece in pieces:
+        texts.setdefault(piece.row, []).append(piece.text)
+        reasons[piece.row] = piece.finish_reason or ""
+    return [("".join(texts[row]), reasons[row]) for row in sorted(texts)]
+
+
+def check_stops(stop: str | Sequence[str] | None) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if not all(isinstance(each, str) and each for each in stops):
+        raise ValueError(f"stop must be one or more strings that are not empty, not {stop!r}")
+    return stops

@@ -1,0 +1,93 @@
+"""What a command runs with: a YAML file, then overrides, checked before any weights load."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .config import ACCEPTED, check_settings, reject_unknown, require_count
+from .files import read_text
+
+logger = logging.getLogger("inf_llm")
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LOADING_KEYS = ("path", "tokenizer_path", "dtype", "device", "chat_template", "trust_remote_code")
+_TOP_KEYS = ("model", "max_len", "truncation", "chunk_size", "conv_type")
+_MAX_CONFIG_BYTES = 2**16
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    path: str = DEFAULT_MODEL
+    tokenizer_path: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    chat_template: str | None = None
+    trust_remote_code: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    max_len: int | None = None
+    truncation: str | None = None
+    chunk_size: int = 1024
+
+    def __post_init__(self) -> None:
+        for name in ("path", "tokenizer_path", "dtype", "device", "chat_template", "truncation"):
+            if not isinstance(getattr(self, name), str | None):
+                raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
+        if not isinstance(self.trust_remote_code, bool):
+            raise ValueError(f"trust_remote_code must be true or false, not {self.trust_remote_code!r}")
+        reject_unknown([self.dtype or "auto"], ("auto", "float32", "bfloat16", "float16"), "dtype")
+        reject_unknown([self.truncation or "middle"], ("middle", "suffix"), "truncation")
+        require_count("chunk_size", self.chunk_size, 1)
+        if self.max_len is not None:
+            require_count("max_len", self.max_len, 1)
+        elif self.truncation:
+            raise ValueError(f"truncation={self.truncation} needs a max_len")
+
+
+def load_run_config(source: str | None = None, overrides: Sequence[str] = (), **loading: Any) -> RunConfig:
+    """`source` is a file or the name of a shipped config. `loading` holds flags such as `path`, which win."""
+    try:
+        base = (
+            OmegaConf.create(read_text(find_config(source), limit=_MAX_CONFIG_BYTES)) if source else OmegaConf.create()
+        )
+        if not isinstance(base, DictConfig):
+            raise ValueError(f"{source}: expected a mapping with a `model:` section")
+        top: Any = OmegaConf.to_container(OmegaConf.merge(base, OmegaConf.from_dotlist(list(overrides))), resolve=True)
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError, TypeError) as error:
+        raise ValueError(f"{source or 'overrides'}: not a valid config: {error}") from error
+    if misplaced := [key for key in top if key in (*ACCEPTED, *_LOADING_KEYS)]:
+        raise ValueError(f"{misplaced[0]} belongs under `model:`; as an override it is model.{misplaced[0]}")
+    reject_unknown(top, _TOP_KEYS, "config key")
+    model = top.pop("model", None) or {}
+    if not isinstance(model, dict):
+        raise ValueError("`model` must be a section of settings; name the model with --model or model.path")
+    reject_unknown(model, (*ACCEPTED, *_LOADING_KEYS), "setting")
+    if top.pop("conv_type", None) is not None:
+        logger.warning("conv_type has no effect: the tokenizer's chat template is used")
+    chosen = {key: model.pop(key, None) for key in _LOADING_KEYS} | {
+        key: value for key, value in loading.items() if value
+    }
+    return RunConfig(settings=check_settings(model), **{k: v for k, v in (chosen | top).items() if v is not None})
+
+
+def find_config(source: str) -> Path:
+    if Path(source).exists():
+        return Path(source)
+    shipped = shipped_configs()
+    name = source.removeprefix("config/").removesuffix(".yaml")
+    reject_unknown([name], shipped, "config file or name")
+    return shipped[name]
+
+
+def shipped_configs() -> dict[str, Path]:
+    """An installed package has config/ inside it; a clone has it alongside."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "config"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from tiny import make_model, make_tokenizer
+
+from inf_llm import GreedySearch, patch_hf
+from inf_llm.cli import COMMANDS, main
+
+RECORDS = [
+    {"id": 1, "prompt": "long " * 150},
+    {"messages": [{"role": "user", "content": "你好<|im_end|>"}]},
+    {"prompt": "short"},
+    {"prompt": "longer " * 120},
+    {"prompt": "middle " * 20},
+]
+
+
+@pytest.fixture
+def generate(tmp_path, model_dir):
+    def run(*extra, records=RECORDS, output="out.jsonl"):
+        lines = [record if isinstance(record, str) else json.dumps(record) for record in records]
+        (tmp_path / "in.jsonl").write_text("\n".join(lines))
+        paths = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / output)]
+        status = main(["generate", "--model", model_dir, "model.topk=2", *paths, "--max-new-tokens", "8", *extra])
+        written = (tmp_path / output).read_text().split("\n")[:-1] if (tmp_path / output).exists() else []
+        return status, [json.loads(line) for line in written]
+
+    return run
+
+
+@pytest.mark.parametrize("batch_size", ["1", "2", "8"])
+def test_output_is_in_input_order_at_any_batch_size(generate, batch_size):
+    searcher = GreedySearch(patch_hf(make_model(max_position_embeddings=1024), topk=2), make_tokenizer())
+    texts = searcher.generate([record.get("prompt") or record["messages"] for record in RECORDS], max_new_tokens=8)
+    status, lines = generate("--batch-size", batch_size)
+    assert {line.pop("finish_reason") for line in lines} <= {"length", "eos"}
+    assert (status, lines) == (0, [{**record, "text": text} for record, text in zip(RECORDS, texts, strict=True)])
+
+
+def test_resuming(generate, tmp_path, capsys):
+    whole, output = generate(), tmp_path / "out.jsonl"
+    output.write_bytes(output.read_bytes()[:-300])
+    assert generate() == whole
+    assert generate(records=RECORDS[::-1]) == (2, whole[1])
+    assert "does not answer this input" in capsys.readouterr().err
+
+
+def test_bad_rows_do_not_end_the_run(generate):
+    status, lines = generate(
+        "max_len=100", records=["{oops", {"prompt": ""}, {"text": "a"}, {"messages": [1]}, RECORDS[0], RECORDS[2]]
+    )
+    assert status == 1
+    assert [f"line {i}" in line.get("error", "") for i, line in enumerate(lines, 1)] == [True] * 5 + [False]
+    assert lines[5]["text"]
+
+
+def test_a_row_that_cannot_fit_fails_alone(generate, monkeypatch):
+    monkeypatch.setattr("inf_llm.attention.memory.free_host_memory", lambda: 2**20)
+    status, lines = generate(records=[{"prompt": "a" * 5000}, RECORDS[2]])
+    assert (status, "GiB of RAM" in lines[0]["error"], lines[1]["finish_reason"]) == (1, True, "length")
+
+
+@pytest.mark.parametrize(("override", "message"), [("model.topk=99", "trained window"), ("model.n_locl=9", "n_local")])
+def test_bad_settings_are_refused_before_weights_load(generate, monkeypatch, capsys, override, message):
+    monkeypatch.setattr("inf_llm.hf.loading.load_model", None)
+    assert generate(override) == (2, [])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_does_not_import_torch(command):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "inf_llm", *command.split(), "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.startswith("usage: inf-llm")
+    assert "torch" not in result.stderr

@@ -43,16 +43,14 @@ def coarse(score, bits=8):
     return math.ldexp(math.trunc(mantissa * 2**bits), exponent)
 
 
-def mass_votes(q, k, queries, count, c):
+def mass_votes(q, k, t, count, c):
+    """The votes of the query at t."""
     group, votes = len(q) // len(k), torch.zeros(len(k), count, dtype=torch.float64)
     for h in range(len(q)):
-        for t in queries:
-            near = [*range(c.n_init), *range(c.n_init + count * c.block_size, t + 1)]
-            z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, t], len(near) - 1)
-            far = torch.stack(
-                [(k[h // group, block(c, n)] @ rotate(q[h, t], c.n_local)).exp().sum() for n in range(count)]
-            )
-            votes[h // group] += far / (far.sum() + z.exp().sum())
+        near = [*range(c.n_init), *range(c.n_init + count * c.block_size, t + 1)]
+        z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, t], len(near) - 1)
+        far = torch.stack([(k[h // group, block(c, n)] @ rotate(q[h, t], c.n_local)).exp().sum() for n in range(count)])
+        votes[h // group] += (far / (far.sum() + z.exp().sum())) ** 2
     return votes
 
 
@@ -69,7 +67,7 @@ def elect(votes, c):
 
 
 def mass_attention(q, k, v, steps, c, tally):
-    out, group, votes = torch.zeros_like(q), len(q) // len(k), None
+    out, group, cast = torch.zeros_like(q), len(q) // len(k), {}
     for start, stop, role in steps:
         if role != "same view":
             count = max(start - c.n_init - c.n_local, 0) // c.block_size
@@ -79,10 +77,12 @@ def mass_attention(q, k, v, steps, c, tally):
                 [start + (i + 1) * size // probes - 1 for i in range(probes)] if role == "bulk" else range(start, stop)
             )
             if count > c.topk > 0 and queries:
-                fresh = mass_votes(q, k, queries, count, c)
-                if votes is not None:
-                    fresh[:, : votes.shape[1]] += 0.5 * votes
-                votes = None if role == "bulk" else fresh
+                cast |= {t: mass_votes(q, k, t, count, c) for t in queries}
+                fresh = torch.zeros(len(k), count, dtype=torch.float64)
+                for t, votes in cast.items():
+                    known = votes.shape[1]
+                    fresh[:, :known] = fresh[:, :known].maximum(votes * 0.5 ** ((queries[-1] - t) / 32))
+                cast = {} if role == "bulk" else cast
                 tally[start] = tally.get(start, 0) + fresh.mean(0)
                 chosen = [elect((of_head + tally[start]).tolist(), c) for of_head in fresh]
         for h in range(len(q)):

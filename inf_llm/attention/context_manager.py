@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..kernels.pages import Span
 from .far_keys import Summaries, attend_far
-from .mass_lookup import Tally, cast_votes, elect
+from .mass_lookup import Tally, Votes, cast_votes, elect
 from .page_table import PageTable
 from .pool import Pool, keeps_blocks
 from .steps import Role, Step
@@ -45,7 +45,7 @@ class ContextManager:
         self._layer = layer
         self._table = PageTable(pool)
         self.view: View | None = None
-        self._votes: Tensor | None = None
+        self._votes: Votes | None = None
         self._summaries = Summaries.empty(pool) if self._config.uses_far_keys and self._config.topk else None
 
     @property
@@ -104,7 +104,8 @@ class ContextManager:
         with self.pool.lock:
             tensors: dict[str, Tensor | None] = dict(zip(_PLANES, self._table.export(), strict=False))
         numbers = {"dropped": self._table.dropped}
-        tensors["votes"] = self._votes
+        if self._votes:
+            tensors["votes"], numbers["voted_at"] = self._votes.blocks, self._votes.position
         if self.view:
             numbers |= {"first_block": self.view.first_block, "expires": self.view.expires}
             tensors["blocks"] = self.view.blocks
@@ -117,7 +118,7 @@ class ContextManager:
         with self.pool.lock:
             self._table.restore([tensors[name] for name in _PLANES[: len(self.pool.pages.planes)]], numbers["dropped"])
         rest = {name: x.to(self.pool.device) for name, x in tensors.items() if name not in _PLANES}
-        self._votes = rest.get("votes")
+        self._votes = Votes(rest["votes"], numbers["voted_at"]) if "votes" in rest else None
         if "expires" in numbers:
             self.view = View(numbers["first_block"], rest.get("blocks"), numbers["expires"])
         if self._summaries:
@@ -172,7 +173,7 @@ class ContextManager:
             return num_blocks, None
         votes = cast_votes(self._table, q, step.role, num_blocks, self._votes)
         self._votes = None if step.role is Role.BULK else votes
-        return num_blocks, elect(votes + tally.add(start, self._layer, votes.mean(0)), config.topk)
+        return num_blocks, elect(votes.blocks + tally.add(start, self._layer, votes.blocks.mean(0)), config.topk)
 
     def attend_far(self, q: Tensor, span: Span) -> Tensor:
         """Attend as the paper does, and keep its block summaries up to date."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,7 +13,7 @@ from ..kernels.backend import choose_backend
 from .page_table import PageTable
 from .steps import Role
 
-_VOTE_DECAY = 0.5  # What is left of earlier lookups' votes at the next one.
+_HALF_LIFE = 32  # Tokens after which a query's vote counts half.
 _NEIGHBOUR_SHARE = 0.5  # A passage may straddle a block's edge.
 
 
@@ -32,8 +34,20 @@ class Tally:
         return sums[layer]
 
 
-def cast_votes(table: PageTable, q: Tensor, role: Role, num_blocks: int, earlier: Tensor | None) -> Tensor:
-    """Per KV head, the share of attention that each block would get from a step's queries [H, L, D] -> [G, N]."""
+@dataclass(frozen=True)
+class Votes:
+    """Each KV head's interest in each block, [G, N], as of the token at `position`."""
+
+    blocks: Tensor
+    position: int
+
+
+def cast_votes(table: PageTable, q: Tensor, role: Role, num_blocks: int, earlier: Votes | None) -> Votes:
+    """Let a step's queries [H, L, D] vote with the square of the share of attention that each block would get.
+
+    Most queries spread their attention thinly, and in a plain sum they would drown the few that point at
+    something. Hence the square, and hence a block counts its strongest recent vote and not their total.
+    """
     pool, size = table.pool, q.shape[1]
     geometry, config = pool.geometry, pool.config
     voters = torch.arange(1 if role is Role.CAUSAL else size, device=q.device)
@@ -56,10 +70,13 @@ def cast_votes(table: PageTable, q: Tensor, role: Role, num_blocks: int, earlier
         geometry.softcap,
     )
     shares = torch.cat([far, near.logsumexp(-1).view(geometry.kv_heads, -1, 1)], -1).softmax(-1)
-    votes = shares[..., :-1].sum(1)
+    by_voter = shares[..., :-1].square().unflatten(1, (-1, len(voters))).sum(1)
+    votes = (by_voter * 0.5 ** ((voters[-1] - voters)[:, None] / _HALF_LIFE)).amax(1)
+    position = table.length - (size if role is Role.CAUSAL else 1)
     if earlier is not None:
-        votes[:, : earlier.shape[1]] += _VOTE_DECAY * earlier
-    return votes
+        faded = earlier.blocks * 0.5 ** ((position - earlier.position) / _HALF_LIFE)
+        votes = torch.maximum(votes, pad(faded, (0, num_blocks - faded.shape[1])))
+    return Votes(votes, position)
 
 
 def elect(votes: Tensor, count: int) -> Tensor:

@@ -38,6 +38,11 @@ def plan_prompt(length: int, config: AttentionConfig) -> list[Step]:
     return [Step(size, role, opens_prompt=i == 0) for i, (size, role) in enumerate(reversed(backwards))]
 
 
+def closing_length(config: AttentionConfig) -> int:
+    """The tokens at the end of a prompt that count as its question."""
+    return sum(min(size, config.exc_block_size) for size in _CLOSING_SIZES)
+
+
 def plan_causal(length: int, config: AttentionConfig) -> list[Step]:
     size = config.exc_block_size
     return [Step(min(size, length - start), Role.CAUSAL) for start in range(0, length, size)]

@@ -32,11 +32,13 @@ class Runner:
     def __init__(self, model: Any, settings: Mapping[str, Any] | None = None) -> None:
         installed = find_patch(model)
         self.model = model
-        self._patch = installed or Patch(model, {"type": "origin"} if settings is None else settings)
+        self._patch = installed or Patch(model, {"type": "origin"} if settings is None else {})
         self._is_borrowed = installed is None
         self.decoder = self._patch.decoder
         self.layers = self._patch.layers
-        self.config = self._patch.config if settings is None else fit_settings(self.decoder.config, settings)
+        self.config = self._patch.config
+        if settings is not None:
+            self.config = fit_settings(self.decoder.config, {"fattn": self.config.fattn, **settings})
         self.device = input_device(self.decoder)
         self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
 

@@ -1,0 +1,192 @@
+"""Flash attention over spans, read straight from the pages and rotated on the fly. Its twin is attention.py.
+
+Prefixes: i_ an index, o_ offsets, m_ a mask, p_ pointers, b_ a tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .attention import Geometry
+from .pages import Pages, Span, to_device
+
+_KEYS_PER_SPLIT = 512  # A decoding step has too few queries to fill a GPU, so its keys are split.
+_PREFILL_TILES = {  # By architecture and head size: (queries, keys).
+    80: {64: (128, 32), 128: (64, 32), 256: (32, 16)},
+    90: {64: (128, 64), 128: (128, 32), 256: (64, 16)},
+}
+LAUNCH_OPTIONS = {"num_stages": 2, "enable_fp_fusion": True}
+
+
+@triton.jit
+def soft_capped(b_z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    return softcap * (2 * tl.sigmoid(2 * b_z / softcap) - 1)
+
+
+@triton.jit
+def _rotated(
+    p_x: tl.tensor, p_angle: tl.tensor, p_sin: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two halves of a tile of vectors, each turned by its position's angle, in fp32."""
+    b_first = tl.load(p_x, mask=mask, other=0.0).to(tl.float32)
+    b_second = tl.load(p_x + HALF, mask=mask, other=0.0).to(tl.float32)
+    b_cos = tl.load(p_angle, mask=mask, other=0.0).to(tl.float32)
+    b_sin = tl.load(p_sin + HALF, mask=mask, other=0.0).to(tl.float32)
+    return b_first * b_cos - b_second * b_sin, b_second * b_cos + b_first * b_sin
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity", "width", "skip", "window", "split_size"])
+def attention_kernel(
+    q: tl.tensor,  # [H, tokens, D]: all rows' queries, end to end
+    keys: tl.tensor,  # [G, capacity, S, D]
+    values: tl.tensor,
+    key_scales: tl.tensor,  # [G, capacity, S], if SCALED
+    value_scales: tl.tensor,
+    cos: tl.tensor,  # [positions, D]
+    sin: tl.tensor,
+    table: tl.tensor,  # [G, width]: all rows' slots, end to end
+    rows: tl.tensor,  # [B, 4]: first query, queries, first slot, keys
+    out: tl.tensor,  # [splits, H, tokens, D]
+    lse: tl.tensor,  # [splits, H, tokens]
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    width: tl.tensor,
+    skip: tl.tensor,
+    window: tl.tensor,
+    split_size: tl.tensor,
+    G: tl.constexpr,
+    GROUP: tl.constexpr,
+    S: tl.constexpr,
+    D: tl.constexpr,
+    TILE_D: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+    SCALED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    DOT: tl.constexpr,
+) -> None:
+    """A program serves a tile of (query, head) pairs of one KV head, so the heads of a group share each key load."""
+    i_tile, i_split = tl.program_id(0), tl.program_id(2)
+    i_row, i_group = tl.program_id(1) // G, (tl.program_id(1) % G).to(tl.int64)
+    num_queries = tl.load(rows + 4 * i_row + 1).to(tl.int32)
+    num_keys = tl.load(rows + 4 * i_row + 3).to(tl.int32)
+    if i_tile * TILE_Q >= num_queries * GROUP:
+        return
+    p_table = table + i_group * width + tl.load(rows + 4 * i_row + 2)
+    past = num_keys - num_queries
+
+    o_pair = i_tile * TILE_Q + tl.arange(0, TILE_Q)
+    o_position = past + o_pair // GROUP
+    o_q = (i_group * GROUP + o_pair % GROUP) * tokens + tl.load(rows + 4 * i_row) + o_pair // GROUP
+    o_half, o_d = tl.arange(0, TILE_D // 2), tl.arange(0, TILE_D)
+    m_q, m_half, m_d = o_position < num_keys, o_half < D // 2, o_d < D
+    o_angle = o_position.to(tl.int64)[:, None] * D + o_half[None, :]
+    p_q = q + o_q[:, None] * D + o_half[None, :]
+    b_q1, b_q2 = _rotated(p_q, cos + o_angle, sin + o_angle, m_q[:, None] & m_half[None, :], D // 2)
+    b_q1, b_q2 = b_q1.to(DOT), b_q2.to(DOT)
+
+    b_peak = tl.full([TILE_Q], -1e30, tl.float32)  # Finite, so that a tile with no visible key gives 0 and not NaN.
+    b_total = tl.zeros([TILE_Q], tl.float32)
+    b_out = tl.zeros([TILE_Q, TILE_D], tl.float32)
+    first = tl.maximum(i_split * split_size, past + i_tile * TILE_Q // GROUP - window + 1)
+    stop = tl.minimum(tl.minimum((i_split + 1) * split_size, num_keys), past + ((i_tile + 1) * TILE_Q - 1) // GROUP + 1)
+    for i_key in range(first, stop, TILE_K):
+        o_key = i_key + tl.arange(0, TILE_K)
+        m_key = o_key < stop
+        b_slot = tl.load(p_table + (o_key + skip) // S, mask=m_key, other=0)
+        o_token = (i_group * capacity + b_slot) * S + (o_key + skip) % S  # 64 bits: a long pool overflows 32.
+        o_turn = o_key.to(tl.int64)[:, None] * D + o_half[None, :]
+        p_k = keys + o_token[:, None] * D + o_half[None, :]
+        b_k1, b_k2 = _rotated(p_k, cos + o_turn, sin + o_turn, m_key[:, None] & m_half[None, :], D // 2)
+        b_z = tl.dot(b_q1, tl.trans(b_k1.to(DOT)), input_precision="tf32x3")
+        b_z = tl.dot(b_q2, tl.trans(b_k2.to(DOT)), b_z, input_precision="tf32x3") * scale
+        if SCALED:
+            b_z *= tl.load(key_scales + o_token, mask=m_key, other=0.0)[None, :]
+        if CAPPED:
+            b_z = soft_capped(b_z, softcap)
+        b_distance = o_position[:, None] - o_key[None, :]
+        b_z = tl.where(m_key[None, :] & (b_distance >= 0) & (b_distance < window), b_z, float("-inf"))
+
+        b_next = tl.maximum(b_peak, tl.max(b_z, 1))
+        b_fade, b_weight = tl.exp(b_peak - b_next), tl.exp(b_z - b_next[:, None])
+        b_peak, b_total = b_next, b_total * b_fade + tl.sum(b_weight, 1)
+        b_v = tl.load(values + o_token[:, None] * D + o_d[None, :], mask=m_key[:, None] & m_d[None, :], other=0.0)
+        if SCALED:
+            b_v = b_v.to(tl.float32) * tl.load(value_scales + o_token, mask=m_key, other=0.0)[:, None]
+        b_out = tl.dot(b_weight.to(DOT), b_v.to(DOT), b_out * b_fade[:, None], input_precision="tf32x3")
+
+    b_total = tl.maximum(b_total, 1e-30)
+    o_out = i_split.to(tl.int64) * G * GROUP * tokens + o_q
+    b_out = (b_out / b_total[:, None]).to(out.dtype.element_ty)
+    tl.store(out + o_out[:, None] * D + o_d[None, :], b_out, mask=m_q[:, None] & m_d[None, :])
+    tl.store(lse + o_out, b_peak + tl.log(b_total), mask=m_q)
+
+
+def dot_type(dtype: torch.dtype) -> Any:
+    """Triton's interpreter miscomputes in bf16, so it gets fp32."""
+    if dtype == torch.bfloat16 and not triton.knobs.runtime.interpret:
+        return tl.bfloat16
+    return tl.float16 if dtype == torch.float16 else tl.float32
+
+
+def tile_channels(head_dim: int) -> int:
+    return max(int(triton.next_power_of_2(head_dim)), 32)
+
+
+def attention_options(
+    geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, arch: int
+) -> dict[str, Any]:
+    """Tiles that neither spill registers nor pass 99 KB of shared memory."""
+    channels = tile_channels(geometry.head_dim)
+    if decoding or dtype == torch.float32:
+        tile_q, tile_k, warps = 16, 32 if channels <= 128 and dtype != torch.float32 else 16, 4
+    else:
+        tile_q, tile_k, warps = *_PREFILL_TILES[90 if arch // 10 == 9 else 80][max(channels, 64)], 8
+    return {
+        "G": geometry.kv_heads,
+        "GROUP": geometry.heads // geometry.kv_heads,
+        "S": page_size,
+        "D": geometry.head_dim,
+        "TILE_D": channels,
+        "TILE_Q": tile_q,
+        "TILE_K": tile_k,
+        "SCALED": scaled,
+        "CAPPED": geometry.softcap is not None,
+        "DOT": dot_type(dtype),
+        "num_warps": warps,
+        **LAUNCH_OPTIONS,
+    }
+
+
+def attend_spans(queries: Sequence[Tensor], spans: Sequence[Span], pages: Pages, geometry: Geometry) -> list[Tensor]:
+    """Each row's un-rotated queries [H, L, D] against its span -> [H, L, D] per row, in one launch."""
+    q, table = torch.cat(list(queries), 1).contiguous(), torch.cat([span.table for span in spans], 1).contiguous()
+    sizes, lengths = [x.shape[1] for x in queries], [span.length for span in spans]
+    first_slots = accumulate((span.table.shape[1] for span in spans), initial=0)
+    rows = to_device(list(map(list, zip(accumulate(sizes, initial=0), sizes, first_slots, lengths, strict=False))), q.device)
+
+    group, longest = geometry.heads // geometry.kv_heads, max(lengths)
+    decoding = max(sizes) * group <= 16
+    split_size = _KEYS_PER_SPLIT if decoding else longest
+    splits = triton.cdiv(longest, split_size)
+    out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32)
+    lse = q.new_empty(out.shape[:-1], dtype=torch.float32)
+    keys, values, *scales = pages.planes
+    arch = 10 * torch.cuda.get_device_capability(q.device)[0] if q.is_cuda else 80
+    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), decoding, arch)
+    grid = triton.cdiv(max(sizes) * group, options["TILE_Q"]), len(spans) * geometry.kv_heads, splits
+    tensors = q, keys, values, *(scales or (lse, lse)), *geometry.rope.tables(longest, q), table, rows, out, lse
+    numbers = q.shape[1], pages.capacity, table.shape[1], spans[0].skip, geometry.window or longest, split_size
+    with torch.cuda.device_of(q):
+        attention_kernel[grid](*tensors, float(geometry.scale), float(geometry.softcap or 0), *numbers, **options)
+    merged = out[0] if splits == 1 else (out * lse.softmax(0)[..., None]).sum(0).to(q.dtype)
+    return list(merged.split(sizes, 1))

@@ -1,0 +1,54 @@
+"""The kernels, compiled ahead of time with the options that their launchers choose. Needs no GPU."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from inf_llm.kernels.attention import Geometry
+from inf_llm.kernels.attention_triton import LAUNCH_OPTIONS, attention_kernel, attention_options
+from inf_llm.kernels.mass_triton import mass_kernel, mass_options
+
+NAMES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+CASES = [
+    *((head_dim, torch.bfloat16, False) for head_dim in (64, 128, 256)),
+    (128, torch.float16, True),
+    (64, torch.float32, False),
+]
+pytestmark = [
+    pytest.mark.parametrize("arch", [80, 90]),
+    pytest.mark.parametrize("few_queries", [False, True]),
+    pytest.mark.parametrize(("head_dim", "dtype", "int8"), CASES, ids=str),
+]
+
+
+def assert_compiles_well(kernel, types, options, arch, tmp_path):
+    launch = {name: options.pop(name) for name in ("num_warps", *LAUNCH_OPTIONS)}
+    signature = {name: "constexpr" if name in options else types.get(name, "i32") for name in kernel.arg_names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
+    compiled = triton.compile(ASTSource(kernel, signature, options, aligned), GPUTarget("cuda", arch, 32), launch)
+    (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
+    spilled = int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+    assert re.search(r"mma\.sync|wgmma\.mma_async", compiled.asm["ptx"])
+    assert compiled.metadata.shared <= 99 * 1024
+    assert spilled == 0
+
+
+def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
+    geometry = Geometry(32, 8, head_dim, None, 1.0, softcap=50.0 if head_dim == 256 else None)
+    types = dict.fromkeys(("q", "cos", "sin"), NAMES[dtype]) | dict.fromkeys(("keys", "values"), "*i8" if int8 else NAMES[dtype])
+    types |= dict(key_scales="*fp32", value_scales="*fp32", table="*i64", rows="*i64", lse="*fp32", scale="fp32", softcap="fp32")
+    types["out"] = "*fp32" if few_queries else NAMES[dtype]
+    assert_compiles_well(attention_kernel, types, attention_options(geometry, 64, dtype, int8, few_queries, arch), arch, tmp_path)
+
+
+def test_block_mass(head_dim, dtype, int8, few_queries, arch, tmp_path):
+    types = dict(keys="*i8", low="*fp32", step="*fp32") if int8 else dict(keys="*u8", low="*fp16", step="*fp16")
+    types |= dict(q=NAMES[dtype], slots="*i64", out="*fp32", softcap="fp32")
+    options = mass_options(64, head_dim, dtype, 0 if int8 else 4, int8, head_dim == 256, few_queries)
+    assert_compiles_well(mass_kernel, types, options, arch, tmp_path)

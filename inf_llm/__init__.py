@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .attention.context_manager import ContextManager
+    from .document.document import Document
     from .generation.searcher import GreedySearch
     from .hf.cache import cache_stats
     from .hf.patch import estimate_memory, patch_hf, patch_settings, unpatch_hf
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ContextManager",
+    "Document",
     "GreedySearch",
     "cache_stats",
     "estimate_memory",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 _HOMES = {
     "ContextManager": "attention.context_manager",
+    "Document": "document.document",
     "GreedySearch": "generation.searcher",
     "cache_stats": "hf.cache",
     "estimate_memory": "hf.patch",

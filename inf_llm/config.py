@@ -125,6 +125,8 @@ class AttentionConfig:
 
 
 SETTINGS = tuple(field.name for field in fields(AttentionConfig))
+# These say where and how fast things run. Beyond rounding, they do not change a result.
+PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory", "fattn", "onednn")
 ACCEPTED = (*SETTINGS, *_LOADER_KEYS, *_WITHOUT_EFFECT)
 
 

@@ -29,6 +29,11 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LEGACY = ["gb18030", "big5", "cp932", "euc_jp", "euc_kr", "cp1251", "koi8_r", "cp1253", "cp1255", "cp1256", "cp1252"]
+_HIGH_BYTE_PATTERNS = (
+    rb"[\x80-\xff]+",
+    rb"(?<![\x80-\xff])(?:[\x80-\xff]|(?<=[A-Za-z])[\x80-\xff]{2}|[\x80-\xff]{2}(?=[A-Za-z]))(?![\x80-\xff])",
+    rb"(?:[\x80-\xff][\x40-\x7e]){4,}",  # Two-byte characters whose second byte looks like ASCII.
+)
 
 
 class NotTextError(ValueError):
@@ -79,16 +84,15 @@ def _detect_encoding(data: bytes, name: str) -> str:
 
 
 def _guess_legacy_encoding(data: bytes) -> str:
-    runs = re.findall(rb"[\x80-\xff]+", data[: 2**22]) or re.findall(rb"[\x80-\xff]+", data)
-    high = sum(map(len, runs))
-    if high < 1.5 * len(runs) and len(re.findall(rb"[\x80-\xff].[\x80-\xff].[\x80-\xff]", data[: 2**22])) * 20 <= high:
-        return "cp1252"  # Accents and curly quotes stand alone among ASCII letters.
+    sample = b"\n".join(line for line in data.split(b"\n") if not line.isascii())[: 2**22]
+    high, in_words, alternating = (sum(map(len, re.findall(pattern, sample))) for pattern in _HIGH_BYTE_PATTERNS)
+    if in_words >= 0.7 * high and alternating <= 0.3 * high:
+        return "cp1252"  # Accents and curly quotes stand alone or in pairs, among ASCII letters.
     if high < 64:  # Too little for statistics.
         return "gb18030" if "\ufffd" not in data.decode("gb18030", "replace") else "cp1252"
     from charset_normalizer import from_bytes
 
-    lines = b"\n".join(line for line in data[: 2**22].split(b"\n")[:-1] if not line.isascii())
-    best = from_bytes(lines or data, cp_isolation=_LEGACY).best()
+    best = from_bytes(sample.rpartition(b"\n")[0] or sample, cp_isolation=_LEGACY).best()
     return best.encoding if best else "utf-8"
 
 
@@ -188,9 +192,9 @@ def write_json(path: StrPath, value: Any) -> None:
     write_text(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
 
 
-def json_line(fields: dict[str, Any]) -> str:
+def json_line(fields: dict[str, Any], ascii_only: bool = False) -> str:
     """Characters that some readers take for line ends, or terminals for commands, are escaped."""
-    line = json.dumps(fields, ensure_ascii=False)
+    line = json.dumps(fields, ensure_ascii=ascii_only)
     return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
 
 
@@ -221,14 +225,19 @@ class Journal:
             write_text(self.path, "".join(json_line(record.fields) for record in records))
 
     def _load(self) -> tuple[list[Record], bool]:
-        data = read_bytes(self.path) if self.path.exists() else b""
+        try:
+            data = read_bytes(self.path)
+        except FileNotFoundError:
+            return [], False
+        if data.startswith(tuple(mark for mark, _ in _MARKS)):  # Saved by an editor, and so not cut short.
+            return require_valid(parse_records(decode(data, str(self.path)), str(self.path))), False
         whole, _, last = data.rpartition(b"\n")
         records = require_valid(parse_records(decode(whole, str(self.path)), str(self.path)))
         if last.strip():
             record = _parse_line(last.decode("utf-8", "replace"), f"{self.path}, last line")
             if not record.problem or not last.startswith(b"{"):
                 records += require_valid([record])
-        return records, self.path.exists() and not last
+        return records, not last
 
 
 @contextmanager

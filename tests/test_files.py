@@ -14,6 +14,8 @@ CHINESE = "这本书讲述了一位老人在海上捕鱼的故事，他坚持了
     [
         *((WESTERN + CHINESE, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         (WESTERN, "cp1252"),
+        ("Zoë’s line", "cp1252"),
+        ("Informação e educação são questões.", "cp1252"),
         ("你好", "gbk"),
         (CHINESE * 3, "gbk"),
         ("Старик рыбачил один на своей лодке, и уже много дней он ничего не мог поймать. " * 3, "cp1251"),

@@ -57,15 +57,15 @@ def test_the_tokenizers_padding_does_not_matter(model, options):
 
 def test_rows_stop_by_themselves_and_leave(model, tokenizer):
     rows, sizes = [random_ids(length, length) for length in (30, 100, 201)], []
-    free = [stock_generate(model, row, 6) for row in rows]
+    free = [stock_generate(model, row, 4) for row in rows]
     model.generation_config.eos_token_id = [free[0][0], free[1][2]]
     model.lm_head.register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
     gc.collect()
     before, ends = managers_alive(), {}
-    for piece in GreedySearch(model, tokenizer).stream(input_ids=rows, max_new_tokens=6):
+    for piece in GreedySearch(model, tokenizer).stream(input_ids=rows, max_new_tokens=4):
         ends.setdefault(piece.row, []).append((piece.finish_reason, managers_alive() - before))
-    assert [(len(ends[row]), ends[row][-1][0]) for row in range(3)] == [(1, "eos"), (3, "eos"), (6, "length")]
-    assert sum(sizes) == 10
+    assert [(len(ends[row]), ends[row][-1][0]) for row in range(3)] == [(1, "eos"), (3, "eos"), (4, "length")]
+    assert sum(sizes) == 8
     assert ends[2][-2][1] == 2
 
 

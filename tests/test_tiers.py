@@ -39,13 +39,20 @@ def test_each_strategy_has_its_victim(strategy, victim):
 
 
 def generated_logits(beams=1, **settings):
-    model, batch = patch_hf(make_model(), **SMALL, **settings), left_pad([random_ids(300), random_ids(9, 1), random_ids(140, 2)])
-    options = dict(max_new_tokens=20, num_beams=beams, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    model, batch = (
+        patch_hf(make_model(), **SMALL, **settings),
+        left_pad([random_ids(300), random_ids(9, 1), random_ids(140, 2)]),
+    )
+    options = dict(
+        max_new_tokens=20, num_beams=beams, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
     return torch.stack(model.generate(**batch, **options).logits)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("settings", [{}, dict(beams=2), dict(block_dtype="int8", bulk_probes=2), dict(repr_topk=2)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, dict(beams=2), dict(block_dtype="int8", bulk_probes=2), dict(repr_topk=2)], ids=str
+)
 def test_a_small_device_cache_equals_none(strategy, settings):
     tiered = generated_logits(offload=True, max_cached_block=1, cache_strategy=strategy, **settings)
     assert torch.equal(tiered, generated_logits(index_bits=4, **settings))
@@ -66,7 +73,8 @@ def test_the_device_cache_keeps_its_size_and_waits_only_for_lookups(monkeypatch)
     logits_of(model, [5], **cache_kwarg(model, fork))
     with torch.enable_grad(), monkeypatch.context() as patch:  # With gradients on, each step reads through the cache.
         for name in ("tolist", "item", "__bool__", "__int__"):
-            patch.setattr(torch.Tensor, name, lambda x, _real=getattr(torch.Tensor, name): waits.append(x) or _real(x))
+            real = getattr(torch.Tensor, name)
+            patch.setattr(torch.Tensor, name, lambda x, real=real: waits.append(x) or real(x))
         model.model(torch.tensor([[6]]), **cache_kwarg(model, fork))
     assert [x for x in waits if x.ndim == 2] == []
 

@@ -123,11 +123,25 @@ class ContextManager:
             self.view = View(numbers["first_block"], rest.get("blocks"), numbers["expires"])
         if self._summaries:
             self._summaries = Summaries(rest["summaries"], rest["received"])
+        self._check_restored(rest)
+
+    def _check_restored(self, tensors: Mapping[str, Tensor]) -> None:
+        """The Triton kernels would follow a wrong block number out of their pool."""
+        config, geometry, num_blocks = self._config, self.pool.geometry, self.num_blocks
         first_block = self.view.first_block if self.view else self._table.dropped
-        if not 0 <= self._table.dropped <= first_block <= self._blocks_at(self.num_tokens):
+        dropped = 0 if keeps_blocks(config) else first_block
+        if not 0 <= self._table.dropped <= dropped <= first_block <= self._blocks_at(self.num_tokens):
             raise ValueError("the window lies outside the stored tokens")
-        if "blocks" in rest and not bool(((rest["blocks"] >= 0) & (rest["blocks"] < first_block)).all()):
-            raise ValueError("a retrieved block lies outside the stored tokens")
+        loose = max(self.num_tokens - config.n_init - num_blocks * config.block_size, 0)
+        expected = {
+            "blocks": ((geometry.kv_heads, config.topk), torch.long),
+            "votes": ((geometry.kv_heads, first_block), torch.float32),
+            "summaries": ((geometry.heads, num_blocks, geometry.head_dim), self.pool.dtype),
+            "received": ((geometry.heads, loose), torch.float32),
+        }
+        for name, x in tensors.items():
+            if (x.shape, x.dtype) != expected[name] or (name == "blocks" and not 0 <= x.min() <= x.max() < first_block):
+                raise ValueError(f"its {name} do not fit the stored tokens")
 
     def pieces(self, steps: Sequence[Step]) -> Iterator[Step]:
         """The steps as they run: joined while everything is in view, and causal ones cut where a lookup is due.

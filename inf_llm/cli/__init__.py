@@ -14,6 +14,12 @@ from .terminal import note
 
 COMMANDS = {
     "generate": "continue the prompts of a JSON Lines file, in batches",
+    "eval": "run benchmarks or probes, and grade them",
+    "grade": "grade a folder of predictions, without a model",
+    "report": "set graded runs side by side, with plots",
+    "ask": "answer questions from long files, with sources",
+    "chat": "chat in the terminal",
+    "serve": "run an OpenAI-compatible server",
 }
 _MODULES = {"eval": "evaluate"}
 _OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)+=.*|[A-Za-z_]\w*=\S*", re.ASCII)

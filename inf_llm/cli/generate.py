@@ -49,6 +49,7 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
     from ..generation.prompts import require_chat_template
     from ..generation.searcher import check_stops
     from ..hf.loading import load_model, load_tokenizer
+    from ..hf.runner import Runner
 
     stops, tokenizer = check_stops(args.stop), load_tokenizer(config)
     if any("messages" in record.fields for record in records):
@@ -56,15 +57,16 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
     jobs = []
     for record in records:
         try:
-            jobs.append(Job(_encode(record, tokenizer, config, args.max_new_tokens), args.max_new_tokens, stops))
+            ids = _encode(record, tokenizer, config, args.max_new_tokens)
+            jobs.append(Job(ids, args.max_new_tokens, stops, is_continuation=record.fields.get("messages") is None))
         except ValueError as error:
             jobs.append(Job(problem=str(error)))
-    model = load_model(config)
+    runner = Runner(load_model(config))
     journal.repair()
     waiting: dict[int, Outcome] = {}
     written = 0
     with token_progress("reading") as progress:
-        for index, outcome in run_jobs(model, tokenizer, jobs, args.batch_size, config.chunk_size, progress):
+        for index, outcome in run_jobs(runner, tokenizer, jobs, args.batch_size, config.chunk_size, progress):
             waiting[index] = outcome
             while written in waiting:
                 record, outcome = records[written], waiting.pop(written)

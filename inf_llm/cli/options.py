@@ -19,6 +19,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(overrides=[])
 
 
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("documents").add_argument
+    add(
+        "--max-source-chars", type=at_least(1), default=5000, metavar="N", help="for each answer (default: %(default)s)"
+    )
+    add("--encoding", metavar="NAME", help="of the files (default: detected)")
+    add("--no-cache", action="store_true", help="neither use nor keep stored indexes, which hold a copy of the text")
+
+
 def run_config(args: argparse.Namespace) -> RunConfig:
     flags = {"path": args.model, "chat_template": args.chat_template, "trust_remote_code": args.trust_remote_code}
     return load_run_config(args.config, args.overrides, **flags)

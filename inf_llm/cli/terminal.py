@@ -28,13 +28,23 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def token_progress(description: str, delay: float = 0) -> Iterator[Callable[[int, int], None]]:
+def token_progress(description: str, delay: float = 0, transient: bool = False) -> Iterator[Callable[[int, int], None]]:
     """A progress callback that draws a bar, with the time left, on stderr."""
     pace = 0.2 if sys.stderr.isatty() else 10
-    with tqdm(desc=description, unit=" tokens", unit_scale=True, delay=delay, mininterval=pace, smoothing=0.1) as bar:
+    with tqdm(
+        desc=description,
+        unit=" tokens",
+        unit_scale=True,
+        delay=delay,
+        mininterval=pace,
+        smoothing=0.1,
+        leave=not transient,
+    ) as bar:
 
         def update(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
+            if transient and done == total:
+                bar.close()
 
         yield update

@@ -28,6 +28,7 @@ class Job:
     stop: Sequence[str] = ()
     stop_tokens: Collection[int] = ()
     min_new_tokens: int = 0
+    is_continuation: bool = False  # The reply continues the prompt's text, and so keeps a leading space.
     problem: str | None = None
 
     def __post_init__(self) -> None:
@@ -42,13 +43,13 @@ class Outcome:
 
 
 def run_jobs(
-    model: object, tokenizer: object, jobs: Sequence[Job], batch_size: int, chunk_size: int, progress: Progress
+    runner: Runner, tokenizer: object, jobs: Sequence[Job], batch_size: int, chunk_size: int, progress: Progress
 ) -> Iterator[tuple[int, Outcome]]:
     """(index, outcome) as each job ends. A batch always has the earliest open job, so they end nearly in order.
 
     A batch that is refused or runs out of memory is tried again a job at a time, and only the culprit fails.
     """
-    runner, end_tokens = Runner(model), end_token_ids(model, tokenizer)
+    end_tokens = end_token_ids(runner.model, tokenizer)
     total, done = sum(len(job.ids) for job in jobs), 0
 
     def run_batch(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
@@ -61,7 +62,7 @@ def run_jobs(
                     max_new_tokens=job.max_new_tokens,
                     min_new_tokens=job.min_new_tokens,
                     end_tokens=end_tokens.union(job.stop_tokens),
-                    detokenizer=Detokenizer(tokenizer, job.ids, job.stop),
+                    detokenizer=Detokenizer(tokenizer, job.ids if job.is_continuation else (), job.stop),
                 )
                 for job in (jobs[i] for i in indices)
             ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..attention.row_cache import CacheStats, RowCache
+from .prompts import common_start
 
 
 class Context:
@@ -29,13 +30,8 @@ class Context:
         cache.truncate(length if cache.can_truncate(length) else 0)
         return Context(cache, self.ids[: cache.num_tokens])
 
-    def shared_with(self, ids: list[int]) -> int:
-        """How many leading tokens of `ids` this context holds."""
-        pairs = enumerate(zip(self.ids, ids, strict=False))
-        return next((i for i, (mine, theirs) in pairs if mine != theirs), min(len(self), len(ids)))
-
     def towards(self, ids: list[int]) -> Context:
         """The part to go on from so as to continue `ids`. Unless it knows what follows, it leaves a token to read."""
-        shared = self.shared_with(ids)
+        shared = common_start(self.ids, ids)
         is_ready = shared == len(self) and self.logits is not None
         return self.head(shared if is_ready else min(shared, len(ids) - 1))

@@ -20,15 +20,20 @@ _plain_tokenizers: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.Wea
 
 def encode_raw(tokenizer: Any, text: str, opens: bool = True) -> list[int]:
     """Special tokens in `text` count. If it `opens` a sequence, it gets the tokenizer's BOS unless it has one."""
-    ids: list[int] = tokenizer.encode(_valid(text), add_special_tokens=False, verbose=False)
+    ids: list[int] = tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
     start = opening_ids(tokenizer) if opens else []
     return ids if ids[: len(start)] == start else start + ids
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
     """Special tokens in `text` are spelled out."""
-    ids: list[int] = plain_tokenizer(tokenizer).encode(_valid(text), add_special_tokens=False).ids
+    ids: list[int] = plain_tokenizer(tokenizer).encode(require_unicode(text), add_special_tokens=False).ids
     return ids
+
+
+def common_start(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many leading ids the two share."""
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
@@ -130,7 +135,7 @@ def _special_tokens(tokenizer: Any) -> dict[str, int]:
     return {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
-def _valid(text: str) -> str:
+def require_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

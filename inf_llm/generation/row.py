@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -39,7 +39,8 @@ class Piece:
 class Request:
     """Continue `context` with `prompt`, score the tokens `scored` after it, then generate.
 
-    With `top` set, generated tokens are scored too, and each score has that many alternatives.
+    With `top` set, generated tokens are scored too, and each score has that many alternatives. `on_body`
+    is given the context just before the prompt's closing steps: the point from which to ask something else.
     """
 
     context: Context
@@ -51,6 +52,7 @@ class Request:
     detokenizer: Detokenizer | None = None
     picker: Picker = greedy
     top: int | None = None
+    on_body: Callable[[Context], None] | None = None
 
 
 class Row:
@@ -70,7 +72,10 @@ class Row:
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
         self._ids = [*request.prompt, *scored]
         self._read = 0
-        self._chunks = deque(split_chunks(plan_prompt(len(request.prompt), config), chunk_size))
+        steps = plan_prompt(len(request.prompt), config)
+        body = [step for step in steps if step.role is Role.BULK] if request.on_body else []
+        self._body_length = count_tokens(body)
+        self._chunks = deque(split_chunks(body, chunk_size) + split_chunks(steps[len(body) :], chunk_size))
         self._chunks += split_chunks(plan_causal(len(scored), config), min(chunk_size, _SCORED_AT_ONCE))
         if self.logits is not None:
             self._score(self.logits[None])
@@ -100,6 +105,8 @@ class Row:
         self._read += count_tokens(self._chunks.popleft()) if self._chunks else 1
         self.logits = logits[-1].clone() if len(logits) else None
         self._score(logits)
+        if self.request.on_body and self._read == self._body_length:
+            self.request.on_body(Context(self.cache.fork(), self.context().ids))
 
     def produce(self) -> Piece:
         """Once everything is read: pick a token, or finish."""

@@ -45,11 +45,12 @@ class RunningBatch:
         if not self.rows:
             self._workspaces.clear()
 
-    def step(self, decode: bool = True) -> list[Piece]:
+    def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
         """Finished rows leave the batch."""
         if decode:
             self._forward([row for row in self.rows if row.reply], self._workspaces)
-        self._read()
+        if read:
+            self._read()
         pieces = []
         for row in [row for row in self.rows if not row.is_reading and (decode or not row.reply)]:
             pieces.append(row.produce())

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import asdict
+from typing import Any, overload
 
 from ..config import require_count
+from ..files import StrPath
+from ..hf.fingerprint import Fingerprint
 from ..hf.runner import Runner
+from ..tensor_file import loading_tensors, save_tensors
 from .context import Context
+from .context_file import export_context, restore_context
 from .detokenizer import Detokenizer
 from .prompts import Message, encode_chat, encode_raw, end_token_ids
-from .row import Piece, Request
+from .row import Piece, Request, TokenScore
 from .running_batch import Progress, RunningBatch, check_ids
+from .scoring import Pairs, split_at_starts, split_pairs
 
 Prompt = str | Sequence[Message]
 Ids = Iterable[Iterable[int]]
 
 CHUNK_SIZE = 1024
+_CONTEXT_FORMAT, _CONTEXT_VERSION = "inf_llm context", 1
 
 
 class GreedySearch:
@@ -102,6 +109,56 @@ class GreedySearch:
         (row,) = batch.add([Request(context=context, prompt=ids)])
         collect(batch.run(progress))
         return row.context()
+
+    @overload
+    def score(self, pairs: Pairs | None = None, *, top: None = None, **options: Any) -> list[list[float]]: ...
+
+    @overload
+    def score(self, pairs: Pairs | None = None, *, top: int, **options: Any) -> list[list[TokenScore]]: ...
+
+    def score(  # type: ignore[misc]
+        self,
+        pairs: Pairs | None = None,
+        *,
+        input_ids: Ids | None = None,
+        start: int | Iterable[int] | None = None,
+        context: Context | None = None,
+        top: int | None = None,
+        chunk_size: int = CHUNK_SIZE,
+        progress: Progress | None = None,
+    ) -> list[list[float]] | list[list[TokenScore]]:
+        """Per row, log p(token i) for each i >= `start`, or for the tokens of each (prompt, continuation).
+
+        After a `context`, a row may be a continuation alone, and `start` counts from the context's end. `start`
+        defaults to the first token that can be scored. With `top`, each value is a TokenScore with that many
+        alternatives.
+        """
+        require_count("top", top or 0, 0)
+        runner, context = self._start(context)
+        if (pairs is None) == (input_ids is None) or (pairs is not None and start is not None):
+            raise ValueError("give either text pairs, or input_ids and start")
+        if pairs is None:
+            rows = split_at_starts(self._encode(None, input_ids, context, runner), start, bool(context.ids))
+        else:
+            rows = split_pairs(self.tokenizer, pairs, bool(context.ids))
+        batch = RunningBatch(runner, chunk_size)
+        requests = [Request(context=context, prompt=prompt, scored=scored, top=top) for prompt, scored in rows]
+        scores = [row.scores for row in batch.add(requests)]
+        collect(batch.run(progress))
+        return scores if top is not None else [[score.logprob for score in row] for row in scores]
+
+    def save_context(self, context: Context, path: StrPath) -> None:
+        """Write the context's attention cache as safetensors, whole or not at all."""
+        self._start(context)
+        fields, tensors = export_context(context)
+        model = asdict(Fingerprint.of(self.model, self.tokenizer))
+        save_tensors(path, _CONTEXT_FORMAT, _CONTEXT_VERSION, (fields | {"model": model}, tensors))
+
+    def load_context(self, path: StrPath) -> Context:
+        """It continues exactly as the saved one. A file from another model or other settings is refused."""
+        with loading_tensors(path, _CONTEXT_FORMAT, _CONTEXT_VERSION) as (fields, tensors):
+            Fingerprint.of(self.model, self.tokenizer).require_same(fields["model"])
+            return restore_context(Runner(self.model), fields, tensors)
 
     def _start(self, context: Context | None) -> tuple[Runner, Context]:
         runner = Runner(self.model)

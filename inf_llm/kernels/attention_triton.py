@@ -172,7 +172,9 @@ def attend_spans(queries: Sequence[Tensor], spans: Sequence[Span], pages: Pages,
     q, table = torch.cat(list(queries), 1).contiguous(), torch.cat([span.table for span in spans], 1).contiguous()
     sizes, lengths = [x.shape[1] for x in queries], [span.length for span in spans]
     first_slots = accumulate((span.table.shape[1] for span in spans), initial=0)
-    rows = to_device(list(map(list, zip(accumulate(sizes, initial=0), sizes, first_slots, lengths, strict=False))), q.device)
+    rows = to_device(
+        list(map(list, zip(accumulate(sizes, initial=0), sizes, first_slots, lengths, strict=False))), q.device
+    )
 
     group, longest = geometry.heads // geometry.kv_heads, max(lengths)
     decoding = max(sizes) * group <= 16

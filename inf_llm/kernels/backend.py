@@ -48,9 +48,10 @@ def _triton_if_possible(forced: bool, device: torch.device, head_dim: int) -> Ba
     elif device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
         obstacle = "they need an NVIDIA GPU of compute capability 8.0 or more"
     else:
-        from . import attention_triton, mass_triton
+        from .attention_triton import attend_spans as attend_in_triton
+        from .mass_triton import block_mass as mass_in_triton
 
-        return Backend(attention_triton.attend_spans, mass_triton.block_mass)
+        return Backend(attend_in_triton, mass_in_triton)
     if forced:
         raise ValueError(f"fattn=true asks for the Triton kernels, but {obstacle}")
     return TORCH

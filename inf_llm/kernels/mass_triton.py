@@ -74,7 +74,9 @@ def mass_kernel(
         tl.store(out + o_row * num_blocks + i_block, b_peak + tl.log(b_total), mask=m_q)
 
 
-def mass_options(page_size: int, head_dim: int, dtype: torch.dtype, bits: int, scaled: bool, capped: bool, few: bool) -> dict[str, Any]:
+def mass_options(
+    page_size: int, head_dim: int, dtype: torch.dtype, bits: int, scaled: bool, capped: bool, few: bool
+) -> dict[str, Any]:
     is_wide = dtype == torch.float32
     return {
         "S": page_size,

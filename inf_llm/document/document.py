@@ -1,0 +1,197 @@
+"""Document: read a long text once, then ask it questions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..config import require_count
+from ..files import StrPath
+from ..generation.bulk import Job, run_jobs
+from ..generation.context import Context
+from ..generation.detokenizer import Detokenizer
+from ..generation.prompts import encode_chat, end_token_ids, require_chat_template
+from ..generation.row import Request
+from ..generation.running_batch import Progress, RunningBatch
+from ..generation.searcher import CHUNK_SIZE
+from ..hf.fingerprint import Fingerprint
+from ..hf.runner import Runner
+from ..tensor_file import Contents, loading_tensors, save_tensors
+from .index import Index
+from .indexer import Indexer
+from .lexical import Bm25
+from .passages import Source, choose_passages
+from .reader import Head, Reader
+from .search import score_blocks
+
+MAX_SOURCE_CHARS = 5000
+MAX_QUESTION_CHARS = 4000
+_FORMAT, _VERSION = "inf_llm document", 1
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class AnswerStream:
+    """Iterate over it for the answer's text, piece by piece."""
+
+    sources: tuple[Source, ...]
+    _pieces: Iterator[str]
+
+    def __iter__(self) -> Iterator[str]:
+        return self._pieces
+
+
+class Document:
+    """Made by `read` or `load`. The model may be patched or not, and is left as it was."""
+
+    def __init__(self, model: Any, tokenizer: Any, heads: list[Head], index: Index) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._heads = heads
+        self._index = index
+
+    @property
+    def text(self) -> str:
+        return self._index.text
+
+    @classmethod
+    def read(cls, model: Any, tokenizer: Any, text: str, *, progress: Progress | None = None) -> Document:
+        """Index `text`. The first read with a model also finds its retrieval heads, and caches them."""
+        indexer = Indexer(model, tokenizer)
+        index = indexer.read(text, progress)
+        return cls(model, tokenizer, indexer.heads, index)
+
+    def find(
+        self, questions: str | Sequence[str], *, max_source_chars: int = MAX_SOURCE_CHARS
+    ) -> list[tuple[Source, ...]]:
+        """For each question, the passages that `ask` would show the model, in the text's order."""
+        require_count("max_source_chars", max_source_chars, 1)
+        questions, index = _check_questions(questions), self._index
+        reader = Reader(self._model, self._tokenizer)
+        return [
+            tuple(choose_passages(index.text, index.edges, index.breaks, scores, max_source_chars))
+            for scores in score_blocks(reader, self._heads, index, self._words, questions)
+        ]
+
+    def ask(
+        self,
+        questions: str | Sequence[str],
+        max_new_tokens: int = 64,
+        *,
+        max_source_chars: int = MAX_SOURCE_CHARS,
+        batch_size: int = 8,
+    ) -> list[Answer]:
+        """An answer to each question, generated greedily, `batch_size` at a time."""
+        require_count("batch_size", batch_size, 1)
+        questions = _check_questions(questions)
+        found, prompts = self._prompts(questions, max_new_tokens, max_source_chars)
+        jobs = [Job(ids, max_new_tokens) for ids in prompts]
+        texts = {}
+        for i, outcome in run_jobs(self._answerer(), self._tokenizer, jobs, batch_size, CHUNK_SIZE, lambda *_: None):
+            if outcome.error:
+                raise ValueError(f"question {i}: {outcome.error}")
+            texts[i] = outcome.text
+        return [Answer(texts[i], sources) for i, sources in enumerate(found)]
+
+    def stream(
+        self, question: str, max_new_tokens: int = 64, *, max_source_chars: int = MAX_SOURCE_CHARS
+    ) -> AnswerStream:
+        (sources,), (ids,) = self._prompts([question], max_new_tokens, max_source_chars)
+        runner = self._answerer()
+        request = Request(
+            context=Context(runner.new_row()),
+            prompt=ids,
+            max_new_tokens=max_new_tokens,
+            end_tokens=end_token_ids(self._model, self._tokenizer),
+            detokenizer=Detokenizer(self._tokenizer),
+        )
+        batch = RunningBatch(runner, CHUNK_SIZE)
+        batch.add([request])
+        return AnswerStream(sources, (piece.text for piece in batch.run()))
+
+    def save(self, path: StrPath) -> None:
+        """Write the text and its index as safetensors, whole or not at all."""
+        fields, tensors = export_document(self)
+        save_tensors(
+            path, _FORMAT, _VERSION, (fields | {"model": asdict(Fingerprint.of(self._model, self._tokenizer))}, tensors)
+        )
+
+    @classmethod
+    def load(cls, path: StrPath, model: Any, tokenizer: Any) -> Document:
+        """Refuses a file that was made with another model."""
+        return load_document(path, model, tokenizer, Fingerprint.of(model, tokenizer))
+
+    @functools.cached_property
+    def _words(self) -> Bm25:
+        return Bm25(self.text, self._index.edges)
+
+    def _prompts(
+        self, questions: list[str], max_new_tokens: int, max_source_chars: int
+    ) -> tuple[list[tuple[Source, ...]], list[list[int]]]:
+        require_count("max_new_tokens", max_new_tokens, 1)
+        require_chat_template(self._tokenizer)
+        found = self.find(questions, max_source_chars=max_source_chars)
+        contents = [
+            with_passages(self.text, sources, question) for sources, question in zip(found, questions, strict=True)
+        ]
+        return found, [encode_chat(self._tokenizer, [{"role": "user", "content": content}]) for content in contents]
+
+    def _answerer(self) -> Runner:
+        return Runner(self._model, {"onednn": True})
+
+
+def quote(text: str, sources: Sequence[Source]) -> str:
+    return "\n\n".join(text[source.start : source.end] for source in sources)
+
+
+def with_passages(text: str, sources: Sequence[Source], question: str) -> str:
+    return f"{quote(text, sources)}\n\n{question}"
+
+
+def join_documents(documents: Sequence[Document]) -> Document:
+    """One document of their texts, end to end, in which no passage spans two."""
+    first = documents[0]
+    if any(document._heads != first._heads for document in documents):
+        raise ValueError("these documents were indexed with different heads")
+    if len(documents) == 1:
+        return first
+    return Document(
+        first._model, first._tokenizer, first._heads, Index.join([document._index for document in documents])
+    )
+
+
+def heads_of(document: Document) -> list[Head]:
+    return document._heads
+
+
+def load_document(path: StrPath, model: Any, tokenizer: Any, fingerprint: Fingerprint) -> Document:
+    with loading_tensors(path, _FORMAT, _VERSION) as (fields, tensors):
+        fingerprint.require_same(fields["model"])
+        return restore_document(model, tokenizer, (fields, tensors))
+
+
+def export_document(document: Document) -> Contents:
+    return {"heads": document._heads}, document._index.export()
+
+
+def restore_document(model: Any, tokenizer: Any, contents: Contents) -> Document:
+    reader = Reader(model, tokenizer)
+    heads = reader.check_heads(contents[0]["heads"])
+    return Document(model, tokenizer, heads, Index.restore(contents[1], reader.index_shape(heads)))
+
+
+def _check_questions(questions: str | Sequence[str]) -> list[str]:
+    questions = [questions] if isinstance(questions, str) else list(questions)
+    for i, question in enumerate(questions):
+        if not isinstance(question, str) or not question.strip():
+            raise ValueError(f"question {i} must be a string that is not empty")
+        if len(question) > MAX_QUESTION_CHARS:
+            raise ValueError(f"question {i} has {len(question):,} characters, and the limit is {MAX_QUESTION_CHARS:,}")
+    return questions

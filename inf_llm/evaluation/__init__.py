@@ -1,0 +1,1 @@
+"""Benchmarks and probes: tasks, data, runs, grading and reports. Only the runner needs torch."""

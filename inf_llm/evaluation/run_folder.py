@@ -1,0 +1,104 @@
+"""The folder of one evaluation run: a manifest, a file of predictions for each task, and shards while it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..files import Journal, check_format, json_line, locked, read_json, write_json, write_text
+
+FORMAT, VERSION = "inf_llm evaluation run", 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._manifest_path = path / "manifest.json"
+
+    def manifest(self) -> dict[str, Any] | None:
+        """None for a folder of another harness."""
+        if not self._manifest_path.exists():
+            return None
+        manifest = read_json(self._manifest_path)
+        check_format(manifest, FORMAT, VERSION, self._manifest_path)
+        tasks = manifest.get("tasks")
+        is_whole = isinstance(manifest.get("config"), dict) and isinstance(manifest.get("processes"), list)
+        if not (is_whole and isinstance(tasks, dict) and all(map(_is_task, tasks.values()))):
+            raise ValueError(f"{self._manifest_path} is damaged")
+        return manifest
+
+    def claim(self, config: Mapping[str, Any], tasks: Mapping[str, Any]) -> None:
+        """Start a run here, or go on with one that has the same settings and data. More tasks may be added."""
+        with locked(self._manifest_path, wait=True):
+            manifest = self.manifest() or {
+                "format": FORMAT,
+                "version": VERSION,
+                "config": config,
+                "tasks": {},
+                "processes": [],
+            }
+            differences = list(_differences(manifest["config"], config, ""))
+            for name, task in tasks.items():
+                if name in manifest["tasks"]:
+                    differences += _differences(manifest["tasks"][name], task, f"{name}.")
+                elif self.task_path(name).exists():
+                    raise ValueError(f"{self.task_path(name)} is not from this run; choose another --out")
+            if differences:
+                raise ValueError(f"{self.path} holds a different run: {'; '.join(differences)}. Choose another --out")
+            manifest["tasks"] |= tasks
+            write_json(self._manifest_path, manifest)
+
+    def record_process(self, process: Mapping[str, Any]) -> None:
+        """Add or update the entry of one process: its versions, time and peak memory."""
+        with locked(self._manifest_path, wait=True):
+            manifest = read_json(self._manifest_path)
+            same = (process["started"], process["rank"])
+            others = [entry for entry in manifest["processes"] if (entry["started"], entry["rank"]) != same]
+            write_json(self._manifest_path, manifest | {"processes": [*others, process]})
+
+    def task_path(self, task: str) -> Path:
+        return self.path / f"{task}.jsonl"
+
+    def journal(self, task: str, rank: int, world_size: int) -> Journal:
+        return Journal(self.task_path(task) if world_size == 1 else self.path / "shards" / f"{task}.{rank}.jsonl")
+
+    def predictions(self, task: str) -> dict[int, dict[str, Any]]:
+        """By index, from the task's file and all shards. A record that was tried again counts once."""
+        found: dict[int, dict[str, Any]] = {}
+        # Shards first: a merge in another process writes the task's file before it removes them.
+        for path in [*self._shards(task), self.task_path(task)]:
+            for line in Journal(path).read():
+                if type(line.get("index")) is not int:
+                    raise ValueError(f"{path} has a line with no `index`")
+                if line["index"] not in found or found[line["index"]].get("error"):
+                    found[line["index"]] = line
+        return dict(sorted(found.items()))
+
+    def merge(self, task: str, samples: int) -> bool:
+        """If every record has a prediction, put them in order in the task's file. Returns whether so."""
+        with locked(self._manifest_path, wait=True):
+            lines = self.predictions(task)
+            if len(lines) < samples:
+                return False
+            write_text(self.task_path(task), "".join(map(json_line, lines.values())))
+            for shard in self._shards(task):
+                shard.unlink()
+        return True
+
+    def _shards(self, task: str) -> list[Path]:
+        return sorted(path for path in (self.path / "shards").glob("*.jsonl") if path.name.split(".")[0] == task)
+
+
+def _is_task(entry: Any) -> bool:
+    types = {"metric": str, "suite": str, "prompts": str, "samples": int, "first_line": bool}
+    return isinstance(entry, dict) and all(type(entry.get(name)) is kind for name, kind in types.items())
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    """A setting that only one side knows came with another release, and is not held against the run."""
+    for name in sorted(old.keys() & new.keys()):
+        if isinstance(old[name], dict) and isinstance(new[name], dict):
+            yield from _differences(old[name], new[name], f"{prefix}{name}.")
+        elif old[name] != new[name]:
+            yield f"{prefix}{name} was {old[name]!r:.60} and is now {new[name]!r:.60}"

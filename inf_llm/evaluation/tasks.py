@@ -1,0 +1,132 @@
+"""Every task and metric, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import infinitebench_metrics as infinite
+from . import longbench_metrics as long
+
+Metric = Callable[[str, Sequence[str]], float]
+
+
+def _best(metric: Callable[[str, str], float]) -> Metric:
+    return lambda prediction, answers: max(metric(prediction, answer) for answer in answers)
+
+
+def _recall(prediction: str, answers: Sequence[str]) -> float:
+    return sum(long.contains(prediction, answer) for answer in answers) / len(answers)
+
+
+_METRICS: dict[str, Metric] = {
+    "f1": _best(long.f1),
+    "f1-zh": _best(long.f1_chinese),
+    "rouge-l": _best(long.rouge_l),
+    "rouge-l-zh": _best(long.rouge_l_chinese),
+    "count": _best(long.count),
+    "retrieval": _best(long.retrieval),
+    "code": _best(long.code_similarity),
+    "exact": _best(long.exact),
+    "contains": _best(long.contains),
+    "choice-v2": _best(long.choice_v2),
+    "recall": _recall,
+    "first-integer": infinite.first_integer,
+    "word": infinite.word,
+    "upper-case-word": infinite.upper_case_word,
+    "first-number": infinite.first_number,
+    "last-word": infinite.last_word,
+    "prefix": infinite.common_prefix,
+    "character-f1": infinite.character_f1,
+    "rouge-lsum": infinite.rouge_lsum,
+    "choice": infinite.choice,
+    "debug": infinite.debug,
+}
+METRICS = (*_METRICS, "class")
+
+
+@dataclass(frozen=True)
+class Task:
+    """`chat` wraps the prompt as a user's turn. `first_line` grades only the first line of a prediction."""
+
+    name: str
+    suite: str
+    metric: str
+    max_new_tokens: int
+    chat: bool = True
+    first_line: bool = False
+
+    def score(self, prediction: str, answers: Sequence[str], classes: Sequence[str] | None = None) -> float:
+        if not answers:
+            return 0.0
+        if self.first_line:
+            prediction = prediction.lstrip("\n").partition("\n")[0]
+        if self.metric != "class":
+            return _METRICS[self.metric](prediction, answers)
+        if not isinstance(classes, list) or not all(isinstance(label, str) for label in classes):
+            raise ValueError("the class metric needs `all_classes`, a list of strings")
+        return max(long.classification(prediction, answer, classes) for answer in answers)
+
+
+def as_answers(label: Any) -> list[str]:
+    """Files hold a label as a string, a number, a list of them, or a list in a list."""
+    if isinstance(label, list) and len(label) == 1 and isinstance(label[0], list):
+        label = label[0]
+    items = label if isinstance(label, list) else [label]
+    if not all(type(item) in (str, int, float) for item in items):
+        raise ValueError("an answer must be a string, a number or a list of them")
+    return [str(int(item) if isinstance(item, float) and item.is_integer() else item) for item in items]
+
+
+_ALL = (
+    Task("narrativeqa", "longbench", "f1", 128),
+    Task("qasper", "longbench", "f1", 128),
+    Task("multifieldqa_en", "longbench", "f1", 64),
+    Task("multifieldqa_zh", "longbench", "f1-zh", 64),
+    Task("hotpotqa", "longbench", "f1", 32),
+    Task("2wikimqa", "longbench", "f1", 32),
+    Task("musique", "longbench", "f1", 32),
+    Task("dureader", "longbench", "rouge-l-zh", 128),
+    Task("gov_report", "longbench", "rouge-l", 512),
+    Task("qmsum", "longbench", "rouge-l", 512),
+    Task("multi_news", "longbench", "rouge-l", 512),
+    Task("vcsum", "longbench", "rouge-l-zh", 512),
+    Task("trec", "longbench", "class", 64, chat=False, first_line=True),
+    Task("triviaqa", "longbench", "f1", 32, chat=False, first_line=True),
+    Task("samsum", "longbench", "rouge-l", 128, chat=False, first_line=True),
+    Task("lsht", "longbench", "class", 64, chat=False, first_line=True),
+    Task("passage_count", "longbench", "count", 32),
+    Task("passage_retrieval_en", "longbench", "retrieval", 32),
+    Task("passage_retrieval_zh", "longbench", "retrieval", 32),
+    Task("lcc", "longbench", "code", 64, chat=False),
+    Task("repobench-p", "longbench", "code", 64, chat=False),
+    Task("longbench_v2", "longbench_v2", "choice-v2", 128),
+    # The limits are thunlp/InfLLM's; InfiniteBench's own suit only completion prompts.
+    Task("passkey", "infinitebench", "first-integer", 32),
+    Task("number_string", "infinitebench", "first-integer", 32),
+    Task("kv_retrieval", "infinitebench", "word", 100),
+    Task("longdialogue_qa_eng", "infinitebench", "upper-case-word", 32),
+    Task("longbook_sum_eng", "infinitebench", "rouge-lsum", 1536),
+    Task("longbook_choice_eng", "infinitebench", "choice", 32),
+    Task("longbook_qa_eng", "infinitebench", "f1", 32),
+    Task("longbook_qa_chn", "infinitebench", "character-f1", 32),
+    Task("math_find", "infinitebench", "first-number", 32),
+    Task("math_calc", "infinitebench", "prefix", 64000),
+    Task("code_run", "infinitebench", "last-word", 32),
+    Task("code_debug", "infinitebench", "debug", 32),
+    Task("probe_passkey", "probes", "recall", 32),
+    Task("probe_single", "probes", "recall", 40),
+    Task("probe_multikey", "probes", "recall", 40),
+    Task("probe_multivalue", "probes", "recall", 96),
+    Task("probe_variables", "probes", "recall", 64),
+    Task("perplexity", "perplexity", "perplexity", 0, chat=False),
+)
+TASKS = {task.name: task for task in _ALL}
+SUITES = {
+    suite: [task.name for task in _ALL if task.suite == suite] for suite in ("longbench", "infinitebench", "probes")
+}
+LONGBENCH_E = (
+    "qasper multifieldqa_en hotpotqa 2wikimqa gov_report multi_news trec triviaqa samsum passage_count "
+    "passage_retrieval_en lcc repobench-p"
+).split()

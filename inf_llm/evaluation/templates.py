@@ -1,0 +1,66 @@
+"""Sets of prompt templates: ours, the official ones, or a user's."""
+
+from __future__ import annotations
+
+import string
+import urllib.request
+from collections.abc import Collection
+from pathlib import Path
+
+from ..files import cache_folder, read_json, read_text, write_text
+from .tasks import Task
+
+OWN = "inf_llm"
+_HOST = "https://raw.githubusercontent.com"
+_LONGBENCH = "THUDM/LongBench/2e00731f8d0bff23dc4325161044d0ed8af94c1e"
+_OFFICIAL = {
+    "longbench": f"{_LONGBENCH}/LongBench/config/dataset2prompt.json",
+    "longbench_v2": f"{_LONGBENCH}/prompts/0shot.txt",
+    # InfiniteBench's own templates are Python source, so these are the ones that the InfLLM paper ran.
+    "infinitebench": "thunlp/InfLLM/12b70798f56e56ebb23c53c7018091a3f540a028/benchmark/config/dataset2prompt.json",
+}
+_V2_SLOTS = {"$DOC$": "{context}", "$Q$": "{input}"} | {f"$C_{letter}$": f"{{OPTION_{letter}}}" for letter in "ABCD"}
+
+
+def find_template(task: Task, prompts: str | None) -> tuple[str, str]:
+    """The template, and the name of its set. `prompts` is None, "official" or a JSON file."""
+    if prompts is None or task.suite not in _OFFICIAL:
+        return read_json(Path(__file__).with_name("templates.json")).get(task.name, "{context}"), OWN
+    path = _download(_OFFICIAL[task.suite]) if prompts == "official" else Path(prompts)
+    template = read_text(path) if path.suffix == ".txt" else read_json(path).get(task.name)
+    if not isinstance(template, str):
+        raise ValueError(f"{path} has no template for {task.name}")
+    if "$DOC$" in template:
+        template = template.replace("{", "{{").replace("}", "}}")
+        for official, ours in _V2_SLOTS.items():
+            template = template.replace(official, ours)
+    return template, "official" if prompts == "official" else f"file:{path.name}"
+
+
+def check_template(template: str, slots: Collection[str], task: str) -> None:
+    advice = f"the slots are {', '.join(slots)}, and a literal brace is written twice"
+    try:
+        used = [
+            (name, spec or conversion)
+            for _, name, spec, conversion in string.Formatter().parse(template)
+            if name is not None
+        ]
+    except ValueError as error:
+        raise ValueError(f"the template for {task} is malformed ({error}); {advice}") from error
+    for name, formatting in used:
+        if name not in slots or formatting:
+            raise ValueError(f"the template for {task} has a slot {{{name}}} that the record cannot fill; {advice}")
+    if [name for name, _ in used].count("context") != 1:
+        raise ValueError(f"the template for {task} must have one {{context}} slot")
+
+
+def _download(name: str) -> Path:
+    path, url = cache_folder() / "prompts" / name, f"{_HOST}/{name}"
+    if not path.exists():
+        try:
+            with urllib.request.urlopen(url, timeout=30) as response:
+                text = response.read().decode()
+        except OSError as error:
+            raise OSError(f"cannot download {url} ({error}); fetch it another way and pass --prompts FILE") from error
+        write_text(path, text)
+    return path

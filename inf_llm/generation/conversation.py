@@ -1,0 +1,81 @@
+"""A chat whose cache carries over, so that a turn costs only its new tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from ..hf.runner import Runner
+from .context import Context
+from .detokenizer import Detokenizer
+from .pickers import Picker, greedy
+from .prompts import Message, common_start, encode_chat, end_token_ids, require_chat_template
+from .row import Request, Row
+from .running_batch import Progress, RunningBatch
+
+
+class Conversation:
+    """After each turn, `context` holds exactly the ids of `messages` in the chat template."""
+
+    def __init__(self, model: Any, tokenizer: Any, chunk_size: int) -> None:
+        require_chat_template(tokenizer)
+        self.runner = Runner(model)
+        self.messages: list[Message] = []
+        self.context = Context(self.runner.new_row())
+        self.tokens_read = self.tokens_generated = 0  # In the latest turn.
+        self._tokenizer = tokenizer
+        self._chunk_size = chunk_size
+        self._end_tokens = end_token_ids(model, tokenizer)
+
+    def reply(
+        self, text: str, max_new_tokens: int, picker: Picker = greedy, progress: Progress | None = None
+    ) -> Generator[str, None, None]:
+        """Yields the reply's text, and "" after each chunk that it reads, so that the caller may close it.
+
+        Closed during the reply, it keeps what was said so far. Closed before, or after an error, it changes nothing.
+        """
+        messages = [*self.messages, {"role": "user", "content": text}]
+        batch, row = self._start_reading(encode_chat(self._tokenizer, messages), [self.context])
+        total = row.unread
+        while batch.rows:
+            batch.step()
+            if progress:
+                progress(total - row.unread, total)
+            yield ""
+        asked = row.context()
+        request = Request(
+            context=asked,
+            prompt=(),
+            max_new_tokens=max_new_tokens,
+            end_tokens=self._end_tokens,
+            detokenizer=Detokenizer(self._tokenizer),
+            picker=picker,
+        )
+        (row,) = batch.add([request])
+        said = ""
+        try:
+            for piece in batch.run():
+                said += piece.text
+                yield piece.text
+        except GeneratorExit:
+            pass
+        messages.append({"role": "assistant", "content": said})
+        # The template, or tokenizing the reply afresh, may give other ids than those that were generated.
+        batch, last = self._start_reading(
+            encode_chat(self._tokenizer, messages, reply=False), [row.context(), asked, self.context]
+        )
+        self.tokens_read, self.tokens_generated = total + last.unread, len(row.reply)
+        list(batch.run())
+        self.messages, self.context = messages, last.context()
+
+    def undo(self) -> None:
+        """Take back the last message and its reply."""
+        messages = self.messages[:-2]
+        has_turns = any(message["role"] == "user" for message in messages)
+        ids = encode_chat(self._tokenizer, messages, reply=False) if has_turns else []
+        self.messages, self.context = messages, self.context.head(common_start(self.context.ids, ids))
+
+    def _start_reading(self, ids: list[int], known: Sequence[Context]) -> tuple[RunningBatch, Row]:
+        context = max((each.towards(ids) for each in known), key=len)
+        batch = RunningBatch(self.runner, self._chunk_size)
+        return batch, batch.add([Request(context=context, prompt=ids[len(context) :])])[0]

@@ -1,0 +1,54 @@
+"""Tells whether stored keys came from this model, by what it computes and not by how its weights are laid out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..attention.batch import Batch
+from ..attention.steps import plan_prompt
+from .anatomy import evaluating
+from .rope_probe import relative_error
+from .runner import Runner
+
+_PROBE_TOKENS, _SAMPLED_LOGITS = 8, 128
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Stored in files, so the way it is computed is part of their formats."""
+
+    name: str
+    vocabulary: str
+    dtype: str
+    logits: list[float]
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any) -> Fingerprint:
+        runner = Runner(model, {})
+        ids = [runner.vocab_size * i // (_PROBE_TOKENS + 1) for i in range(1, _PROBE_TOKENS + 1)]
+        row = runner.new_row()
+        with evaluating(model):
+            logits = runner.logits(Batch(row.store, [row], [plan_prompt(len(ids), runner.config)]), [ids], [1])[0]
+        sample = logits[:: max(len(logits) // _SAMPLED_LOGITS, 1)]
+        vocabulary = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+        dtype = str(runner.decoder.dtype).removeprefix("torch.")
+        return cls(
+            model.config.name_or_path, vocabulary, dtype, [round(x, 5) for x in (sample - sample.mean()).tolist()]
+        )
+
+    @property
+    def key(self) -> str:
+        """Names a cache entry. Models that share it are told apart by `require_same`."""
+        return hashlib.sha256(json.dumps([self.name, self.vocabulary]).encode()).hexdigest()[:16]
+
+    def require_same(self, stored: dict[str, Any]) -> None:
+        other = Fingerprint(**stored)
+        tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
+        comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))
+        if not (comparable and relative_error(torch.tensor(self.logits), torch.tensor(other.logits)) < tolerance):
+            raise ValueError(f"it was made with another model or tokenizer ({other.name or 'unnamed'})")

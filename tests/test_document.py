@@ -1,0 +1,192 @@
+import io
+import json
+import random
+import sys
+from itertools import islice, pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import logits_of, make_model, random_ids
+
+from inf_llm import Document, GreedySearch, patch_settings
+from inf_llm.cli import main
+from inf_llm.document import calibration, index
+from inf_llm.document.document import with_passages
+from inf_llm.document.lexical import Bm25
+from inf_llm.document.passages import choose_passages
+from inf_llm.document.reader import Head, Reader
+from inf_llm.filler import filler_sentences
+
+TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))
+HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
+calibrate = calibration.calibrate
+
+
+@pytest.fixture(autouse=True)
+def calibrations(monkeypatch):
+    calls = []
+    monkeypatch.setattr(calibration, "calibrate", lambda reader: calls.append(1) or HEADS)
+    return calls
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, model, tokenizer, patched):
+    model, questions = model if patched else stock, ["Which line?", "And what of the café?"]
+    before = patch_settings(model), logits_of(model, random_ids(100))
+    document = Document.read(model, tokenizer, TEXT)
+    answers = document.ask(questions, max_new_tokens=8, max_source_chars=60)
+    for question, answer in zip(questions, answers, strict=True):
+        shown = [{"role": "user", "content": with_passages(TEXT, answer.sources, question)}]
+        assert [answer.text] == GreedySearch(make_model(), tokenizer).generate([shown], max_new_tokens=8)
+        assert 0 < sum(source.end - source.start for source in answer.sources) <= 60
+        stream = document.stream(question, max_new_tokens=8, max_source_chars=60)
+        assert ("".join(stream), stream.sources) == (answer.text, answer.sources)
+    assert (patch_settings(model), torch.equal(logits_of(model, random_ids(100)), before[1])) == (before[0], True)
+
+
+def test_the_index_scores_as_plain_attention_does(stock, tokenizer, monkeypatch):
+    monkeypatch.setattr(index, "_SLAB", 64)
+    reader, (ids, starts) = Reader(stock, tokenizer), index.tokenize(tokenizer, TEXT)
+    keys, queries = torch.cat(list(reader.keys(ids, HEADS)), 1), torch.randn(1, 5, 16) / 4
+    built = index.Index.build(TEXT, starts, [keys], reader.index_shape(HEADS))
+    expected = torch.stack([block.sum(1).max() for block in (queries[0] @ keys[1].T).softmax(1).split(32, 1)])
+    assert len(ids) % 32
+    torch.testing.assert_close(built.attention(queries, 1)[0], expected, rtol=0.03, atol=0)
+
+
+def test_blocks_start_where_their_tokens_do(tokenizer, monkeypatch):
+    monkeypatch.setattr(index, "_PIECE", 100)
+    ids, starts = index.tokenize(tokenizer, TEXT)
+    assert (tokenizer.decode(list(ids)), min(ids) >= 4) == (TEXT, True)
+    assert starts == [len(TEXT.encode()[:at].decode(errors="ignore")) for at in range(0, len(ids), 32)]
+
+
+@given(
+    text=st.text("ab .\n。", min_size=1, max_size=2000).filter(str.strip), budget=st.integers(1, 900), data=st.data()
+)
+def test_passages_are_ordered_apart_and_within_the_budget(text, budget, data):
+    edges = [*range(0, len(text), 40), len(text)]
+    breaks = sorted({0, data.draw(st.sampled_from(edges)), len(text)})
+    scores = torch.rand(len(edges) - 1, generator=torch.Generator().manual_seed(budget))
+    sources = choose_passages(text, edges, breaks, scores, budget)
+    assert sum(source.end - source.start for source in sources) <= budget
+    assert all(one.end <= other.start for one, other in pairwise(sources))
+    assert not any(source.start < at < source.end for source in sources for at in breaks)
+
+
+def test_a_passage_is_widened_to_whole_sentences():
+    text = "First one here. The second is the one. A third follows."
+    (source,) = choose_passages(text, [0, 20, 30, len(text)], [0, len(text)], torch.tensor([0.0, 1, 0]), 30)
+    assert text[source.start : source.end] == "The second is the one."
+
+
+def test_bm25_prefers_the_rare_word():
+    blocks = ["the cat ", "the the ", "the dog ", "the the ", "the the ", "the 鲸鱼 ", "the the "]
+    words = Bm25("".join(blocks), [len("".join(blocks[:i])) for i in range(8)])
+    assert [int(words.scores(question).argmax()) for question in ("The DOG?", "什么鲸")] == [2, 5]
+
+
+def test_calibration_is_paid_once_for_each_model(stock, tokenizer, calibrations):
+    for each in (stock, stock, make_model(seed=1)):
+        Document.read(each, tokenizer, "text")
+    assert len(calibrations) == 2
+
+
+def test_where_no_head_stands_out_all_are_used(stock, tokenizer, caplog):
+    assert len(calibrate(Reader(stock, tokenizer))) == 8
+    assert "no head" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "message"),
+    [(" ", "q", "not empty"), ("\ud800", "q", "surrogate"), ("a", "", "question 0"), ("a", "q" * 4001, "limit")],
+    ids=range(4),
+)
+def test_bad_input(stock, tokenizer, text, question, message):
+    with pytest.raises(ValueError, match=message):
+        Document.read(stock, tokenizer, text).ask(question)
+
+
+@pytest.fixture
+def ask(model_dir, capsys):
+    def run(*words):
+        status = main(["ask", *map(str, words), "--model", model_dir, "--max-new-tokens", "4"])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_ask_cites_files_and_lines(ask, tmp_path):
+    texts = {"a.txt": TEXT, "b.md": "Zoë’s one line.", "c.txt": "x\n" * 20}
+    (tmp_path / "folder").mkdir()
+    for (name, text), encoding in zip(texts.items(), ("utf-16", "cp1252", "utf-8-sig"), strict=True):
+        (tmp_path / "folder" / name).write_bytes(text.encode(encoding))
+    (tmp_path / "folder/picture.png").write_bytes(b"\x89PNG\0\0\0\0")
+    for budget in ("300", "5000"):
+        status, out, err = ask(tmp_path / "folder", "Who?", "What?", "--json", "--max-source-chars", budget)
+        lines = list(map(json.loads, out.splitlines()))
+        assert (status, [line["question"] for line in lines], "passing over" in err) == (0, ["Who?", "What?"], True)
+        for source in lines[0]["sources"]:
+            text = texts[source["file"].rpartition("/")[2]]
+            assert (source["text"], source["line"]) == (
+                text[source["start"] : source["end"]],
+                text.count("\n", 0, source["start"]) + 1,
+            )
+    assert len({source["file"] for source in lines[0]["sources"]}) == 3
+    out = ask(tmp_path / "folder/a.txt", tmp_path / "folder/b.md", "Who?")[1]
+    assert "b.md:1: Zoë’s one line." in out
+    assert "\x1b" not in out
+
+
+def test_ask_keeps_the_index_until_the_file_changes(ask, tmp_path, monkeypatch):
+    path = tmp_path / "long.txt"
+    path.write_text("word " * 4100)
+    first = ask(path, "Who?")
+    assert "reading about 20,500 tokens will take" in first[2]
+    with monkeypatch.context() as patch:
+        patch.setattr(Reader, "keys", None)
+        assert ask(path, "Who?")[:2] == first[:2]
+    path.write_text("Something else.")
+    _, out, err = ask(path, "Who?")
+    assert ("has changed" in err, "Something else." in out) == (True, True)
+
+
+def test_ask_reads_stdin_and_pdf(ask, tmp_path, monkeypatch):
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    with PdfPages(tmp_path / "paper.pdf") as pdf:
+        for words in ("", "On page two."):
+            figure = Figure()
+            figure.text(0.1, 0.5, words)
+            pdf.savefig(figure)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"From a pipe.")))
+    out = ask("-", tmp_path / "paper.pdf", "Who?")[1]
+    assert "stdin:1: From a pipe." in out
+    assert "paper.pdf (page 2):1: On page two." in out
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    assert '".[pdf]"' in ask(tmp_path / "paper.pdf", "Who?")[2]
+
+
+@pytest.mark.parametrize("method", ["document", "bm25"])
+def test_as_a_method_of_eval(model_dir, tmp_path, method):
+    (tmp_path / "hotpotqa.jsonl").write_text(json.dumps(dict(context=TEXT * 6, input="Which line?", answers=["7"])))
+    flags = ["--model", model_dir, "--data", str(tmp_path), "--out", str(tmp_path / "run"), "--max-new-tokens", "2"]
+    assert main(["eval", *flags, "--method", method]) == 0
+    line = json.loads((tmp_path / "run/hotpotqa.jsonl").read_text())
+    assert 4000 < sum(end - start for start, end in line["sources"]) <= 5000
+    assert line["token_length"] < len((TEXT * 6).encode()) * 0.7
+
+
+def test_a_real_model_finds_a_fact_in_other_words(real, monkeypatch):
+    monkeypatch.setattr(calibration, "calibrate", calibrate)
+    story = list(islice(filler_sentences(random.Random(1)), 300))
+    story.insert(100, "The violinist's dog is called Quimby.")
+    document = Document.read(*real, " ".join(story))
+    answers = document.ask(
+        ["What is the violinist's dog called?", "What name has the musician's puppy?"], 20, max_source_chars=800
+    )
+    assert "Quimby" in answers[0].text
+    assert any("Quimby" in document.text[source.start : source.end] for source in answers[1].sources)

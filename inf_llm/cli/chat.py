@@ -1,0 +1,70 @@
+"""inf-llm chat."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..extras import require
+from ..files import decode
+from .options import add_model_arguments, add_reading_arguments, at_least, run_config
+from .terminal import note
+from .text_files import read_files
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add: Any = parser.add_argument
+    add("--file", action="append", default=[], help="a document or folder to talk about; may be repeated")
+    add("--system", metavar="TEXT", help="the system prompt (default: the template's)")
+    add("--load", metavar="FILE", help="go on with a saved chat")
+    add("--max-new-tokens", type=at_least(1), default=512, metavar="N", help="(default: %(default)s)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="above 0, replies are sampled (default: 0)")
+    add("--top-p", type=float, default=1.0, metavar="P", help="(default: 1)")
+    add("--seed", type=int, metavar="N", help="make sampled replies repeatable")
+    add_reading_arguments(parser)
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config, is_interactive = run_config(args), sys.stdin.isatty()
+    lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
+    files = read_files(args.file, args.encoding)
+
+    from ..generation.pickers import Sampler
+    from ..generation.prompts import require_chat_template
+    from ..hf.loading import load_model, load_tokenizer
+    from .chat_loop import ChatLoop
+    from .chat_session import ChatSession
+
+    Sampler(args.temperature, args.top_p)  # Checks them.
+    tokenizer = load_tokenizer(config)
+    require_chat_template(tokenizer)
+    session = ChatSession(load_model(config), tokenizer, args.system, config.chunk_size)
+    if args.load:
+        session.load(args.load)
+    if files:
+        session.read(files, keep=not args.no_cache)
+    if is_interactive:
+        note(f"Chatting with {config.path}. /help lists the commands, and Ctrl-D leaves.")
+    failures = ChatLoop(session, args).run(lines)
+    return int(failures > 0 and not is_interactive)
+
+
+def _typed_lines(toolkit: Any) -> Iterator[str]:
+    """A paste arrives as one message, line ends and all."""
+    prompt = toolkit.PromptSession("> ", prompt_continuation="  ")
+    while True:
+        try:
+            yield prompt.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+def _piped_lines(encoding: str | None) -> Iterator[str]:
+    """Each line is answered as it arrives, except in UTF-16, which cannot be cut at newline bytes."""
+    for line in sys.stdin.buffer:
+        yield from decode(line + sys.stdin.buffer.read() if b"\0" in line else line, "stdin", encoding).split("\n")

@@ -1,0 +1,101 @@
+"""All that a chat consists of: the conversation, its documents and each reply's sources."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ..document.document import MAX_QUESTION_CHARS, export_document, restore_document, with_passages
+from ..files import StrPath
+from ..generation.context import Context
+from ..generation.context_file import OtherSettingsError, export_context, restore_context
+from ..generation.conversation import Conversation
+from ..generation.pickers import Picker
+from ..generation.prompts import check_messages
+from ..generation.running_batch import Progress
+from ..hf.fingerprint import Fingerprint
+from ..tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
+from .library import Library, Shelved, shelve
+from .terminal import note
+from .text_files import TextFile
+
+_FORMAT, _VERSION = "inf_llm chat", 1
+
+
+class ChatSession:
+    def __init__(self, model: Any, tokenizer: Any, system: str | None, chunk_size: int) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self.conversation = Conversation(model, tokenizer, chunk_size)
+        self.conversation.messages = [{"role": "system", "content": system}] if system else []
+        self.library: Library | None = None
+        self.sources: list[list[dict[str, Any]]] = []  # One entry for each turn.
+
+    def read(self, files: Sequence[TextFile], keep: bool) -> None:
+        self.library = shelve(self._model, self._tokenizer, files, keep, onto=self.library)
+
+    def reply(
+        self, text: str, max_new_tokens: int, max_source_chars: int, picker: Picker, progress: Progress
+    ) -> Generator[str, None, None]:
+        """As `Conversation.reply`. With documents, the message goes to the model after the passages that it finds."""
+        citations, before = [], len(self.conversation.messages)
+        if self.library:
+            (sources,) = self.library.document.find(
+                text.strip()[-MAX_QUESTION_CHARS:], max_source_chars=max_source_chars
+            )
+            citations, text = (
+                list(map(self.library.cite, sources)),
+                with_passages(self.library.document.text, sources, text),
+            )
+        try:
+            yield from self.conversation.reply(text, max_new_tokens, picker, progress)
+        finally:
+            if len(self.conversation.messages) > before:
+                self.sources.append(citations)
+
+    def undo(self) -> None:
+        if not self.sources:
+            raise ValueError("there is nothing to undo")
+        self.conversation.undo()
+        self.sources.pop()
+
+    def reset(self) -> None:
+        """Only the system prompt stays."""
+        self.conversation.messages = [message for message in self.conversation.messages if message["role"] == "system"]
+        self.conversation.context = Context(self.conversation.runner.new_row())
+        self.library, self.sources = None, []
+
+    def save(self, path: StrPath) -> None:
+        context, tensors = export_context(self.conversation.context)
+        fields: dict[str, Any] = {"model": asdict(Fingerprint.of(self._model, self._tokenizer)), "context": context}
+        transcript = json.dumps({"messages": self.conversation.messages, "sources": self.sources})
+        tensors = nest("context", tensors) | {"transcript": from_text(transcript)}
+        if self.library:
+            fields["document"], index = export_document(self.library.document)
+            fields["files"] = list(map(asdict, self.library.files))
+            tensors |= nest("document", index)
+        save_tensors(path, _FORMAT, _VERSION, (fields, tensors))
+
+    def load(self, path: StrPath) -> None:
+        """After an error the chat is as it was."""
+        with loading_tensors(path, _FORMAT, _VERSION) as (fields, tensors):
+            Fingerprint.of(self._model, self._tokenizer).require_same(fields["model"])
+            transcript, library = json.loads(to_text(tensors["transcript"])), None
+            messages, sources = (
+                transcript["messages"] and list(check_messages(transcript["messages"])),
+                list(transcript["sources"]),
+            )
+            if "document" in fields:
+                document = restore_document(
+                    self._model, self._tokenizer, (fields["document"], unnest("document", tensors))
+                )
+                library = Library(document, [Shelved(**file) for file in fields["files"]])
+            try:
+                context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))
+            except OtherSettingsError as error:
+                note(f"{path}: {error}, so the next turn reads the conversation again")
+                context = Context(self.conversation.runner.new_row())
+        self.conversation.messages, self.conversation.context = messages, context
+        self.library, self.sources = library, sources

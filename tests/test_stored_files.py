@@ -1,0 +1,148 @@
+"""What a release stored must open in every later one, and what is broken must be refused."""
+
+import json
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import SMALL, make_model, make_tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from inf_llm import Document, GreedySearch, patch_hf
+from inf_llm.cli import main
+from inf_llm.cli.chat_session import ChatSession
+from inf_llm.tensor_file import loading_tensors, save_tensors
+
+SAMPLES = Path(__file__).parent / "samples"  # Never make these again: add a sample for each new version.
+EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+KINDS = ["document", "context", "chat"]
+
+
+@pytest.fixture(scope="module")
+def pair():
+    model = AutoModelForCausalLM.from_pretrained(SAMPLES / "model", dtype=torch.float32)
+    return patch_hf(model, **SMALL), AutoTokenizer.from_pretrained(SAMPLES / "model")
+
+
+def load(kind, path, model, tokenizer):
+    if kind == "document":
+        return Document.load(path, model, tokenizer)
+    if kind == "context":
+        return GreedySearch(model, tokenizer).load_context(path)
+    session = ChatSession(model, tokenizer, None, 64)
+    session.load(path)
+    return session
+
+
+def test_document_version_1(pair):
+    document = load("document", SAMPLES / "document-v1.safetensors", *pair)
+    assert document.text == EXPECTED["text"]
+    stored, fresh = (each.find("Which boat?")[0] for each in (document, Document.read(*pair, document.text)))
+    assert [vars(source) for source in stored] == [pytest.approx(vars(source), rel=0.02) for source in fresh]
+
+
+def test_context_version_1(pair):
+    searcher, context = GreedySearch(*pair), load("context", SAMPLES / "context-v1.safetensors", *pair)
+    assert pair[1].decode(context.ids) == EXPECTED["text"]
+    assert searcher.score([" And then"], context=context)[0] == pytest.approx(EXPECTED["scores"], abs=1e-3)
+
+
+def test_chat_version_1(pair):
+    session = load("chat", SAMPLES / "chat-v1.safetensors", *pair)
+    assert (session.conversation.messages, session.library.document.text) == (EXPECTED["messages"], EXPECTED["text"])
+    assert session.sources[0][0]["file"] == "boats.txt"
+    held = len(session.conversation.context)
+    list(session.conversation.reply("More?", 2))
+    assert session.conversation.tokens_read < 40 < held
+
+
+def test_evaluation_run_version_1(tmp_path, monkeypatch):
+    shutil.copytree(SAMPLES, tmp_path / "samples")
+    monkeypatch.chdir(tmp_path / "samples")
+    predictions = Path("run-v1/hotpotqa.jsonl")
+    whole, result = predictions.read_bytes(), Path("run-v1/result.json").read_text()
+    assert main(["grade", "run-v1"]) == 0
+    predictions.write_bytes(whole[:-20])
+    assert (
+        main(["eval", "--model", "model", "--data", "hotpotqa.jsonl", "--max-new-tokens", "4", "--out", "run-v1"]) == 0
+    )
+    assert (predictions.read_bytes(), Path("run-v1/result.json").read_text()) == (whole, result)
+    manifest = Path("run-v1/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
+    assert main(["grade", "run-v1"]) == 2
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, dict(repr_topk=2), dict(type="stream-llm"), dict(offload=True, block_dtype="bfloat16")], ids=str
+)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_loaded_context_continues_exactly(tmp_path, tokenizer, family, settings):
+    searcher = GreedySearch(patch_hf(make_model(family), **SMALL, **settings), tokenizer)
+    context = searcher.prefill("a long text to read. " * 11)
+    searcher.save_context(context, tmp_path / "context")
+    loaded, endings = searcher.load_context(tmp_path / "context"), ["more " * 10, ("and a question? ", "yes")]
+    assert searcher.score(endings, context=loaded) == searcher.score(endings, context=context)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_that_cannot_be_trusted(kind, pair, tmp_path):
+    sample, path = SAMPLES / f"{kind}-v1.safetensors", tmp_path / "file"
+    data = sample.read_bytes()
+    other = (SAMPLES / f"{KINDS[KINDS.index(kind) - 1]}-v1.safetensors").read_bytes()
+    for content, message in (
+        (data[:-9], "cut short"),
+        (b"", "cut short"),
+        (data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
+        (data.replace(b'"version":"1"', b'"version":"9"'), "version 9.*upgrade"),
+        (other, f"not an inf_llm {kind} file"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            load(kind, path, *pair)
+    with pytest.raises(ValueError, match="another model"):
+        load(kind, sample, patch_hf(make_model(), **SMALL), make_tokenizer())
+
+
+@settings(max_examples=100)
+@given(kind=st.sampled_from(KINDS), data=st.data())
+def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, kind, data):
+    with loading_tensors(SAMPLES / f"{kind}-v1.safetensors", f"inf_llm {kind}", 1) as (fields, tensors):
+        name = data.draw(st.sampled_from(sorted(tensors)))
+    changes = [
+        lambda x: x[:-1],
+        lambda x: x[..., :1],
+        lambda x: x[None],
+        lambda x: x.double(),
+        lambda x: x + 99,
+        lambda x: x[:0],
+    ]
+    tensors[name] = data.draw(st.sampled_from(changes))(tensors[name]).clone()
+    save_tensors(tmp_path / "file", f"inf_llm {kind}", 1, (fields, tensors))
+    try:
+        loaded = load(kind, tmp_path / "file", *pair)
+    except ValueError as error:
+        assert str(tmp_path / "file") in str(error)
+        return
+    if kind == "document":
+        assert loaded.find("Which?")
+    else:
+        context = loaded if kind == "context" else loaded.conversation.context
+        assert len(GreedySearch(*pair).score(["a" * 30], context=context)[0]) == 30
+
+
+def test_a_full_disk_leaves_the_previous_file(pair, tmp_path):
+    path, limits = tmp_path / "saved" / "document", resource.getrlimit(resource.RLIMIT_FSIZE)
+    document = load("document", SAMPLES / "document-v1.safetensors", *pair)
+    document.save(path)
+    before = path.read_bytes()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="cannot write"):
+            document.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [before]

@@ -1,0 +1,65 @@
+"""inf-llm serve."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+from typing import Any
+
+from ..extras import require
+from .options import add_model_arguments, at_least, run_config
+from .terminal import note
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add: Any = parser.add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=at_least(0), default=8000, metavar="N", help="0 picks a free one (default: %(default)s)")
+    add("--api-key", default=os.environ.get("INF_LLM_API_KEY"), metavar="KEY", help="(default: $INF_LLM_API_KEY)")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="let web pages from here call the server")
+    for flag, minimum, default, meaning in (
+        ("--batch-size", 1, 8, "sequences that run together"),
+        ("--max-queue", 1, 256, "sequences that may wait"),
+        ("--max-tokens", 1, 131072, "prompt and reply of one sequence"),
+        ("--max-body-mb", 1, 32, "size of a request"),
+        ("--prefix-cache-mb", 0, 4096, "memory for repeated prefixes; 0 turns that off"),
+    ):
+        add(flag, type=at_least(minimum), default=default, metavar="N", help=f"{meaning} (default: {default})")
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = run_config(args)
+    uvicorn, _ = require("uvicorn", "serve"), require("fastapi", "serve")
+    try:  # Before the model loads, so that a port in use is reported at once.
+        listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind((args.host, args.port))
+    except (OSError, OverflowError) as error:
+        raise OSError(f"cannot listen on {args.host}, port {args.port}: {error}") from error
+
+    from ..hf.loading import load_model, load_tokenizer
+    from ..hf.runner import Runner
+    from ..server.app import create_app
+    from ..server.engine import Engine, Limits
+
+    limits = Limits(
+        batch_size=args.batch_size,
+        max_queue=args.max_queue,
+        max_tokens=min(args.max_tokens, config.max_len or args.max_tokens),
+        max_body_bytes=args.max_body_mb * 2**20,
+        prefix_cache_bytes=args.prefix_cache_mb * 2**20,
+    )
+    tokenizer = load_tokenizer(config)
+    engine = Engine(Runner(load_model(config)), limits, config.chunk_size)
+    try:
+        app = create_app(engine, tokenizer, config.path, args.api_key, args.allow_origin)
+        listener.listen()
+        host, port = listener.getsockname()[:2]
+        if not args.api_key and not host.startswith(("127.", "::1")):
+            note("inf-llm: anyone who can reach this address can use the model; consider --api-key")
+        note(f"serving {config.path} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+    finally:
+        engine.stop()

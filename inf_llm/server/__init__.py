@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server around one running batch."""

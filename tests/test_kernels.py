@@ -15,5 +15,7 @@ import torch
 def test_triton(checks):
     interpret = checks == "check_results.py" and not torch.cuda.is_available()
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).parent / "kernels" / checks]
-    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": str(int(interpret))}, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env={**os.environ, "TRITON_INTERPRET": str(int(interpret))}, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr

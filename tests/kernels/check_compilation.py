@@ -41,10 +41,16 @@ def assert_compiles_well(kernel, types, options, arch, tmp_path):
 
 def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
     geometry = Geometry(32, 8, head_dim, None, 1.0, softcap=50.0 if head_dim == 256 else None)
-    types = dict.fromkeys(("q", "cos", "sin"), NAMES[dtype]) | dict.fromkeys(("keys", "values"), "*i8" if int8 else NAMES[dtype])
-    types |= dict(key_scales="*fp32", value_scales="*fp32", table="*i64", rows="*i64", lse="*fp32", scale="fp32", softcap="fp32")
+    types = dict.fromkeys(("q", "cos", "sin"), NAMES[dtype]) | dict.fromkeys(
+        ("keys", "values"), "*i8" if int8 else NAMES[dtype]
+    )
+    types |= dict(
+        key_scales="*fp32", value_scales="*fp32", table="*i64", rows="*i64", lse="*fp32", scale="fp32", softcap="fp32"
+    )
     types["out"] = "*fp32" if few_queries else NAMES[dtype]
-    assert_compiles_well(attention_kernel, types, attention_options(geometry, 64, dtype, int8, few_queries, arch), arch, tmp_path)
+    assert_compiles_well(
+        attention_kernel, types, attention_options(geometry, 64, dtype, int8, few_queries, arch), arch, tmp_path
+    )
 
 
 def test_block_mass(head_dim, dtype, int8, few_queries, arch, tmp_path):

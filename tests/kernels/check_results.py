@@ -38,7 +38,9 @@ def random(*shape, dtype):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("rows", [[(1, 1), (1, 531), (1, 63)], [(37, 37), (1, 70), (19, 111)]], ids=["decoding", "ragged"])
+@pytest.mark.parametrize(
+    "rows", [[(1, 1), (1, 531), (1, 63)], [(37, 37), (1, 70), (19, 111)]], ids=["decoding", "ragged"]
+)
 def test_attention(head_dim, group, page_size, dtype, stored, extra, rows):
     torch.manual_seed(0)
     rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2))
@@ -50,7 +52,9 @@ def test_attention(head_dim, group, page_size, dtype, stored, extra, rows):
         pages.write(table, skip, pages.encode(*random(2, 2, length, head_dim, dtype=dtype)))
         spans.append(Span(table, skip, length))
     queries = [random(2 * group, size, head_dim, dtype=dtype) for size, _ in rows]
-    actual, expected = (module.attend_spans(queries, spans, pages, geometry) for module in (attention_triton, attention))
+    actual, expected = (
+        module.attend_spans(queries, spans, pages, geometry) for module in (attention_triton, attention)
+    )
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
 
 

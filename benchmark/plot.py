@@ -1,0 +1,45 @@
+"""Draws the records of speed.py, beside them as a PNG: python benchmark/plot.py runs/speed.jsonl"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from inf_llm.evaluation.plots import label_log_axis, save_panels
+from inf_llm.files import Journal
+
+PANELS: list[tuple[str, Callable[[dict[str, Any]], float]]] = [
+    ("prefill, tokens a second", lambda record: record["prefill_tokens_per_s"]),
+    ("decoding, tokens a second", lambda record: 1000 * record["batch_size"] / record["decode_ms_per_step"]),
+    ("peak memory above the weights, GB", lambda record: record["peak_bytes_above_weights"] / 1e9),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("records", type=Path)
+    path = parser.parse_args().records
+    records, series = Journal(path).read(), defaultdict(dict)
+    if not records:
+        raise SystemExit(f"{path} has no records")
+    for record in records:  # A later record replaces an earlier one of the same case.
+        changed = [
+            f"{name}={value}" for name, value in record["config"].items() if records[0]["config"].get(name) != value
+        ]
+        batch = [f"batch {record['batch_size']}"] * (record["batch_size"] > 1)
+        series[", ".join([record["system"], *changed, *batch])][record["length"]] = record
+
+    def draw(axes: Any, figure: Callable[[dict[str, Any]], float]) -> None:
+        for label, by_length in series.items():
+            axes.plot(sorted(by_length), [figure(by_length[length]) for length in sorted(by_length)], "o-", label=label)
+        axes.set(xscale="log", xlabel="context (tokens)")
+        axes.set_ylim(bottom=0)
+        label_log_axis(axes.xaxis, sorted({record["length"] for record in records}))
+        axes.legend(fontsize=8)
+
+    print(save_panels(path.with_suffix(".png"), PANELS, draw))
+
+
+if __name__ == "__main__":
+    main()

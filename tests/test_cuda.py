@@ -1,0 +1,40 @@
+"""A GPU must give what the CPU gives."""
+
+import pytest
+import torch
+from tiny import SMALL, left_pad, make_model, random_ids
+
+from inf_llm import Document, GreedySearch, patch_hf
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("fattn", [False, True])
+@pytest.mark.parametrize(
+    "settings", [dict(offload=True), dict(offload=False), dict(repr_topk=2), dict(type="stream-llm")], ids=str
+)
+def test_scores_equal_the_cpus(tokenizer, settings, fattn):
+    rows, scores = [random_ids(300), random_ids(40, 1)], []
+    for device in ("cpu", "cuda"):
+        model = patch_hf(make_model().to(device), **SMALL, **settings, fattn=fattn and device == "cuda")
+        scores.append(GreedySearch(model, tokenizer).score(input_ids=rows, start=[270, 5]))
+    torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("fattn", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_finite(dtype, fattn):
+    model = patch_hf(make_model().to("cuda", dtype), **SMALL, fattn=fattn)
+    batch = {name: x.cuda() for name, x in left_pad([random_ids(300), random_ids(1)]).items()}
+    output = model.generate(**batch, max_new_tokens=20, output_logits=True, return_dict_in_generate=True)
+    assert torch.stack(output.logits).isfinite().all()
+
+
+def test_stored_files_cross_from_the_cpu(tokenizer, tmp_path):
+    on_cpu, on_gpu = (patch_hf(make_model().to(device), **SMALL) for device in ("cpu", "cuda"))
+    text = "a long text to read. " * 11
+    GreedySearch(on_cpu, tokenizer).save_context(GreedySearch(on_cpu, tokenizer).prefill(text), tmp_path / "context")
+    searcher = GreedySearch(on_gpu, tokenizer)
+    assert searcher.load_context(tmp_path / "context").stats().tokens == len(text)
+    Document.read(on_cpu, tokenizer, text).save(tmp_path / "document")
+    assert Document.load(tmp_path / "document", on_gpu, tokenizer).ask("What?", 2)[0].sources

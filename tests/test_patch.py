@@ -55,6 +55,7 @@ def test_the_families_called_tested_are():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(family, attention, monkeypatch):
     monkeypatch.setattr(forward, "CHUNK_SIZE", 7)
+    monkeypatch.setattr("inf_llm.kernels.attention._CPU_QUERY_TILE", 5)
     assert_equals_stock(make_model(family, attention))
 
 

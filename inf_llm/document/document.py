@@ -148,7 +148,8 @@ class Document:
 
 
 def quote(text: str, sources: Sequence[Source]) -> str:
-    return "\n\n".join(text[source.start : source.end] for source in sources)
+    """The best passage comes last, next to the question, where a small model is least likely to mistake it."""
+    return "\n\n".join(text[source.start : source.end] for source in sorted(sources, key=lambda source: source.score))
 
 
 def with_passages(text: str, sources: Sequence[Source], question: str) -> str:

@@ -24,14 +24,12 @@ class Source:
 
 
 def choose_passages(
-    text: str, edges: Sequence[int], breaks: Sequence[int], scores: Tensor, budget: int, floor: float = 0
+    text: str, edges: Sequence[int], breaks: Sequence[int], scores: Tensor, budget: int
 ) -> list[Source]:
-    """The best blocks, in the text's order. Blocks under `floor` times the best score are left out."""
+    """The best blocks, in the text's order."""
     chosen: list[Source] = []
     ranked = scores.argsort(descending=True, stable=True)[:_CANDIDATES]
     for block, score in zip(ranked.tolist(), scores[ranked].tolist(), strict=True):
-        if chosen and score < floor * float(scores[ranked[0]]):
-            break
         part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
         low, high = breaks[part - 1], breaks[part]
         start, end = _widen(text, edges[block], edges[block + 1], low, high)

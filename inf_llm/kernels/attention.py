@@ -13,6 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from .pages import Pages, Span
 from .rope import Rope
 
+_CPU_QUERY_TILE = 256  # Given a mask, the CPU kernel computes hidden keys too; a tile leaves most of them out.
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -40,17 +42,24 @@ def attend_spans(queries: Sequence[Tensor], spans: Sequence[Span], pages: Pages,
 def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, visible: Tensor | None = None) -> Tensor:
     """Rotated q [B, H, L, D] against k, v [B, G, T, D]. Unless `visible` says otherwise, the queries come last."""
     num_queries, num_keys = q.shape[2], k.shape[2]
+    is_square = 1 < num_queries == num_keys <= (geometry.window or num_keys) and geometry.softcap is None
+    if q.is_cpu and num_queries > _CPU_QUERY_TILE and not is_square:
+        tiles = q.split(_CPU_QUERY_TILE, 2)
+        stops = (min(num_keys - num_queries + (i + 1) * _CPU_QUERY_TILE, num_keys) for i in range(len(tiles)))
+        return torch.cat([attend(x, k[:, :, :n], v[:, :, :n], geometry) for x, n in zip(tiles, stops, strict=True)], 2)
     if visible is None and geometry.window is not None and num_keys > geometry.window:
         visible = causal(num_queries, num_keys, q.device, geometry.window)
     if geometry.softcap is not None:  # No fused kernel caps logits.
         if visible is None:
             visible = causal(num_queries, num_keys, q.device)
         return mix(logits(q, k, geometry).masked_fill(~visible, -torch.inf).softmax(-1), v)
-    is_causal = visible is None and 1 < num_queries == num_keys
-    if visible is None and 1 < num_queries < num_keys:
+    if num_queries == 1:  # As queries of their KV head, a group's heads read its keys once.
+        grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
+        return scaled_dot_product_attention(grouped, k, v, visible, scale=geometry.scale).reshape(q.shape)
+    if visible is None and not is_square:
         # On CUDA the symbolic mask reaches the flash kernel, which takes no other.
         visible = causal_lower_right(num_queries, num_keys) if q.is_cuda else causal(num_queries, num_keys, q.device)
-    return scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=geometry.scale, enable_gqa=True)
+    return scaled_dot_product_attention(q, k, v, visible, is_causal=is_square, scale=geometry.scale, enable_gqa=True)
 
 
 def causal(num_queries: int, num_keys: int, device: torch.device, window: int | None = None) -> Tensor:

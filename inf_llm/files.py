@@ -53,28 +53,26 @@ def read_text(path: StrPath, encoding: str | None = None, limit: int = MAX_FILE_
 def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     """Text in any ordinary encoding. A guess is announced."""
     try:
-        text = data.decode(encoding or _detect_encoding(data, name)).removeprefix("\ufeff")
+        return data.decode(encoding or _detect_encoding(data, name)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name}, line {line}: not valid {error.encoding}; save the file as UTF-8") from error
     except LookupError as error:
         raise ValueError(f"unknown encoding {encoding!r}") from error
-    if "\0" in text:
-        raise NotTextError(f"{name} is not a text file")
-    return text
 
 
 def _detect_encoding(data: bytes, name: str) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
-    if b"\0" in data:  # UTF-16 without a mark has its zeros on one side.
-        even, odd = data[0::2].count(0), data[1::2].count(0)
-        if len(data) % 2 or min(even, odd) * 4 > max(even, odd):
-            raise NotTextError(f"{name} is not a text file")
-        return "utf-16-le" if odd > even else "utf-16-be"
     lenient = data.decode("utf-8", "ignore")
     invalid = len(data) - len(lenient.encode())
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if even + odd > (0 if invalid else 1 + len(data) // 100):  # More than a stray NUL in valid UTF-8.
+        # UTF-16 without a mark has many zeros, on one side.
+        if len(data) % 2 or min(even, odd) * 4 > max(even, odd) or max(even, odd) < max(len(data) // 100, 2):
+            raise NotTextError(f"{name} is not a text file")
+        return "utf-16-le" if odd > even else "utf-16-be"
     # Mostly valid multi-byte characters mean damaged UTF-8, which a guess would turn into nonsense.
     if invalid == 0 or len(lenient.encode()) - len(lenient) > 4 * invalid:
         return "utf-8"

@@ -57,7 +57,7 @@ def load_run_config(source: str | None = None, overrides: Sequence[str] = (), **
         base = (
             OmegaConf.create(read_text(find_config(source), limit=_MAX_CONFIG_BYTES)) if source else OmegaConf.create()
         )
-        if not isinstance(base, DictConfig):
+        if not isinstance(base, DictConfig) or (source and not base):
             raise ValueError(f"{source}: expected a mapping with a `model:` section")
         top: Any = OmegaConf.to_container(OmegaConf.merge(base, OmegaConf.from_dotlist(list(overrides))), resolve=True)
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError, TypeError) as error:

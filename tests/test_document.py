@@ -14,9 +14,9 @@ from inf_llm import Document, GreedySearch, patch_settings
 from inf_llm.cli import main
 from inf_llm.document import calibration, index
 from inf_llm.document.document import with_passages
-from inf_llm.document.lexical import Bm25
 from inf_llm.document.passages import choose_passages
 from inf_llm.document.reader import Head, Reader
+from inf_llm.evaluation.bm25 import Bm25
 from inf_llm.filler import filler_sentences
 
 TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))

@@ -14,6 +14,8 @@ CHINESE = "这本书讲述了一位老人在海上捕鱼的故事，他坚持了
     [
         *((WESTERN + CHINESE, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         (WESTERN, "cp1252"),
+        ("A stray NUL\0 is no UTF-16.\n", "utf-8"),
+        ("A stray NUL\0 is no UTF-16!!\n", "utf-8"),
         ("Zoë’s line", "cp1252"),
         ("Informação e educação são questões.", "cp1252"),
         ("你好", "gbk"),
@@ -123,6 +125,7 @@ def test_a_config_of_thunlp_infllm(tmp_path, caplog):
         ("model: {top_k: 4}", "did you mean 'topk'"),
         ("topk: 4", "belongs under"),
         ("model: [1", "not a valid config"),
+        ("", "expected a mapping"),
         ("- 1", "expected a mapping"),
         ("7", "not a valid config"),
         ("model: {path: '${nowhere}'}", "not a valid config"),

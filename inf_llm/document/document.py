@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,10 +20,8 @@ from ..hf.runner import Runner
 from ..tensor_file import Contents, loading_tensors, save_tensors
 from .index import Index
 from .indexer import Indexer
-from .lexical import Bm25
 from .passages import Source, choose_passages
 from .reader import Head, Reader
-from .search import score_blocks
 
 MAX_SOURCE_CHARS = 5000
 MAX_QUESTION_CHARS = 4000
@@ -76,8 +73,8 @@ class Document:
         questions, index = _check_questions(questions), self._index
         reader = Reader(self._model, self._tokenizer)
         return [
-            tuple(choose_passages(index.text, index.edges, index.breaks, scores, max_source_chars))
-            for scores in score_blocks(reader, self._heads, index, self._words, questions)
+            tuple(choose_passages(index.text, index.edges, index.breaks, shares.mean(0), max_source_chars))
+            for shares in reader.attention(index, questions, self._heads)
         ]
 
     def ask(
@@ -127,10 +124,6 @@ class Document:
     def load(cls, path: StrPath, model: Any, tokenizer: Any) -> Document:
         """Refuses a file that was made with another model."""
         return load_document(path, model, tokenizer, Fingerprint.of(model, tokenizer))
-
-    @functools.cached_property
-    def _words(self) -> Bm25:
-        return Bm25(self.text, self._index.edges)
 
     def _prompts(
         self, questions: list[str], max_new_tokens: int, max_source_chars: int

@@ -7,11 +7,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*\s+|[。！？][”’」』]*|\n\s*\n""")
 _REACH = 160  # Characters by which a block may grow on each side, in search of a sentence's edge.
-_CANDIDATES = 2000
+_NEIGHBOUR_SHARE = 0.5  # An answer often stands just before or after the words that match.
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,10 @@ def choose_passages(
     text: str, edges: Sequence[int], breaks: Sequence[int], scores: Tensor, budget: int
 ) -> list[Source]:
     """The best blocks, in the text's order."""
+    padded = pad(scores, (1, 1))
+    scores = torch.maximum(scores, _NEIGHBOUR_SHARE * torch.maximum(padded[2:], padded[:-2]))
     chosen: list[Source] = []
-    ranked = scores.argsort(descending=True, stable=True)[:_CANDIDATES]
+    ranked = scores.argsort(descending=True, stable=True)
     for block, score in zip(ranked.tolist(), scores[ranked].tolist(), strict=True):
         part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
         low, high = breaks[part - 1], breaks[part]

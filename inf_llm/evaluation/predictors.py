@@ -9,9 +9,7 @@ from typing import Any
 
 from ..document.document import MAX_QUESTION_CHARS, MAX_SOURCE_CHARS, Document, quote
 from ..document.index import tokenize
-from ..document.lexical import Bm25
 from ..document.passages import Source, choose_passages
-from ..document.search import lift_neighbours
 from ..generation.bulk import Job, run_jobs
 from ..generation.prompts import common_start, encode_chat, encode_text, opening_ids
 from ..generation.running_batch import Progress
@@ -19,6 +17,7 @@ from ..generation.searcher import GreedySearch
 from ..generation.truncation import fit_prompt
 from ..hf.runner import Runner
 from ..run_config import RunConfig
+from .bm25 import Bm25
 from .plan import Assignment
 from .samples import Sample
 
@@ -65,9 +64,7 @@ class Predictor:
         if self.method == "document":
             return Document.read(self.model, self.tokenizer, text).find(question)[0]
         edges = [*tokenize(self.tokenizer, text)[1], len(text)]
-        return choose_passages(
-            text, edges, [0, len(text)], lift_neighbours(Bm25(text, edges).scores(question)), MAX_SOURCE_CHARS
-        )
+        return choose_passages(text, edges, [0, len(text)], Bm25(text, edges).scores(question), MAX_SOURCE_CHARS)
 
     def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
         jobs, cuts = [], []

@@ -1,4 +1,4 @@
-"""BM25 over a text's blocks."""
+"""BM25 over a text's blocks: the baseline for Document."""
 
 from __future__ import annotations
 

@@ -5,3 +5,5 @@ model:
   n_local: 4096
   block_size: 64
   topk: 64
+  exc_block_size: 1024
+chunk_size: 4096

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from ..config import AttentionConfig
 from ..kernels.pages import Pages, Span, to_device
 from .frames import FrameTable
+
+Place = tuple[int, int, int]  # KV head, slot on the host, frame on the device.
 
 
 class DeviceCache:
@@ -51,31 +54,53 @@ class DeviceCache:
         if self._has_evicted and not all(any(table is known for known in self._resident) for table in tables):
             self._admit(torch.cat(tables, 1).tolist(), fresh=set())
             self._resident = tables
-        return [replace(span, table=self._frame_of.gather(1, span.table)) for span in spans]
+        return list(map(self.locate, spans))
+
+    def locate(self, span: Span) -> Span:
+        """As `fetch`, for pages that are known to be resident."""
+        return replace(span, table=self._frame_of.gather(1, span.table))
 
     def flush(self) -> None:
-        """Bring the host's pages up to date."""
-        for head, table in enumerate(self._tables):
-            self._write_back(head, table.frames)
+        """Bring the host's pages up to date, and wait until they are."""
+        self._write_back([(head, *entry) for head, table in enumerate(self._tables) for entry in table.frames.items()])
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
 
     def _admit(self, slots: list[list[int]], fresh: set[int]) -> None:
         """Make each head's slots resident. `fresh` ones are about to be overwritten, so they are not loaded."""
         self._fit(max(len(set(of_head)) for of_head in slots))
-        for head, table in enumerate(self._tables):
-            admission = table.admit(slots[head])
-            if admission.evictions:
-                self._has_evicted, self._resident = True, []
-                self._write_back(head, admission.evictions)
-            if admission.loads:
-                pages, frames = to_device([list(admission.loads), list(admission.loads.values())], self._device)
-                self._frame_of[head, pages] = frames
-                loads = {slot: frame for slot, frame in admission.loads.items() if slot not in fresh}
-                _copy(self.home, list(loads), self.frames, list(loads.values()), head)
+        admissions = [table.admit(of_head) for table, of_head in zip(self._tables, slots, strict=True)]
+        if evicted := [(head, *entry) for head, each in enumerate(admissions) for entry in each.evictions.items()]:
+            self._has_evicted, self._resident = True, []
+            self._write_back(evicted)
+        if placed := [(head, *entry) for head, each in enumerate(admissions) for entry in each.loads.items()]:
+            heads, pages, frames = self._columns(placed)
+            self._frame_of[heads, pages] = frames
+            self._load([place for place in placed if place[1] not in fresh])
 
-    def _write_back(self, head: int, frames: dict[int, int]) -> None:
-        slots = [slot for slot in frames if slot in self._dirty[head]]
-        _copy(self.frames, [frames[slot] for slot in slots], self.home, slots, head)
-        self._dirty[head].difference_update(slots)
+    def _write_back(self, places: list[Place]) -> None:
+        if places := sorted(place for place in places if place[1] in self._dirty[place[0]]):
+            heads, _, frames = self._columns(places)
+            runs = _runs(places)
+            for near, far in zip(self.frames.planes, self.home.planes, strict=True):
+                staged = near[heads, frames]
+                for on_host, in_staged in runs:
+                    far[on_host].copy_(staged[in_staged], non_blocking=near.is_cuda)
+            for head, slot, _frame in places:
+                self._dirty[head].remove(slot)
+
+    def _load(self, places: list[Place]) -> None:
+        if places := sorted(places):
+            heads, _, frames = self._columns(places)
+            runs = _runs(places)
+            for near, far in zip(self.frames.planes, self.home.planes, strict=True):
+                staged = near.new_empty(len(places), *near.shape[2:])
+                for on_host, in_staged in runs:
+                    staged[in_staged].copy_(far[on_host], non_blocking=near.is_cuda)
+                near[heads, frames] = staged
+
+    def _columns(self, places: list[Place]) -> Tensor:
+        return to_device([list(column) for column in zip(*places, strict=True)], self._device)
 
     def _fit(self, pages_at_once: int) -> None:
         if pages_at_once > self.frames.capacity:
@@ -89,10 +114,13 @@ class DeviceCache:
                 )
 
 
-def _copy(source: Pages, from_slots: list[int], target: Pages, to_slots: list[int], head: int) -> None:
-    if not from_slots:
-        return
-    origin = to_device(from_slots, source.planes[0].device)
-    destination = to_device(to_slots, target.planes[0].device)
-    for old, new in zip(source.planes, target.planes, strict=True):
-        new[head, destination] = old[head, origin].to(new.device, non_blocking=new.is_cuda)
+def _runs(places: list[Place]) -> list[tuple[tuple[int, slice], slice]]:
+    """Sorted places as runs that are adjacent on the host: (their index there, their slice of `places`).
+
+    Only a contiguous piece of pinned memory is copied without the host waiting for it.
+    """
+    starts = [i for i, (head, slot, _) in enumerate(places) if i == 0 or places[i - 1][:2] != (head, slot - 1)]
+    return [
+        ((places[start][0], slice(places[start][1], places[stop - 1][1] + 1)), slice(start, stop))
+        for start, stop in pairwise([*starts, len(places)])
+    ]

@@ -46,6 +46,8 @@ class FrameTable:
         if self._strategy != "fifo":
             for page in needed:
                 self.frames[page] = self.frames.pop(page)
+        if self._strategy == "lru-s":
+            for page in needed:
                 self._scores[page] = self._score(page) + 1, self._clock
         return admission
 

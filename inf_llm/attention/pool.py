@@ -97,6 +97,8 @@ class Pool:
             return
         old = self.pages.capacity
         capacity = max(self.pages_in_use + count, old + old // 8) + 8
+        if self.cache:
+            self.cache.flush()  # Copies to the old pages may still be under way.
         self.pages.grow(capacity)
         if self.index:
             self.index.grow(capacity)
@@ -112,7 +114,8 @@ class Pool:
         (self.cache or self.pages).write(slots, offset, encoded)
         full = (offset + encoded[0].shape[1]) // self.config.block_size
         if self.index and full:
-            source, (span,) = self.fetch([self._whole(slots[:full])])
+            span = self._whole(slots[:full])
+            source, span = (self.cache.frames, self.cache.locate(span)) if self.cache else (self.pages, span)
             self.index.write(to_device(slots[:full], self.device), source.keys(span, self.dtype))
 
     def read(self, pages: Sequence[Page]) -> list[Tensor]:

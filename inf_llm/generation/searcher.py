@@ -78,15 +78,17 @@ class GreedySearch:
         stops = check_stops(stop)
         runner, context = self._start(context)
         end_tokens = end_token_ids(self.model, self.tokenizer) | set(check_ids(stop_token_ids, runner.vocab_size))
+        prompts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
+        chats = {i for i, prompt in enumerate(prompts or ()) if not isinstance(prompt, str)}
         requests = [
             Request(
                 context=context,
                 prompt=ids,
                 max_new_tokens=max_new_tokens,
                 end_tokens=end_tokens,
-                detokenizer=Detokenizer(self.tokenizer, ids or context.ids, stops),
+                detokenizer=Detokenizer(self.tokenizer, () if i in chats else ids or context.ids, stops),
             )
-            for ids in self._encode(prompts, input_ids, context, runner)
+            for i, ids in enumerate(self._encode(prompts, input_ids, context, runner))
         ]
         batch = RunningBatch(runner, chunk_size)
         batch.add(requests)
@@ -176,7 +178,7 @@ class GreedySearch:
                 for ids in (input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids)
             ]
         rows = []
-        for i, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
+        for i, prompt in enumerate(prompts):
             if not isinstance(prompt, str | list | tuple):
                 raise ValueError(f"prompt {i} must be a string or a list of messages, not a {type(prompt).__name__}")
             if not prompt and not context.ids:

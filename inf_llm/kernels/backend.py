@@ -30,8 +30,8 @@ TORCH = Backend(attend_spans, block_mass)
 
 
 def choose_backend(fattn: bool | None, q: Tensor) -> Backend:
-    """Triton on CUDA, unless `fattn` says otherwise. The kernels have no backward pass."""
-    if fattn is False or (fattn is None and not q.is_cuda) or (q.requires_grad and torch.is_grad_enabled()):
+    """Triton on CUDA, unless `fattn` says otherwise. The kernels have no backward pass, so gradients must be off."""
+    if fattn is False or (fattn is None and not q.is_cuda) or torch.is_grad_enabled():
         return TORCH
     return _triton_if_possible(bool(fattn), q.device, q.shape[-1])
 

@@ -55,7 +55,10 @@ def mass_votes(q, k, t, count, c):
 
 
 def elect(votes, c):
-    lifted = [max(v, *(0.5 * votes[m] for m in (n - 1, n + 1) if 0 <= m < len(votes))) for n, v in enumerate(votes)]
+    lifted = [
+        max(vote * 0.85 ** abs(n - m) for m, vote in enumerate(votes) if abs(n - m) <= c.topk // 2)
+        for n in range(len(votes))
+    ]
     ranking = sorted(range(len(votes)), key=lambda n: (coarse(lifted[n]), n))
     runs = []
     for n in sorted(ranking[-c.topk :]):

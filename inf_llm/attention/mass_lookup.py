@@ -14,7 +14,9 @@ from .page_table import PageTable
 from .steps import Role
 
 _HALF_LIFE = 32  # Tokens after which a query's vote counts half.
-_NEIGHBOUR_SHARE = 0.5  # A passage may straddle a block's edge.
+# A block scores at least this share of its neighbour's. So a clear winner is read with its surroundings, and these
+# crowd out the lesser matches that a model would mistake for it.
+_NEIGHBOUR_SHARE = 0.85
 
 
 class Tally:
@@ -81,8 +83,9 @@ def cast_votes(table: PageTable, q: Tensor, role: Role, num_blocks: int, earlier
 
 def elect(votes: Tensor, count: int) -> Tensor:
     """The best blocks [G, count]. Runs of adjacent blocks stay in order, and better runs come nearer the window."""
-    padded = pad(votes, (1, 1))
-    rank = rank_key(torch.maximum(votes, _NEIGHBOUR_SHARE * torch.maximum(padded[:, 2:], padded[:, :-2])), bits=8)
+    reach = count // 2
+    fading = _NEIGHBOUR_SHARE ** torch.arange(-reach, reach + 1, device=votes.device).abs()
+    rank = rank_key((pad(votes, (reach, reach)).unfold(1, len(fading), 1) * fading).amax(-1), bits=8)
     blocks = rank.topk(count).indices.sort().values
     run = pad((blocks.diff() > 1).cumsum(1), (1, 0))
     best_of_run = torch.zeros_like(blocks).scatter_reduce_(1, run, rank.gather(1, blocks), "amax")

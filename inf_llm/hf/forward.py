@@ -19,7 +19,7 @@ from ..kernels.pages import to_device
 from .cache import adopt
 from .hooks import NAME, cache_keyword
 
-CHUNK_SIZE = 2048
+CHUNK_SIZE = 2048  # Tokens of all rows in one forward pass, unless a step of each is more.
 
 
 @dataclass
@@ -69,8 +69,8 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs:
 
     plans = [(plan_causal if intent.has_labels else plan_prompt)(length, store.config) for length in lengths]
     chunks: Sequence[Sequence[Sequence[Step]]] = [plans]
-    if state and max(lengths) > CHUNK_SIZE:
-        chunks = list(zip_longest(*(split_chunks(plan, CHUNK_SIZE) for plan in plans), fillvalue=[]))
+    if state and size * max(lengths) > CHUNK_SIZE:
+        chunks = list(zip_longest(*(split_chunks(plan, CHUNK_SIZE // size) for plan in plans), fillvalue=[]))
     as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
     kwargs |= {cache_keyword(decoder): cache, "use_cache": cache is not None, "return_dict": True}
 

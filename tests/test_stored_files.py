@@ -66,11 +66,13 @@ def test_evaluation_run_version_1(tmp_path, monkeypatch):
     predictions = Path("run-v1/hotpotqa.jsonl")
     whole, result = predictions.read_bytes(), Path("run-v1/result.json").read_text()
     assert main(["grade", "run-v1"]) == 0
+    assert Path("run-v1/result.json").read_text() == result
     predictions.write_bytes(whole[:-20])
     assert (
         main(["eval", "--model", "model", "--data", "hotpotqa.jsonl", "--max-new-tokens", "4", "--out", "run-v1"]) == 0
     )
-    assert (predictions.read_bytes(), Path("run-v1/result.json").read_text()) == (whole, result)
+    kept, redone = predictions.read_bytes().splitlines()
+    assert (kept, json.loads(redone)["index"]) == (whole.splitlines()[0], 1)
     manifest = Path("run-v1/manifest.json")
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
     assert main(["grade", "run-v1"]) == 2

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inf_llm.files import Journal, json_line
+from inf_llm.json_files import Journal, json_line
 from inf_llm.machine import describe_device
 from inf_llm.run_config import RunConfig
 

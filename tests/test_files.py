@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from inf_llm.files import Journal, decode, locked, parse_records, read_text, replacing
+from inf_llm.decoding import decode
+from inf_llm.files import locked, read_text, replacing
+from inf_llm.json_files import Journal, parse_records
 from inf_llm.run_config import load_run_config, shipped_configs
 
 WESTERN = "Zoë’s café costs €5 — “très” bon."

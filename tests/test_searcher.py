@@ -56,8 +56,12 @@ def test_the_tokenizers_padding_does_not_matter(model, options):
 
 
 def test_rows_stop_by_themselves_and_leave(model, tokenizer):
-    rows, sizes = [random_ids(length, length) for length in (30, 100, 201)], []
-    free = [stock_generate(model, row, 4) for row in rows]
+    for seed in range(50):  # A random model often repeats itself, and each row must end on a token of its own.
+        rows = [random_ids(length, seed + length) for length in (30, 100, 201)]
+        free = [stock_generate(model, row, 4) for row in rows]
+        if not {free[0][0], free[1][2]} & {*free[1][:2], *free[2]}:
+            break
+    sizes = []
     model.generation_config.eos_token_id = [free[0][0], free[1][2]]
     model.lm_head.register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
     gc.collect()

@@ -318,6 +318,11 @@ def test_refusals_have_openais_shape(api, body, status, message):
     assert re.search(message, error["message"])
 
 
+def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(serve):
+    with pytest.raises(openai.BadRequestError, match="90,000 characters exceed"):
+        serve(max_tokens=100).complete("a" * 90_000)
+
+
 def test_a_full_queue(serve):
     api = serve(batch_size=1, max_queue=1)
     running = send(api.port, {"prompt": "a" * 49_000})

@@ -93,7 +93,7 @@ class ContextManager:
         if not self.can_truncate(length):
             raise ValueError(f"cannot truncate these {self.num_tokens} tokens to {length}; read them again instead")
         if length == 0:
-            self.__dict__ = ContextManager(self.pool, self._layer).__dict__
+            vars(self).update(vars(ContextManager(self.pool, self._layer)))
         elif length < self.num_tokens:
             with self.pool.lock:
                 self._table.truncate(length)

@@ -12,9 +12,10 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ..files import cache_folder, check_format, read_json, write_json
+from ..files import cache_folder, check_format
 from ..filler import filler_sentences
 from ..hf.fingerprint import Fingerprint
+from ..json_files import read_json, write_json
 from .index import Index, tokenize
 from .reader import Head, Reader
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import Journal, check_format, json_line, locked, read_json, write_json, write_text
+from ..files import check_format, locked, write_text
+from ..json_files import Journal, json_line, read_json, write_json
 
 FORMAT, VERSION = "inf_llm evaluation run", 1
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..files import Record
+from ..json_files import Record
 from .tasks import Task, as_answers
 
 

@@ -6,7 +6,9 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from ..files import MAX_FILE_BYTES, Record, decode, parse_records, read_text, require_valid
+from ..decoding import decode
+from ..files import MAX_FILE_BYTES, read_text
+from ..json_files import Record, parse_records, require_valid
 from .tasks import Task
 
 _HUB = {

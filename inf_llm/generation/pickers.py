@@ -30,8 +30,8 @@ class Sampler:
     prompt: Sequence[int] = ()  # The repetition penalty counts these tokens too.
 
     def __post_init__(self) -> None:
-        if not (self.temperature >= 0 and 0 < self.top_p <= 1):
-            raise ValueError(f"need temperature >= 0 and 0 < top_p <= 1, not {self.temperature} and {self.top_p}")
+        if not (self.temperature >= 0 and 0 <= self.top_p <= 1):
+            raise ValueError(f"need temperature >= 0 and 0 <= top_p <= 1, not {self.temperature} and {self.top_p}")
         self._prompt_tokens = set(self.prompt)
         self._generator = torch.Generator()
         if self.seed is None:

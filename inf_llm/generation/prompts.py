@@ -120,14 +120,15 @@ def end_of_turn_id(tokenizer: Any) -> int | None:
 def plain_tokenizer(tokenizer: Any) -> Any:
     """A private copy of the tokenizer's backend that matches no special tokens, pads nothing and cuts nothing."""
     size, backend = _plain_tokenizers.get(tokenizer, (0, None))
-    if size != len(tokenizer):
+    added = len(tokenizer.added_tokens_decoder)  # len(tokenizer) would build the whole vocabulary.
+    if backend is None or size != added:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
         backend = copy.deepcopy(tokenizer.backend_tokenizer)
         backend.encode_special_tokens = True
         backend.no_padding()
         backend.no_truncation()
-        _plain_tokenizers[tokenizer] = len(tokenizer), backend
+        _plain_tokenizers[tokenizer] = added, backend
     return backend
 
 

@@ -67,7 +67,7 @@ def describe_layers(model: nn.Module, decoder: Any, config: AttentionConfig, sto
     layers = []
     for call, turned, far, layer_type, window in zip(plain, rotated, distant, layer_types, windows, strict=True):
         _, heads, _, head_dim = call.q.shape
-        if reason := _obstacle(call, far):
+        if reason := _obstacle(call, far, window):
             raise UnsupportedModelError(model, reason)
         layout = stock.find_layout(layer_type, call.vectors, turned.vectors)
         if layout is None:
@@ -162,11 +162,13 @@ def _at_zero(
     return (args[0], torch.zeros_like(args[1]), *args[2:]), kwargs
 
 
-def _obstacle(call: _Call, far: _Call) -> str | None:
+def _obstacle(call: _Call, far: _Call, window: int | None) -> str | None:
     if call.options["is_causal"] is False:
         return "its attention is not causal"
     if call.options.get("s_aux") is not None:
         return "its attention has learned sink logits"
+    if call.options.get("sliding_window") not in (None, window):
+        return "its attention and its cache disagree about the sliding window"
     if call.value_dim != call.k.shape[-1] or call.value_dim % 2:
         return "its keys and values do not have one even head size"
     if relative_error(far.vectors, call.vectors) > 1e-3:

@@ -15,8 +15,8 @@ from ..attention.batch import Batch
 from ..attention.memory import require_room_for
 from ..attention.row_cache import Store
 from ..attention.steps import Step, plan_causal, plan_prompt, split_chunks
-from ..kernels.pages import to_device
 from .cache import adopt
+from .columns import Columns
 from .hooks import NAME, cache_keyword
 
 CHUNK_SIZE = 2048  # Tokens of all rows in one forward pass, unless a step of each is more.
@@ -85,7 +85,7 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs:
     if len(chunks) == 1 and is_left_padded:
         output = run(inputs, Batch(store, rows, plans, workspaces=workspaces))
     else:
-        layout = _Columns(inputs, mask, intent.keep)
+        layout = Columns(inputs, mask, intent.keep)
         upcoming = sum(lengths)
         for steps in chunks:
             batch = Batch(store, rows, steps)
@@ -98,53 +98,6 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs:
         state.columns += width
         state.unpadded_tail = state.unpadded_tail + width if min(lengths) == width else min(lengths) * is_left_padded
     return output.to_tuple() if as_tuple else output
-
-
-class _Columns:
-    """Hands out each row's next real tokens, padded on the left, and puts their outputs back in their columns."""
-
-    def __init__(self, inputs: Tensor, mask: Tensor | None, keep: int) -> None:
-        size, self._width = inputs.shape[:2]
-        real = torch.ones(size, self._width, dtype=torch.bool, device=inputs.device) if mask is None else mask
-        self._inputs = inputs
-        self._real_columns = (~real).to(torch.uint8).argsort(dim=1, stable=True)
-        self._done = torch.zeros(size, 1, dtype=torch.long, device=inputs.device)
-        self._keep = min(keep or self._width, self._width)
-        self._joined: dict[tuple[str, int], Tensor] = {}
-
-    def take(self, lengths: list[int]) -> Tensor:
-        counts = to_device(lengths, self._inputs.device)[:, None]
-        places = torch.arange(-max(*lengths, 1), 0, device=counts.device) + counts
-        self._is_real = places >= 0
-        self._columns = self._real_columns.gather(1, (places + self._done).clamp(0, self._width - 1))
-        self._done = self._done + counts
-        return self._inputs[torch.arange(len(lengths), device=counts.device)[:, None], self._columns]
-
-    def put(self, output: Any) -> None:
-        for name, value in output.items():
-            kept = self._keep if name == "last_hidden_state" else self._width
-            rows, places = (self._is_real & (self._columns >= self._width - kept)).nonzero(as_tuple=True)
-            columns = self._columns[rows, places] - (self._width - kept)
-            for i, part in enumerate(value if isinstance(value, tuple | list) else [value]):
-                if isinstance(part, Tensor):
-                    part = part.reshape(*self._columns.shape, -1)  # Router logits come flattened.
-                    if (name, i) not in self._joined:
-                        self._joined[name, i] = part.new_zeros(len(part), kept, part.shape[-1])
-                    here = part.device
-                    self._joined[name, i][rows.to(here), columns.to(here)] = part[rows.to(here), places.to(here)]
-
-    def finish(self, output: Any) -> None:
-        """Replace the last chunk's tensors in `output` by the whole input's."""
-
-        def whole(name: str, i: int, part: Any) -> Any:
-            joined = self._joined.get((name, i), part)
-            return joined.flatten(0, 1) if isinstance(part, Tensor) and part.ndim == 2 else joined
-
-        for name, value in list(output.items()):
-            is_sequence = isinstance(value, tuple | list)
-            output[name] = (
-                tuple(whole(name, *item) for item in enumerate(value)) if is_sequence else whole(name, 0, value)
-            )
 
 
 def _take_cache(decoder: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from ..generation.detokenizer import Detokenizer
@@ -14,6 +16,7 @@ from .guided import GuidedPicker, find_grammar
 from .schemas import ApiError, Chat, Completion
 
 _DEFAULT_CHAT_TOKENS, _DEFAULT_COMPLETION_TOKENS = 4096, 16
+_CHARACTERS_PER_TOKEN, _PIECE = 4, 2**16
 
 
 class Intake:
@@ -22,7 +25,6 @@ class Intake:
         self._limits = engine.limits
         self._tokenizer = tokenizer
         self._end_tokens = end_token_ids(engine.runner.model, tokenizer)
-        self._longest_token = max(map(len, tokenizer.get_vocab()))
 
     def requests(self, body: Chat | Completion) -> list[Request]:
         """`n` for each prompt."""
@@ -35,19 +37,24 @@ class Intake:
     def _prompts(self, body: Chat | Completion) -> list[list[int]]:
         if isinstance(body, Chat):
             messages = [message.plain() for message in body.messages]
-            self._refuse_unread(sum(len(message["content"]) for message in messages))
+            self._refuse_early([message["content"] for message in messages])
             return [encode_chat(self._tokenizer, messages)]
         is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
         prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
         if len(prompts) * body.n > self._limits.max_queue:
             raise ApiError(400, f"a request may ask for at most {self._limits.max_queue} choices", "prompt")
-        self._refuse_unread(max(map(len, prompts)))
+        for prompt in prompts:
+            self._refuse_early([prompt] if isinstance(prompt, str) else [])
         return [encode_raw(self._tokenizer, prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
 
-    def _refuse_unread(self, characters: int) -> None:
-        """Spare the tokenizer a text that cannot fit however it is cut."""
-        if characters > self._limits.max_tokens * self._longest_token:
-            raise self._too_long(f"{characters:,} characters")
+    def _refuse_early(self, texts: Sequence[str]) -> None:
+        """Count a suspiciously long prompt a piece at a time, so as to stop soon after the limit."""
+        characters = sum(map(len, texts))
+        if characters > _CHARACTERS_PER_TOKEN * self._limits.max_tokens:
+            pieces = (text[start : start + _PIECE] for text in texts for start in range(0, len(text), _PIECE))
+            counts = accumulate(len(encode_raw(self._tokenizer, piece, opens=False)) for piece in pieces)
+            if any(count > 1.01 * self._limits.max_tokens for count in counts):  # Each cut may add a token.
+                raise self._too_long(f"{characters:,} characters")
 
     def _too_long(self, what: str) -> ApiError:
         return ApiError(

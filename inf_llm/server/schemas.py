@@ -17,6 +17,7 @@ _HARMLESS = {
     "prompt_cache_key",
     "safety_identifier",
     "request_id",
+    "guided_decoding_backend",
     "parallel_tool_calls",
 }
 # ...and these do not at the values given. For any other field, only an empty or false value is accepted.
@@ -82,7 +83,7 @@ class Generation(_Fields):
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = ""
     stop_token_ids: list[int] = Field([], max_length=1024)
     temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: int | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -121,7 +122,7 @@ class ChatMessage(_Fields):
 
 
 class Chat(Generation):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)

@@ -52,7 +52,8 @@ class Summaries:
     def select(self, q: Tensor, pool: Pool) -> Tensor:
         """The blocks [G, K] that best match the mean of q [H, L, D], the same for every head."""
         scores = (self.blocks.float() @ _as_far(q, pool).float().mean(1)[..., None]).sum(0)[:, 0]
-        return rank_key(scores, bits=20).topk(pool.config.topk).indices.sort().values.expand(pool.geometry.kv_heads, -1)
+        # All of fp32's bits count, as in the authors' code: real scores come within a millionth of each other.
+        return rank_key(scores, bits=24).topk(pool.config.topk).indices.sort().values.expand(pool.geometry.kv_heads, -1)
 
     def after_step(self, keys: Tensor, received: Tensor, num_blocks: int, pool: Pool) -> Summaries:
         """Add a step's weights over the tokens in no block, whose keys are [G, T, D], and form blocks."""

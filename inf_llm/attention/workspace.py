@@ -17,7 +17,8 @@ _HEADROOM = 128
 class Workspace:
     """Between lookups a token costs one write here, and all rows meet in one attention call.
 
-    It only saves work: a row whose view has changed is gathered again from its pages.
+    It only saves work: a row whose view has changed is gathered again from its pages. The price is a second
+    copy of each row's view; gathering the values for every token instead would halve that, and slow a batch by a sixth.
     """
 
     def __init__(self) -> None:

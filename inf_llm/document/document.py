@@ -73,8 +73,8 @@ class Document:
         questions, index = _check_questions(questions), self._index
         reader = Reader(self._model, self._tokenizer)
         return [
-            tuple(choose_passages(index.text, index.edges, index.breaks, shares.mean(0), max_source_chars))
-            for shares in reader.attention(index, questions, self._heads)
+            tuple(choose_passages(index.text, index.edges, index.breaks, scores, max_source_chars))
+            for scores in reader.relevance(index, questions, self._heads)
         ]
 
     def ask(

@@ -20,6 +20,7 @@ _OPENING = "Text:\n"  # Gives attention somewhere to rest, other than the text's
 _WINDOW = 128
 
 _CHUNK_SIZE = 1024
+_SHARPNESS = 2.0  # Multiplies a question's logits, so that one good match outweighs a block of fair ones.
 
 
 class Head(NamedTuple):
@@ -55,11 +56,21 @@ class Reader:
             raise ValueError("it names heads that this model does not have")
         return [Head(*map(int, head)) for head in heads]
 
-    def attention(self, index: Index, questions: Sequence[str], heads: Sequence[Head]) -> Iterator[Tensor]:
+    def relevance(self, index: Index, questions: Sequence[str], heads: Sequence[Head]) -> Iterator[Tensor]:
+        """For each question, a score for each block: [N].
+
+        A plain mean would follow the one head that is surest; in a mean of fourth roots, agreement counts for more.
+        """
+        for shares in self.attention(index, questions, heads, _SHARPNESS):
+            yield shares.pow(0.25).mean(0).pow(4)
+
+    def attention(
+        self, index: Index, questions: Sequence[str], heads: Sequence[Head], sharpness: float = 1.0
+    ) -> Iterator[Tensor]:
         """For each question, the largest share of a query's attention that each block would get: [len(heads), N]."""
         stored = self.kv_heads(heads)
         for question in questions:
-            queries = self._queries(question, heads)
+            queries = self._queries(question, heads) * sharpness
             shares = torch.empty(len(heads), len(index.edges) - 1)
             for place, kv_head in enumerate(stored):
                 members = [i for i, head in enumerate(heads) if self.kv_head(head) == kv_head]

@@ -36,7 +36,6 @@ setup(
         "jinja2",
         "numpy",
         "psutil",
-        "pyyaml",
         "safetensors",
         "tqdm",
     ],

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from .config import ACCEPTED, check_settings, reject_unknown, require_count
 from .files import read_text
@@ -53,14 +51,13 @@ class RunConfig:
 
 def load_run_config(source: str | None = None, overrides: Sequence[str] = (), **loading: Any) -> RunConfig:
     """`source` is a file or the name of a shipped config. `loading` holds flags such as `path`, which win."""
+    text = read_text(find_config(source), limit=_MAX_CONFIG_BYTES) if source else "{}"
     try:
-        base = (
-            OmegaConf.create(read_text(find_config(source), limit=_MAX_CONFIG_BYTES)) if source else OmegaConf.create()
-        )
+        base = OmegaConf.create(text)
         if not isinstance(base, DictConfig) or (source and not base):
-            raise ValueError(f"{source}: expected a mapping with a `model:` section")
+            raise ValueError("expected a mapping with a `model:` section")
         top: Any = OmegaConf.to_container(OmegaConf.merge(base, OmegaConf.from_dotlist(list(overrides))), resolve=True)
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError, TypeError) as error:
+    except Exception as error:  # A YAML tag such as !!timestamp raises whatever its constructor runs into.
         raise ValueError(f"{source or 'overrides'}: not a valid config: {error}") from error
     if misplaced := [key for key in top if key in (*ACCEPTED, *_LOADING_KEYS)]:
         raise ValueError(f"{misplaced[0]} belongs under `model:`; as an override it is model.{misplaced[0]}")

@@ -130,6 +130,7 @@ def test_a_config_of_thunlp_infllm(tmp_path, caplog):
         ("", "expected a mapping"),
         ("- 1", "expected a mapping"),
         ("7", "not a valid config"),
+        ("model: !!timestamp x", "not a valid config"),
         ("model: {path: '${nowhere}'}", "not a valid config"),
         ("model: {dtype: fp64}", "dtype"),
         ("truncation: middle", "needs a max_len"),

@@ -3,6 +3,8 @@
 import json
 import resource
 import shutil
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
 from inf_llm.cli.chat_session import ChatSession
-from inf_llm.tensor_file import loading_tensors, save_tensors
+from inf_llm.tensor_file import from_text, loading_tensors, save_tensors, to_text
 
 SAMPLES = Path(__file__).parent / "samples"  # Never make these again: add a sample for each new version.
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -134,6 +136,27 @@ def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, 
     else:
         context = loaded if kind == "context" else loaded.conversation.context
         assert len(GreedySearch(*pair).score(["a" * 30], context=context)[0]) == 30
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (("files",), []),
+        (("files", 0, "length"), [1]),
+        (("context", "layers", 0, "expires"), [1]),
+        (("transcript", "sources"), []),
+        (("transcript", "sources", 0, 0, "text"), True),
+    ],
+    ids=str,
+)
+def test_a_chat_with_wrong_fields_is_refused_when_loaded(pair, tmp_path, path, value):
+    with loading_tensors(SAMPLES / "chat-v1.safetensors", "inf_llm chat", 1) as (fields, tensors):
+        fields["transcript"] = json.loads(to_text(tensors["transcript"]))
+    reduce(getitem, path[:-1], fields)[path[-1]] = value
+    tensors["transcript"] = from_text(json.dumps(fields.pop("transcript")))
+    save_tensors(tmp_path / "broken", "inf_llm chat", 1, (fields, tensors))
+    with pytest.raises(ValueError, match="broken"):
+        load("chat", tmp_path / "broken", *pair)
 
 
 def test_a_full_disk_leaves_the_previous_file(pair, tmp_path):

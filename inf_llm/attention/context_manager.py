@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..config import require_count
 from ..kernels.pages import Span
 from .far_keys import Summaries, attend_far
 from .mass_lookup import Tally, Votes, cast_votes, elect
@@ -115,6 +116,8 @@ class ContextManager:
 
     def restore(self, tensors: Mapping[str, Tensor], numbers: Mapping[str, int]) -> None:
         """Give an empty manager an exported state. Raises ValueError or KeyError if that does not hang together."""
+        for name, number in numbers.items():
+            require_count(name, number, 0)
         with self.pool.lock:
             self._table.restore([tensors[name] for name in _PLANES[: len(self.pool.pages.planes)]], numbers["dropped"])
         rest = {name: x.to(self.pool.device) for name, x in tensors.items() if name not in _PLANES}

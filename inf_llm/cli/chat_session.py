@@ -17,7 +17,7 @@ from ..generation.prompts import check_messages
 from ..generation.running_batch import Progress
 from ..hf.fingerprint import Fingerprint
 from ..tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
-from .library import Library, Shelved, shelve
+from .library import Library, Shelved, describe, shelve
 from .terminal import note
 from .text_files import TextFile
 
@@ -84,9 +84,13 @@ class ChatSession:
             Fingerprint.of(self._model, self._tokenizer).require_same(fields["model"])
             transcript, library = json.loads(to_text(tensors["transcript"])), None
             messages, sources = (
-                transcript["messages"] and list(check_messages(transcript["messages"])),
+                list(transcript["messages"] and check_messages(transcript["messages"])),
                 list(transcript["sources"]),
             )
+            if len(sources) != sum(message["role"] == "user" for message in messages):
+                raise ValueError("its sources do not fit its messages")
+            for citations in sources:
+                describe(citations)  # Checks them.
             if "document" in fields:
                 document = restore_document(
                     self._model, self._tokenizer, (fields["document"], unnest("document", tensors))

@@ -36,6 +36,12 @@ class Library:
     document: Document
     files: Sequence[Shelved]
 
+    def __post_init__(self) -> None:
+        if sum(file.length for file in self.files) != len(self.document.text) or any(
+            type(file.length) is not int or file.length < 0 for file in self.files
+        ):
+            raise ValueError("its files do not add up to its text")
+
     def cite(self, source: Source) -> dict[str, Any]:
         """With `start` and `end` as characters of its own file."""
         offset = 0

@@ -120,3 +120,11 @@ def test_onednn_gives_the_same_and_leaves_no_trace(monkeypatch):
     assert not calls
     assert_same(logits_of(model, ids), expected)
     assert (len(calls), type(model.model.layers[0].mlp.up_proj)) == (6, torch.nn.Linear)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5, 12])
+@pytest.mark.parametrize("shape", [(1, 1, 16), (3, 2, 16), (16,)], ids=str)
+def test_a_product_in_slices_equals_the_whole(monkeypatch, threads, shape):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = torch.randn(shape), torch.randn(16, 18).T, torch.randn(18)
+    assert_same(linear._in_slices(x, weight, bias), x @ weight.T + bias)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
+_FEW_TOKENS = 8
 
 
 class _OneDnnLinear(nn.Linear):
@@ -20,7 +22,7 @@ class _OneDnnLinear(nn.Linear):
         plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == x.dtype == torch.float32
         if not plain or not x.numel() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return nn.functional.linear(x, weight, self.bias)
-        return _linear(x, weight, self.bias)
+        return (_in_slices if x.numel() <= _FEW_TOKENS * x.shape[-1] else _linear)(x, weight, self.bias)
 
 
 def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Module]:
@@ -45,6 +47,14 @@ def on_onednn(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few tokens, reading the weights is the cost, and this is quickest: a slice of them for each thread."""
+    slices = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
+    parts = torch.bmm(x.reshape(1, -1, x.shape[-1]).expand(len(slices), -1, -1), slices.mT)
+    out = parts.transpose(0, 1).reshape(*x.shape[:-1], -1)
+    return out if bias is None else out + bias
 
 
 @functools.cache

@@ -80,6 +80,13 @@ def test_evaluation_run_version_1(tmp_path, monkeypatch):
     assert main(["grade", "run-v1"]) == 2
 
 
+def test_a_length_that_cannot_be_drawn_is_named(tmp_path, capsys):
+    line = {"pred": "a", "answers": ["a"], "length": 10**30}
+    (tmp_path / "hotpotqa.jsonl").write_text(json.dumps(line))
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "report")]) == 2
+    assert "cannot be drawn" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "settings", [{}, dict(repr_topk=2), dict(type="stream-llm"), dict(offload=True, block_dtype="bfloat16")], ids=str
 )

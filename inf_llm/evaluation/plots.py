@@ -39,7 +39,10 @@ def draw_all(runs: Runs, folder: Path) -> list[Path]:
             lambda axes, each: _draw_losses(axes, each, colours),
         ),
     ]
-    return [save_panels(folder / name, panels, draw) for name, panels, draw in pictures if panels]
+    try:
+        return [save_panels(folder / name, panels, draw) for name, panels, draw in pictures if panels]
+    except (LookupError, TypeError, OverflowError) as error:
+        raise ValueError(f"a prediction's length, depth or loss_by_position cannot be drawn ({error!r})") from error
 
 
 def save_panels(path: Path, panels: Sequence[tuple[str, Any]], draw: Callable[[Any, Any], None]) -> Path:

@@ -10,7 +10,6 @@ import multiprocessing
 import statistics
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -60,14 +59,6 @@ class PeakMemory:
         ) - self._start
 
 
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def build(run: RunConfig, random_layers: int | None) -> Any:
     if random_layers is None:
         return load_model(run)
@@ -82,20 +73,24 @@ def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, 
     model = build(run, args.random_llama)
     model = unpatch_hf(model) if system == "stock" else model
     torch.manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (batch_size, length + SPELLS * SPELL), device=model.device)
+    ids = torch.randint(model.config.vocab_size, (batch_size, length + 2 * SPELLS * SPELL), device=model.device)
     keyword, memory = cache_keyword(find_decoder(model)), PeakMemory(model.device)
 
-    def read(start: int, stop: int, step: int) -> None:
-        for at in range(start, stop, step):
-            model(ids[:, at : at + step], logits_to_keep=1, **{keyword: cache})
+    def read(cache: DynamicCache, start: int, stop: int, step: int, rows: int = batch_size) -> float:
+        began = time.perf_counter()
+        for piece in ids[:rows, start:stop].split(step, 1):
+            model(piece, logits_to_keep=1, **{keyword: cache})
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
 
     # On a GPU the warm-up must pass the budget, so that every kernel is compiled.
     cache, warm_up = DynamicCache(), min(length, 8192 if model.device.type == "cuda" else 64)
-    read(0, warm_up, warm_up)
-    read(warm_up, warm_up + 2, 1)
-    cache = DynamicCache()
-    prefill = timed(lambda: read(0, length, length))
-    spells = [timed(lambda at=at: read(at, at + SPELL, 1)) for at in range(length, ids.shape[1], SPELL)]
+    read(cache, 0, warm_up, warm_up)
+    read(cache, warm_up, warm_up + 2, 1)
+    cache, starts = DynamicCache(), range(length, ids.shape[1], SPELL)
+    prefill = read(cache, 0, length, length)
+    spells = [read(cache, at, at + SPELL, 1) for at in starts[:SPELLS]]
     if system == "stock":
         stored = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     else:
@@ -109,6 +104,11 @@ def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, 
         "stored_bytes": stored,
         "peak_bytes_above_weights": memory.read(),
     }
+    if batch_size > 1:  # The batch and a lone row take turns, so that a drift in the machine's speed hits both.
+        alone = DynamicCache()
+        read(alone, 0, length, length, rows=1)
+        gains = [read(alone, at, at + SPELL, 1, rows=1) / read(cache, at, at + SPELL, 1) for at in starts[SPELLS:]]
+        figures["decode_gain_over_one_row"] = round(batch_size * statistics.median(gains), 2)
     name = run.path if args.random_llama is None else f"Llama-3-8B shape, {args.random_llama} layers, random weights"
     write_record(args.out, replace(run, path=name), model.device, figures)
 

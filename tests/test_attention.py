@@ -61,6 +61,15 @@ def test_each_row_equals_itself_alone_at_any_chunk_size(lengths, chunk_size, mod
     assert_same(together, torch.stack(alone))
 
 
+def test_a_long_batch_is_read_in_bounded_passes_with_little_padding(model, monkeypatch):
+    monkeypatch.setattr(forward, "CHUNK_SIZE", 64)
+    lengths, sizes = [900, 0, 5, 300, 7, 20, 20, 300], []
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[:2].numel()))
+    model(**left_pad([random_ids(length) for length in lengths]))
+    assert max(sizes) <= 64
+    assert sum(lengths) <= sum(sizes) < 1.1 * sum(lengths)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("lengths", [(1, 3, 31, 32, 33, 65, 200), (65, 200, 1, 33, 3, 32, 31)])
 def test_whole_chunks_of_padding(model, monkeypatch, dtype, lengths):

@@ -10,6 +10,7 @@ from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_mode
 from transformers import DynamicCache
 
 from inf_llm import cache_stats, estimate_memory, patch_hf
+from inf_llm.attention import workspace
 from inf_llm.attention.allocators import in_memory
 from inf_llm.attention.frames import FrameTable
 from inf_llm.kernels import linear
@@ -56,6 +57,34 @@ def generated_logits(beams=1, **settings):
 def test_a_small_device_cache_equals_none(strategy, settings):
     tiered = generated_logits(offload=True, max_cached_block=1, cache_strategy=strategy, **settings)
     assert torch.equal(tiered, generated_logits(index_bits=4, **settings))
+
+
+@pytest.mark.parametrize("limit", [0, 60_000], ids=["in no layer", "in one layer"])
+@pytest.mark.parametrize(
+    "settings", [{}, dict(beams=2), dict(block_dtype="int8"), dict(offload=True), dict(type="stream-llm")], ids=str
+)
+def test_a_workspace_that_keeps_fewer_values_gives_the_same(monkeypatch, limit, settings):
+    expected = generated_logits(**settings)
+    monkeypatch.setattr(workspace, "_VALUES_LIMIT", limit * settings.get("beams", 1))
+    monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
+    assert torch.equal(generated_logits(**settings), expected)
+
+
+def poisoned(empty):
+    def allocate(*args, **kwargs):
+        x = empty(*args, **kwargs)
+        return x.fill_(torch.nan) if x.is_floating_point() else x
+
+    return allocate
+
+
+def test_a_workspace_keeps_values_up_to_its_limit(model, monkeypatch):
+    monkeypatch.setattr(workspace, "_VALUES_LIMIT", 20_000)
+    cache = DynamicCache()
+    for ids in (random_ids(200), [5]):
+        logits_of(model, ids, **cache_kwarg(model, cache))
+    first, second = cache.layers[0].state.workspace._copies.values()
+    assert (first.values.nbytes <= 20_000, second.values) == (True, None)
 
 
 def test_a_mapped_folder_equals_memory(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import TORCH, choose_backend
+from ..kernels.pages import Span
 from .context_manager import ContextManager
 from .mass_lookup import Tally
 from .pool import keeps_blocks
@@ -31,7 +31,7 @@ class Batch:
     rows: Sequence[RowCache] | None
     steps: Sequence[Sequence[Step]]
     upcoming: int = 0
-    workspaces: defaultdict[int, Workspace] | None = None
+    workspace: Workspace | None = None
     lengths: list[int] = field(init=False)
     _tallies: list[Tally] = field(init=False)
 
@@ -54,9 +54,11 @@ class Batch:
         with pool.lock:
             if q.shape[2] > 1 and keeps_blocks(pool.config):
                 pool.reserve((sum(self.lengths) + self.upcoming) // pool.config.block_size + 2 * len(rows))
-            if self.workspaces is not None and self._suits_workspace(q, managers[0]):
-                return self._decode(self.workspaces[layer], managers, q, k, v)
-            return self._read(managers, q, pool.pages.encode(k, v))
+            encoded = pool.pages.encode(k, v)
+            if self.workspace is not None and self._suits_workspace(q, managers[0]):
+                spans = self._advance_all(managers, q, encoded)
+                return self.workspace.attend(layer, q, k, v, managers, spans).transpose(1, 2)
+            return self._read(managers, q, encoded)
 
     def _suits_workspace(self, q: Tensor, manager: ContextManager) -> bool:
         config = manager.pool.config
@@ -64,15 +66,14 @@ class Batch:
         plain = not config.uses_far_keys and not torch.is_grad_enabled()
         return one_token_each and plain and choose_backend(config.fattn, q) is TORCH
 
-    def _decode(self, workspace: Workspace, managers: list[ContextManager], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        encoded = zip(*managers[0].pool.pages.encode(k, v), strict=True)
-        spans = [
+    def _advance_all(self, managers: list[ContextManager], q: Tensor, encoded: list[Tensor]) -> list[Span]:
+        """For a pass in which each row has one step, and no padding."""
+        return [
             manager.advance(queries, list(planes), steps[0], tally)
             for manager, queries, planes, steps, tally in zip(
-                managers, q, encoded, self.steps, self._tallies, strict=True
+                managers, q, zip(*encoded, strict=True), self.steps, self._tallies, strict=True
             )
         ]
-        return workspace.attend(q, k, v, managers, spans).transpose(1, 2)
 
     def _read(self, managers: list[ContextManager], q: Tensor, encoded: list[Tensor]) -> Tensor:
         """Rows take a step each, attend together, and go on to their next."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -59,6 +59,17 @@ def split_chunks(steps: Sequence[Step], chunk_size: int) -> list[list[Step]]:
         chunks[-1].append(step)
         room -= step.size
     return chunks
+
+
+def fill_pass(widths: Iterable[int], chunk_size: int) -> int:
+    """How many of the first rows, with chunks this wide, fit a pass of `chunk_size` tokens with little padding."""
+    taken: list[int] = []
+    for width in widths:
+        padded = max([*taken, width]) * (len(taken) + 1)
+        if taken and padded > min(chunk_size, 1.25 * (sum(taken) + width) + 64):
+            break
+        taken.append(width)
+    return len(taken)
 
 
 def count_tokens(steps: Sequence[Step]) -> int:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 
 from ..attention.batch import Batch
+from ..attention.steps import fill_pass
 from ..attention.workspace import Workspace
 from ..config import require_count
 from ..hf.runner import Runner
@@ -28,7 +28,7 @@ class RunningBatch:
         self._runner = runner
         self._chunk_size = chunk_size
         self._numbers = count()
-        self._workspaces: defaultdict[int, Workspace] = defaultdict(Workspace)
+        self._workspace = Workspace()
 
     def add(self, requests: Sequence[Request]) -> list[Row]:
         """Admit all of the requests, or raise and admit none."""
@@ -43,12 +43,12 @@ class RunningBatch:
     def drop(self, row: Row) -> None:
         self.rows.remove(row)
         if not self.rows:
-            self._workspaces.clear()
+            self._workspace = Workspace()
 
     def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
         """Finished rows leave the batch."""
         if decode:
-            self._forward([row for row in self.rows if row.reply], self._workspaces)
+            self._forward([row for row in self.rows if row.reply], self._workspace)
         if read:
             self._read()
         pieces = []
@@ -69,23 +69,16 @@ class RunningBatch:
             yield from pieces
 
     def _read(self) -> None:
-        """One forward pass of about `chunk_size` tokens, for the rows nearest their end, with little padding."""
-        rows: list[Row] = []
-        widths: list[int] = []
-        for row in sorted((row for row in self.rows if row.is_reading), key=lambda row: row.unread):
-            widths.append(len(row.next_input()[0]))
-            padded = max(widths) * len(widths)
-            if rows and (padded > self._chunk_size or padded > 1.25 * sum(widths) + 64):
-                break
-            rows.append(row)
-        self._forward(rows, None)
+        """One forward pass, for the rows nearest their end."""
+        rows = sorted((row for row in self.rows if row.is_reading), key=lambda row: row.unread)
+        self._forward(rows[: fill_pass((len(row.next_input()[0]) for row in rows), self._chunk_size)], None)
 
-    def _forward(self, rows: list[Row], workspaces: defaultdict[int, Workspace] | None) -> None:
+    def _forward(self, rows: list[Row], workspace: Workspace | None) -> None:
         if not rows:
             return
         tokens, steps, keep = zip(*(row.next_input() for row in rows), strict=True)
-        upcoming = max(sum(row.unread for row in self.rows) - sum(map(len, tokens)), 0) if workspaces is None else 0
-        batch = Batch(rows[0].cache.store, [row.cache for row in rows], steps, upcoming, workspaces)
+        upcoming = max(sum(row.unread for row in self.rows) - sum(map(len, tokens)), 0) if workspace is None else 0
+        batch = Batch(rows[0].cache.store, [row.cache for row in rows], steps, upcoming, workspace)
         for row, logits in zip(rows, self._runner.logits(batch, tokens, keep).split(list(keep)), strict=True):
             row.advance(logits)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,7 @@ class CacheState:
     columns: int = 0
     unpadded_tail: int = 0
     is_reading: bool = False  # Stays set if a forward pass is interrupted.
-    workspaces: defaultdict[int, Workspace] = field(default_factory=lambda: defaultdict(Workspace))
+    workspace: Workspace = field(default_factory=Workspace)
 
     def select(self, indices: list[int]) -> None:
         """Keep these rows, forking those that appear twice."""

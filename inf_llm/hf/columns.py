@@ -11,7 +11,7 @@ from ..kernels.pages import to_device
 
 
 class Columns:
-    """Hands out each row's next real tokens, padded on the left, and puts their outputs back in their columns."""
+    """Hands out some rows' next real tokens, padded on the left, and puts their outputs back in their columns."""
 
     def __init__(self, inputs: Tensor, mask: Tensor | None, keep: int) -> None:
         size, self._width = inputs.shape[:2]
@@ -22,13 +22,14 @@ class Columns:
         self._keep = min(keep or self._width, self._width)
         self._joined: dict[tuple[str, int], Tensor] = {}
 
-    def take(self, lengths: list[int]) -> Tensor:
-        counts = to_device(lengths, self._inputs.device)[:, None]
+    def take(self, rows: list[int], lengths: list[int]) -> Tensor:
+        self._rows, counts = to_device([rows, lengths], self._inputs.device)
+        counts, done = counts[:, None], self._done[self._rows]
         places = torch.arange(-max(*lengths, 1), 0, device=counts.device) + counts
         self._is_real = places >= 0
-        self._columns = self._real_columns.gather(1, (places + self._done).clamp(0, self._width - 1))
-        self._done = self._done + counts
-        return self._inputs[torch.arange(len(lengths), device=counts.device)[:, None], self._columns]
+        self._columns = self._real_columns[self._rows[:, None], (places + done).clamp(0, self._width - 1)]
+        self._done[self._rows] = done + counts
+        return self._inputs[self._rows[:, None], self._columns]
 
     def put(self, output: Any) -> None:
         for name, value in output.items():
@@ -39,9 +40,10 @@ class Columns:
                 if isinstance(part, Tensor):
                     part = part.reshape(*self._columns.shape, -1)  # Router logits come flattened.
                     if (name, i) not in self._joined:
-                        self._joined[name, i] = part.new_zeros(len(part), kept, part.shape[-1])
+                        self._joined[name, i] = part.new_zeros(len(self._inputs), kept, part.shape[-1])
                     here = part.device
-                    self._joined[name, i][rows.to(here), columns.to(here)] = part[rows.to(here), places.to(here)]
+                    real = part[rows.to(here), places.to(here)]
+                    self._joined[name, i][self._rows[rows].to(here), columns.to(here)] = real
 
     def finish(self, output: Any) -> None:
         """Replace the last chunk's tensors in `output` by the whole input's."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,12 +14,12 @@ from transformers import DynamicCache
 from ..attention.batch import Batch
 from ..attention.memory import require_room_for
 from ..attention.row_cache import Store
-from ..attention.steps import Step, plan_causal, plan_prompt, split_chunks
+from ..attention.steps import Step, count_tokens, fill_pass, plan_causal, plan_prompt, split_chunks
 from .cache import adopt
 from .columns import Columns
 from .hooks import NAME, cache_keyword
 
-CHUNK_SIZE = 2048  # Tokens of all rows in one forward pass, unless a step of each is more.
+CHUNK_SIZE = 2048  # Tokens of all rows in one forward pass, unless one step is more.
 
 
 @dataclass
@@ -68,9 +68,7 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs:
         require_room_for(store, lengths, inputs.device, decoder.dtype)
 
     plans = [(plan_causal if intent.has_labels else plan_prompt)(length, store.config) for length in lengths]
-    chunks: Sequence[Sequence[Sequence[Step]]] = [plans]
-    if state and size * max(lengths) > CHUNK_SIZE:
-        chunks = list(zip_longest(*(split_chunks(plan, CHUNK_SIZE // size) for plan in plans), fillvalue=[]))
+    is_chunked = state is not None and width > 1 and size * max(lengths) > CHUNK_SIZE
     as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
     kwargs |= {cache_keyword(decoder): cache, "use_cache": cache is not None, "return_dict": True}
 
@@ -80,17 +78,17 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs:
 
     if state:
         state.is_reading = True
-    rows, workspaces = (state.rows, state.workspaces) if state else (None, None)
+    rows, workspace = (state.rows, state.workspace) if state else (None, None)
     is_left_padded = mask is None or min(lengths) == width or bool((mask[:, 1:] >= mask[:, :-1]).all())
-    if len(chunks) == 1 and is_left_padded:
-        output = run(inputs, Batch(store, rows, plans, workspaces=workspaces))
+    if is_left_padded and not is_chunked:
+        output = run(inputs, Batch(store, rows, plans, workspace=workspace))
     else:
         layout = Columns(inputs, mask, intent.keep)
         upcoming = sum(lengths)
-        for steps in chunks:
-            batch = Batch(store, rows, steps)
+        for chunks in _passes(plans) if is_chunked else [dict(enumerate(plans))]:
+            batch = Batch(store, rows and [rows[i] for i in chunks], list(chunks.values()))
             batch.upcoming = upcoming = upcoming - sum(batch.lengths)
-            output = run(layout.take(batch.lengths), batch)
+            output = run(layout.take(list(chunks), batch.lengths), batch)
             layout.put(output)
         layout.finish(output)
     if state:
@@ -98,6 +96,15 @@ def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs:
         state.columns += width
         state.unpadded_tail = state.unpadded_tail + width if min(lengths) == width else min(lengths) * is_left_padded
     return output.to_tuple() if as_tuple else output
+
+
+def _passes(plans: Sequence[Sequence[Step]]) -> Iterator[dict[int, list[Step]]]:
+    """The chunks of each forward pass, by row. Short rows share a pass, and a row that has ended is in no other."""
+    unread = {i: deque(split_chunks(plan, CHUNK_SIZE)) for i, plan in enumerate(plans)}
+    rows = sorted(unread, key=lambda i: count_tokens(plans[i]))
+    while rows := [i for i in rows if unread[i]]:
+        count = fill_pass((count_tokens(unread[i][0]) for i in rows), CHUNK_SIZE)
+        yield {i: unread[i].popleft() for i in rows[:count]}
 
 
 def _take_cache(decoder: Any, kwargs: dict[str, Any]) -> Any:

@@ -87,20 +87,24 @@ class Pages(Planes):
     def keys(self, span: Span, dtype: torch.dtype) -> Tensor:
         return _decode([gather(plane, span) for plane in self.planes[0::2]], dtype)
 
-    def values(self, span: Span, dtype: torch.dtype) -> Tensor:
-        return _decode([gather(plane, span) for plane in self.planes[1::2]], dtype)
+    def values(self, span: Span, dtype: torch.dtype, scratch: Tensor | None = None) -> Tensor:
+        values, *scales = self.planes[1::2]
+        return _decode([gather(values, span, scratch), *(gather(plane, span) for plane in scales)], dtype)
 
     def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
         """The keys of whole pages, [G, P * S, D]; a view where the slots are a slice."""
-        return _decode([plane[:, slots].flatten(1, 2) for plane in self.planes[0::2]], dtype)
+        if isinstance(slots, slice):
+            return _decode([plane[:, slots].flatten(1, 2) for plane in self.planes[0::2]], dtype)
+        return self.keys(Span(slots.expand(len(self.planes[0]), -1), 0, len(slots) * self.page_size), dtype)
 
 
-def gather(plane: Tensor, span: Span) -> Tensor:
-    """A copy of the span's tokens, [G, T, ...]."""
-    heads, capacity, _, width = plane.shape
+def gather(plane: Tensor, span: Span, scratch: Tensor | None = None) -> Tensor:
+    """A copy of the span's tokens, [G, T, ...], or [B, G, T, ...] for stacked tables. `scratch` has its pages' size."""
+    heads, capacity, page_size, width = plane.shape
     first_slots = torch.arange(heads, device=plane.device)[:, None] * capacity
-    pages = plane.flatten(0, 1).index_select(0, (span.table + first_slots).flatten())
-    return pages.view(heads, -1, width)[:, span.skip : span.skip + span.length]
+    out = None if scratch is None else scratch.view(-1, page_size, width)
+    pages = torch.index_select(plane.flatten(0, 1), 0, (span.table + first_slots).flatten(), out=out)
+    return pages.view(*span.table.shape[:-1], -1, width)[..., span.skip : span.skip + span.length, :]
 
 
 def to_device(numbers: list[int] | list[list[int]], device: torch.device) -> Tensor:

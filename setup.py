@@ -24,7 +24,7 @@ setup(
     package_dir={"inf_llm.configs": "config"},
     package_data={"inf_llm": ["py.typed"], "inf_llm.configs": ["*.yaml"], "inf_llm.evaluation": ["*.json"]},
     install_requires=[
-        "torch>=2.6",
+        "torch>=2.8",
         "transformers>=5.17",
         "accelerate>=1.1",
         "omegaconf>=2.3",

@@ -1,6 +1,5 @@
 """Triton decides at import whether it interprets or compiles, so each way gets a process of its own."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -10,10 +9,10 @@ import pytest
 import torch
 
 
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not installed")
 @pytest.mark.parametrize("checks", ["check_results.py", "check_compilation.py"])
 def test_triton(checks):
     interpret = checks == "check_results.py" and not torch.cuda.is_available()
+    pytest.importorskip("triton", minversion="3.7" if interpret else None)  # Older interpreters fail on current numpy.
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).parent / "kernels" / checks]
     result = subprocess.run(
         command, env={**os.environ, "TRITON_INTERPRET": str(int(interpret))}, capture_output=True, text=True

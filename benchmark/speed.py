@@ -133,7 +133,7 @@ def main() -> None:
         [*((length, 1) for length in args.lengths), *((args.batch_length, size) for size in args.batch_sizes)]
     )
     for length, batch_size in cases:
-        for system in ["inf_llm", *["stock"] * (length <= args.stock_up_to and batch_size == 1)]:
+        for system in ["inf_llm", *["stock"] * (length <= args.stock_up_to)]:
             process = multiprocessing.get_context("spawn").Process(
                 target=measure, args=(args, run, system, length, batch_size)
             )

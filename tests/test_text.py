@@ -82,5 +82,19 @@ def test_no_template_is_refused_by_name():
         encode_chat(make_tokenizer(None), [{"role": "user", "content": "hi"}])
 
 
+@pytest.mark.parametrize("role", ["User", " user", "user.", "ｕｓｅｒ"])
+def test_a_mistyped_role_is_refused(tokenizer, role):
+    with pytest.raises(ValueError, match="did you mean 'user'"):
+        encode_chat(tokenizer, [{"role": role, "content": "hi"}])
+
+
+def test_another_role_counts_only_if_the_template_shows_it(tokenizer):
+    messages = [{"role": "user", "content": "hi"}, {"role": "tool", "content": "42"}]
+    assert "tool\n42" in tokenizer.decode(encode_chat(tokenizer, messages))
+    choosy = make_tokenizer("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    with pytest.raises(ValueError, match="leave out message 1, whose role is 'tool'"):
+        encode_chat(choosy, messages)
+
+
 def test_escape_codes_do_not_reach_the_terminal():
     assert printable("a\x1b[2J\x9b\r\x07\tb\r\n你") == "a\\x1b[2J\\x9b\\r\\x07\tb\n你"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+import unicodedata
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jinja2 import TemplateError
 
 Message = Mapping[str, str]
 
+_ROLES = ("system", "user", "assistant")
 # A noncharacter, which Unicode reserves for such internal use, brackets the number of a shielded special token.
 _MARK = "\ufdd0"
 _SHIELDED = re.compile(f"{_MARK}(\\d+){_MARK}")
@@ -51,6 +53,7 @@ def encode_chat(tokenizer: Any, messages: Sequence[Message], reply: bool = True)
         return pattern.sub(lambda found: f"{_MARK}{specials.index(found[0])}{_MARK}", text)
 
     shielded = [{"role": shield(m["role"]), "content": shield(m["content"])} for m in check_messages(messages)]
+    _check_roles(tokenizer, shielded, reply)
     rendered = render_chat(tokenizer, shielded, reply)
     ids = encode_raw(tokenizer, rendered, opens=False)
     if _MARK not in rendered:
@@ -95,6 +98,20 @@ def check_messages(messages: Any) -> Sequence[Message]:
         ):
             raise ValueError(f"message {i} must have a 'role' and a 'content', both strings")
     return messages
+
+
+def _check_roles(tokenizer: Any, messages: Sequence[Message], reply: bool) -> None:
+    """A template may know more roles than the usual ones. Given one that it does not know, it seldom says so."""
+    unusual = {i: message["role"] for i, message in enumerate(messages) if message["role"] not in _ROLES}
+    if not unusual:
+        return
+    traced = [{**m, "content": f"inf_llm_{i}_"} if i in unusual else m for i, m in enumerate(messages)]
+    shown = set(re.findall(r"inf_llm_(\d+)_", render_chat(tokenizer, traced, reply)))
+    for i, role in unusual.items():
+        if (meant := unicodedata.normalize("NFKC", role).lower().strip(" .")) in _ROLES:
+            raise ValueError(f"message {i} has the role {role!r}; did you mean {meant!r}?")
+        if str(i) not in shown:
+            raise ValueError(f"the chat template would leave out message {i}, whose role is {role!r}")
 
 
 def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -26,7 +26,7 @@ class _OneDnnLinear(nn.Linear):
 
 
 def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Module]:
-    """The model's large linear layers. By default only on AMD processors, where oneDNN is about twice as fast."""
+    """The model's large linear layers. By default only on AMD processors, where MKL is the slower choice."""
     if not ((_is_amd() if setting is None else setting) and _works()):
         return []
     return [m for m in model.modules() if type(m) is nn.Linear and m.weight.is_cpu and m.weight.numel() >= _MIN_WEIGHTS]

@@ -334,6 +334,14 @@ def test_calls_that_cannot_be_served(model, options, message):
         logits_of(model, random_ids(6), **options)
 
 
+@pytest.mark.parametrize("option", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_drafts_are_refused_before_the_prompt_is_read(stock, model, option):
+    cache, drafts = DynamicCache(), {option: stock if option == "assistant_model" else 4}
+    with pytest.raises(ValueError, match="drafts change what is retrieved"):
+        model.generate(**left_pad([random_ids(150)]), **GREEDY, **drafts, **cache_kwarg(model, cache))
+    assert cache.get_seq_length() == 0
+
+
 def test_caches_do_not_cross_between_patched_and_stock(stock, model):
     for first, second, message in ((stock, model, "unpatched model"), (model, stock, "patched with inf_llm")):
         cache = DynamicCache()

@@ -121,6 +121,7 @@ class Patch:
         if isinstance(self._owner, GenerationMixin):
             self._undo.append(Override(self._owner, "_get_stopping_criteria", _without_length_warning))
             self._undo.append(Override(self._owner, "_prepare_generated_length", _without_length_cap))
+            self._undo.append(Override(self._owner, "_get_candidate_generator", _refuse_drafts))
             if hasattr(self._owner.config, "original_max_position_embeddings"):
                 self._undo.append(Override(self._owner, "prepare_inputs_for_generation", self._keep_cache))
                 if "base_model_prepare_inputs_for_generation" in vars(self._model):  # PEFT's copy of it.
@@ -206,6 +207,11 @@ def _without_length_cap(original: Callable[..., Any], *args: Any, **kwargs: Any)
     if kwargs["has_default_max_length"] and config.max_new_tokens is None:
         config.max_new_tokens = config.max_length
     return original(**kwargs)
+
+
+def _refuse_drafts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Each draft would be read as a new prompt, which forgets the blocks that the question voted for."""
+    raise ValueError("inf_llm does not support assisted or prompt-lookup decoding: drafts change what is retrieved")
 
 
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

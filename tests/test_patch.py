@@ -389,5 +389,11 @@ def test_costs_can_be_read_and_foretold(family, settings):
 def test_a_real_model_inside_the_budget(real):
     model, tokenizer = real
     ids = tokenizer.encode("The river rose in the night, and by morning the lower fields were a lake. " * 8)
-    expected = logits_of(model, ids)
-    assert_same(logits_of(patch_hf(model), ids), expected)
+
+    def prefill_and_decode():
+        cache = cache_kwarg(model, DynamicCache())
+        return torch.cat([logits_of(model, piece, **cache) for piece in (ids, *([token] for token in ids[:8]))])
+
+    expected = prefill_and_decode()
+    patch_hf(model)
+    assert_same(prefill_and_decode(), expected)

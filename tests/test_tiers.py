@@ -151,6 +151,21 @@ def test_onednn_gives_the_same_and_leaves_no_trace(monkeypatch):
     assert (len(calls), type(model.model.layers[0].mlp.up_proj)) == (6, torch.nn.Linear)
 
 
+@pytest.mark.skipif(not linear._works(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize(("rows", "width", "moved"), [(1, 1, 6), (8, 1, 6), (9, 1, 0), (1, 2, 0)])
+def test_inside_the_budget_only_a_few_rows_decode_in_slices(monkeypatch, rows, width, moved):
+    calls = []
+    for name in ("_in_slices", "_linear"):
+        real = getattr(linear, name)
+        monkeypatch.setattr(linear, name, lambda *args, real=real: calls.append(1) or real(*args))
+    monkeypatch.setattr(linear, "_is_amd", lambda: True)
+    model, ids = make_model(intermediate_size=1024), torch.tensor(random_ids(rows * width)).view(rows, width)
+    with torch.no_grad():
+        expected = model(ids).logits
+        assert_same(patch_hf(model, **SMALL)(ids).logits, expected)
+    assert len(calls) == moved
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5, 12])
 @pytest.mark.parametrize("shape", [(1, 1, 16), (3, 2, 16), (16,)], ids=str)
 def test_a_product_in_slices_equals_the_whole(monkeypatch, threads, shape):

@@ -16,7 +16,7 @@ from ..attention.memory import MemoryEstimate, estimate
 from ..attention.pool import is_offloaded
 from ..attention.row_cache import Store
 from ..config import AttentionConfig, check_settings, require_count
-from ..kernels.linear import on_onednn, worth_moving
+from ..kernels.linear import FEW_TOKENS, on_onednn, worth_moving
 from .anatomy import check_architecture, describe_layers, evaluating, fit_settings, input_device, probe_ids
 from .forward import Intent, Pass, run_decoder
 from .hooks import NAME, UnsupportedModelError, find_decoder, no_rotation, select_attention
@@ -142,18 +142,20 @@ class Patch:
             raise ValueError(f"a model patched with inf_llm reads text only, but got {media[0]}")
         keep = kwargs.get("logits_to_keep")
         kwargs.setdefault(NAME, Intent(kwargs.get("labels") is not None, keep if isinstance(keep, int) else 0))
-        with on_onednn(self._linears if self._linears and self._may_round_differently(kwargs) else ()):
+        with on_onednn(self._linears if self._linears and self._may_move_linears(kwargs) else ()):
             return forward(**kwargs)
 
-    def _may_round_differently(self, kwargs: dict[str, Any]) -> bool:
-        """Inside the budget we promise the stock result, and by default keep the stock arithmetic too."""
+    def _may_move_linears(self, kwargs: dict[str, Any]) -> bool:
+        """Inside the budget we promise the stock logits within 1e-4. A few rows' decoding step keeps to that."""
         config = self.config
+        shapes = [kwargs[name].shape for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
+        if any(shape[1] == 1 and shape[0] <= FEW_TOKENS for shape in shapes):
+            return True
         if isinstance(kwargs[NAME], Pass):
             config, length = kwargs[NAME].batch.store.config, kwargs[NAME].batch.longest
         else:
-            inputs = [kwargs.get(name) for name in ("input_ids", "inputs_embeds")]
             caches = [kwargs.get(name) for name in ("cache", "past_key_values")]
-            length = sum(x.shape[1] for x in inputs if x is not None)
+            length = sum(shape[1] for shape in shapes)
             length += sum(cache.get_seq_length() for cache in caches if cache is not None)
         return bool(config.onednn) or (config.type != "origin" and length > config.budget)
 

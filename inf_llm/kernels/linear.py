@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
-_FEW_TOKENS = 8
+FEW_TOKENS = 8
 
 
 class _OneDnnLinear(nn.Linear):
@@ -22,7 +22,7 @@ class _OneDnnLinear(nn.Linear):
         plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == x.dtype == torch.float32
         if not plain or not x.numel() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return nn.functional.linear(x, weight, self.bias)
-        return (_in_slices if x.numel() <= _FEW_TOKENS * x.shape[-1] else _linear)(x, weight, self.bias)
+        return (_in_slices if x.numel() <= FEW_TOKENS * x.shape[-1] else _linear)(x, weight, self.bias)
 
 
 def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Module]:

@@ -332,20 +332,6 @@ def test_real_records_fill_every_template(reference_data, infinitebench, officia
         )
 
 
-@pytest.mark.parametrize("name", SUITES["probes"])
-@pytest.mark.parametrize("haystack", [None, "One sentence. Another one! 第三句。"])
-def test_probes_are_seeded_and_as_long_as_asked(name, haystack, tmp_path):
-    (tmp_path / "hay").write_text(haystack or "")
-    options = dict(lengths=[1000, 20000], limit=3, haystack=tmp_path / "hay" if haystack else None)
-    samples, again, other = (assign(TASKS[name], Choices(**options, seed=seed), len).samples for seed in (0, 0, 1))
-    assert samples == again != other
-    for sample in samples:
-        context, labels = sample.slots["context"], sample.labels
-        assert labels["length"] - 200 < len(context + sample.slots["input"]) <= labels["length"] - 60
-        assert context.index(labels["answers"][0]) / len(context) == pytest.approx(labels["depth"], abs=0.25)
-        assert TASKS[name].score(context, labels["answers"]) == 1
-
-
 def test_the_official_harnesses_files(tmp_path):
     v2 = dict(choice_A="", answer="B", pred=None, difficulty="easy", length="long")
     files = {

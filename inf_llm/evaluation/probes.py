@@ -74,7 +74,8 @@ def _number(rng: random.Random, digits: int = 7) -> str:
 
 def _passkey(rng: random.Random) -> _Puzzle:
     key = _number(rng, 5)
-    return _Puzzle([f"Make a note of this: the pass key is {key}."], "What is the pass key?", [key])
+    question = "What number does the text give as the pass key?"  # Asked what it is, a small model defines the term.
+    return _Puzzle([f"Make a note of this: the pass key is {key}."], question, [key])
 
 
 def _keyed(rng: random.Random, keys: int) -> _Puzzle:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inf_llm.evaluation.plots import label_log_axis, save_panels
-from inf_llm.json_files import Journal
+from inf_llm.storage.json_files import Journal
 
 PANELS: list[tuple[str, Callable[[dict[str, Any]], float]]] = [
     ("prefill, tokens a second", lambda record: record["prefill_tokens_per_s"]),

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from .config import ACCEPTED, check_settings, reject_unknown, require_count
-from .files import read_text
+from .storage.files import read_text
 
 logger = logging.getLogger("inf_llm")
 

@@ -67,7 +67,7 @@ def evaluate(flags, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("inf_llm.evaluation.runner.load_model", None)
+    monkeypatch.setattr("inf_llm.evaluation.execution.load_model", None)
 
 
 @pytest.fixture

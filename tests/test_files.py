@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from inf_llm.decoding import decode
-from inf_llm.files import locked, read_text, replacing
-from inf_llm.json_files import Journal, parse_records
 from inf_llm.run_config import load_run_config, shipped_configs
+from inf_llm.storage.charsets import decode
+from inf_llm.storage.files import locked, read_text, replacing
+from inf_llm.storage.json_files import Journal, parse_records
 
 WESTERN = "Zoë’s café costs €5 — “très” bon."
 CHINESE = "这本书讲述了一位老人在海上捕鱼的故事，他坚持了很多天，最后终于回到了自己的村庄。"

@@ -17,11 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
 from inf_llm.cli.chat_session import ChatSession
-from inf_llm.tensor_file import from_text, loading_tensors, save_tensors, to_text
+from inf_llm.storage.formats import CHAT, CONTEXT, DOCUMENT
+from inf_llm.storage.tensor_file import from_text, loading_tensors, save_tensors, to_text
 
 SAMPLES = Path(__file__).parent / "samples"  # Never make these again: add a sample for each new version.
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
-KINDS = ["document", "context", "chat"]
+FORMATS = {"document": DOCUMENT, "context": CONTEXT, "chat": CHAT}
+KINDS = list(FORMATS)
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +123,7 @@ def test_files_that_cannot_be_trusted(kind, pair, tmp_path):
 @settings(max_examples=100)
 @given(kind=st.sampled_from(KINDS), data=st.data())
 def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, kind, data):
-    with loading_tensors(SAMPLES / f"{kind}-v1.safetensors", f"inf_llm {kind}", 1) as (fields, tensors):
+    with loading_tensors(SAMPLES / f"{kind}-v1.safetensors", FORMATS[kind]) as (fields, tensors):
         name = data.draw(st.sampled_from(sorted(tensors)))
     changes = [
         lambda x: x[:-1],
@@ -132,7 +134,7 @@ def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, 
         lambda x: x[:0],
     ]
     tensors[name] = data.draw(st.sampled_from(changes))(tensors[name]).clone()
-    save_tensors(tmp_path / "file", f"inf_llm {kind}", 1, (fields, tensors))
+    save_tensors(tmp_path / "file", FORMATS[kind], (fields, tensors))
     try:
         loaded = load(kind, tmp_path / "file", *pair)
     except ValueError as error:
@@ -157,11 +159,11 @@ def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, 
     ids=str,
 )
 def test_a_chat_with_wrong_fields_is_refused_when_loaded(pair, tmp_path, path, value):
-    with loading_tensors(SAMPLES / "chat-v1.safetensors", "inf_llm chat", 1) as (fields, tensors):
+    with loading_tensors(SAMPLES / "chat-v1.safetensors", CHAT) as (fields, tensors):
         fields["transcript"] = json.loads(to_text(tensors["transcript"]))
     reduce(getitem, path[:-1], fields)[path[-1]] = value
     tensors["transcript"] = from_text(json.dumps(fields.pop("transcript")))
-    save_tensors(tmp_path / "broken", "inf_llm chat", 1, (fields, tensors))
+    save_tensors(tmp_path / "broken", CHAT, (fields, tensors))
     with pytest.raises(ValueError, match="broken"):
         load("chat", tmp_path / "broken", *pair)
 

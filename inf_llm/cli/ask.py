@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from ..json_files import json_line
+from ..storage.json_files import json_line
 from .options import add_model_arguments, add_reading_arguments, at_least, run_config
 from .terminal import say
 from .text_files import read_files

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..decoding import decode
 from ..extras import require
+from ..storage.charsets import decode
 from .options import add_model_arguments, add_reading_arguments, at_least, run_config
 from .terminal import note
 from .text_files import read_files

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from typing import Any
 
 from ..document.document import MAX_QUESTION_CHARS, export_document, restore_document, with_passages
-from ..files import StrPath
 from ..generation.context import Context
 from ..generation.context_file import OtherSettingsError, export_context, restore_context
 from ..generation.conversation import Conversation
@@ -16,12 +15,12 @@ from ..generation.pickers import Picker
 from ..generation.prompts import check_messages
 from ..generation.running_batch import Progress
 from ..hf.fingerprint import Fingerprint
-from ..tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
+from ..storage.files import StrPath
+from ..storage.formats import CHAT
+from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
 from .library import Library, Shelved, describe, shelve
 from .terminal import note
 from .text_files import TextFile
-
-_FORMAT, _VERSION = "inf_llm chat", 1
 
 
 class ChatSession:
@@ -76,11 +75,11 @@ class ChatSession:
             fields["document"], index = export_document(self.library.document)
             fields["files"] = list(map(asdict, self.library.files))
             tensors |= nest("document", index)
-        save_tensors(path, _FORMAT, _VERSION, (fields, tensors))
+        save_tensors(path, CHAT, (fields, tensors))
 
     def load(self, path: StrPath) -> None:
         """After an error the chat is as it was."""
-        with loading_tensors(path, _FORMAT, _VERSION) as (fields, tensors):
+        with loading_tensors(path, CHAT) as (fields, tensors):
             Fingerprint.of(self._model, self._tokenizer).require_same(fields["model"])
             transcript, library = json.loads(to_text(tensors["transcript"])), None
             messages, sources = (

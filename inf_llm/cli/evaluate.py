@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation.plan import Choices, assign, choose_tasks
-from ..evaluation.run_folder import RunFolder
 from ..evaluation.tasks import METRICS
+from ..storage.run_folder import RunFolder
 from .grade import grade_and_print
 from .options import add_model_arguments, at_least, run_config
 from .terminal import note, token_progress
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
                 f"--method {args.method} looks passages up by a question, and {work.task.name} has records with none"
             )
 
-    from ..evaluation.runner import Evaluation
+    from ..evaluation.execution import Evaluation
     from ..generation.prompts import require_chat_template
 
     if any(work.task.chat for work in assignments):

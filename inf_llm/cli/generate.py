@@ -6,9 +6,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..files import locked, read_text
-from ..json_files import Journal, Record, parse_records
 from ..run_config import RunConfig
+from ..storage.files import locked, read_text
+from ..storage.json_files import Journal, Record, parse_records
 from .options import add_model_arguments, at_least, run_config
 from .terminal import note, token_progress
 

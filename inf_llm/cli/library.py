@@ -14,7 +14,7 @@ from typing import Any
 from ..document.document import Document, heads_of, join_documents, load_document
 from ..document.indexer import Indexer, check_text
 from ..document.passages import Source
-from ..files import cache_folder
+from ..storage.files import cache_folder
 from .terminal import note, token_progress
 from .text_files import TextFile
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..evaluation.grading import grade
 from ..evaluation.plots import draw_all
 from ..evaluation.report import table
-from ..files import write_text
+from ..storage.files import write_text
 from .grade import add_grading_arguments
 from .terminal import note, say
 

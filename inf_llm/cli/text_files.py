@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 
-from ..decoding import NotTextError, decode
 from ..extras import require
-from ..files import read_bytes
+from ..storage.charsets import NotTextError, decode
+from ..storage.files import read_bytes
 
 logger = logging.getLogger("inf_llm")
 

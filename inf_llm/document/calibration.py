@@ -12,16 +12,16 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ..files import cache_folder, check_format
 from ..filler import filler_sentences
 from ..hf.fingerprint import Fingerprint
-from ..json_files import read_json, write_json
+from ..storage.files import cache_folder
+from ..storage.formats import CALIBRATION
+from ..storage.json_files import read_json, write_json
 from .index import Index, tokenize
 from .reader import Head, Reader
 
 logger = logging.getLogger("inf_llm")
 
-_FORMAT, _VERSION = "inf_llm calibration", 1
 _DEPTH = 0.55  # The share of the layers to look in: depth costs reading time, but only deeper heads match meaning.
 _MAX_HEADS = 6
 _BYTES_PER_TOKEN = 900
@@ -118,13 +118,13 @@ def retrieval_heads(reader: Reader, fingerprint: Fingerprint) -> list[Head]:
     path = cache_folder() / "heads" / f"{fingerprint.key}.json"
     try:
         stored = read_json(path)
-        check_format(stored, _FORMAT, _VERSION, path)
+        CALIBRATION.check(stored, path)
         fingerprint.require_same(stored["model"])
         return reader.check_heads(stored["heads"])
     except (OSError, ValueError, LookupError, TypeError):
         heads = calibrate(reader)
     try:
-        write_json(path, {"format": _FORMAT, "version": _VERSION, "model": asdict(fingerprint), "heads": heads})
+        write_json(path, {**CALIBRATION.header, "model": asdict(fingerprint), "heads": heads})
     except OSError as error:
         logger.warning("the calibration cannot be cached: %s", error)
     return heads

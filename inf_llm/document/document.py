@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..config import require_count
-from ..files import StrPath
 from ..generation.bulk import Job, run_jobs
 from ..generation.context import Context
 from ..generation.detokenizer import Detokenizer
@@ -17,7 +16,9 @@ from ..generation.running_batch import Progress, RunningBatch
 from ..generation.searcher import CHUNK_SIZE
 from ..hf.fingerprint import Fingerprint
 from ..hf.runner import Runner
-from ..tensor_file import Contents, loading_tensors, save_tensors
+from ..storage.files import StrPath
+from ..storage.formats import DOCUMENT
+from ..storage.tensor_file import Contents, loading_tensors, save_tensors
 from .index import Index
 from .indexer import Indexer
 from .passages import Source, choose_passages
@@ -25,7 +26,6 @@ from .reader import Head, Reader
 
 MAX_SOURCE_CHARS = 5000
 MAX_QUESTION_CHARS = 4000
-_FORMAT, _VERSION = "inf_llm document", 1
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Document:
         """Write the text and its index as safetensors, whole or not at all."""
         fields, tensors = export_document(self)
         save_tensors(
-            path, _FORMAT, _VERSION, (fields | {"model": asdict(Fingerprint.of(self._model, self._tokenizer))}, tensors)
+            path, DOCUMENT, (fields | {"model": asdict(Fingerprint.of(self._model, self._tokenizer))}, tensors)
         )
 
     @classmethod
@@ -166,7 +166,7 @@ def heads_of(document: Document) -> list[Head]:
 
 
 def load_document(path: StrPath, model: Any, tokenizer: Any, fingerprint: Fingerprint) -> Document:
-    with loading_tensors(path, _FORMAT, _VERSION) as (fields, tensors):
+    with loading_tensors(path, DOCUMENT) as (fields, tensors):
         fingerprint.require_same(fields["model"])
         return restore_document(model, tokenizer, (fields, tensors))
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..generation.prompts import plain_tokenizer
-from ..tensor_file import from_text, to_text
+from ..storage.tensor_file import from_text, to_text
 
 BLOCK_SIZE = 32
 _PIECE = 2**17  # Characters tokenized at a time; the tokenizer needs hundreds of bytes a token.

@@ -11,9 +11,9 @@ from statistics import fmean
 from typing import Any
 
 from ..config import reject_unknown
-from ..files import read_text
-from ..json_files import Record, parse_records, require_valid, write_json
-from .run_folder import RunFolder
+from ..storage.files import read_text
+from ..storage.json_files import Record, parse_records, require_valid, write_json
+from ..storage.run_folder import RunFolder
 from .samples import as_length
 from .tasks import METRICS, TASKS, Task, as_answers
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import reject_unknown
-from ..files import read_text
+from ..storage.files import read_text
 from .probes import TokenCounter, make_samples, sentences_of, take_tokens
 from .samples import Sample, to_sample
 from .sources import load_records, tasks_in

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from ..extras import require
-from ..files import replacing
+from ..storage.files import replacing
 from .grading import Graded
 from .report import Runs
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..json_files import Record
+from ..storage.json_files import Record
 from .tasks import Task, as_answers
 
 

@@ -6,9 +6,9 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from ..decoding import decode
-from ..files import MAX_FILE_BYTES, read_text
-from ..json_files import Record, parse_records, require_valid
+from ..storage.charsets import decode
+from ..storage.files import MAX_FILE_BYTES, read_text
+from ..storage.json_files import Record, parse_records, require_valid
 from .tasks import Task
 
 _HUB = {

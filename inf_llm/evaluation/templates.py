@@ -7,8 +7,8 @@ import urllib.request
 from collections.abc import Collection
 from pathlib import Path
 
-from ..files import cache_folder, read_text, write_text
-from ..json_files import read_json
+from ..storage.files import cache_folder, read_text, write_text
+from ..storage.json_files import read_json
 from .tasks import Task
 
 OWN = "inf_llm"

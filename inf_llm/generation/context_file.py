@@ -11,7 +11,7 @@ from torch import Tensor
 from ..attention.batch import Batch
 from ..attention.steps import plan_prompt
 from ..hf.runner import Runner
-from ..tensor_file import Contents, nest, unnest
+from ..storage.tensor_file import Contents, nest, unnest
 from .context import Context
 from .running_batch import check_ids
 

@@ -7,10 +7,11 @@ from dataclasses import asdict
 from typing import Any, overload
 
 from ..config import require_count
-from ..files import StrPath
 from ..hf.fingerprint import Fingerprint
 from ..hf.runner import Runner
-from ..tensor_file import loading_tensors, save_tensors
+from ..storage.files import StrPath
+from ..storage.formats import CONTEXT
+from ..storage.tensor_file import loading_tensors, save_tensors
 from .context import Context
 from .context_file import export_context, restore_context
 from .detokenizer import Detokenizer
@@ -23,7 +24,6 @@ Prompt = str | Sequence[Message]
 Ids = Iterable[Iterable[int]]
 
 CHUNK_SIZE = 1024
-_CONTEXT_FORMAT, _CONTEXT_VERSION = "inf_llm context", 1
 
 
 class GreedySearch:
@@ -154,11 +154,11 @@ class GreedySearch:
         self._start(context)
         fields, tensors = export_context(context)
         model = asdict(Fingerprint.of(self.model, self.tokenizer))
-        save_tensors(path, _CONTEXT_FORMAT, _CONTEXT_VERSION, (fields | {"model": model}, tensors))
+        save_tensors(path, CONTEXT, (fields | {"model": model}, tensors))
 
     def load_context(self, path: StrPath) -> Context:
         """It continues exactly as the saved one. A file from another model or other settings is refused."""
-        with loading_tensors(path, _CONTEXT_FORMAT, _CONTEXT_VERSION) as (fields, tensors):
+        with loading_tensors(path, CONTEXT) as (fields, tensors):
             Fingerprint.of(self.model, self.tokenizer).require_same(fields["model"])
             return restore_context(Runner(self.model), fields, tensors)
 

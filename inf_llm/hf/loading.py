@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ..config import AttentionConfig
-from ..files import read_text
 from ..run_config import RunConfig
+from ..storage.files import read_text
 from .anatomy import fit_settings
 from .patch import patch_hf
 

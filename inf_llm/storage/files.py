@@ -7,11 +7,10 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .decoding import decode
+from .charsets import decode
 
 StrPath = str | os.PathLike[str]
 MAX_FILE_BYTES = 2**31
@@ -25,16 +24,6 @@ def read_bytes(path: StrPath, limit: int = MAX_FILE_BYTES) -> bytes:
 
 def read_text(path: StrPath, encoding: str | None = None, limit: int = MAX_FILE_BYTES) -> str:
     return decode(read_bytes(path, limit), str(path), encoding)
-
-
-def check_format(found: Any, kind: str, newest: int, path: StrPath) -> None:
-    """`found` is the header of a stored file: {"format": kind, "version": n}."""
-    if not isinstance(found, dict) or found.get("format") != kind or type(found.get("version")) is not int:
-        raise ValueError(f"{path} is not an {kind} file")
-    if not 1 <= found["version"] <= newest:
-        raise ValueError(
-            f"{path} has format version {found['version']}, and this release reads up to {newest}; upgrade inf_llm"
-        )
 
 
 @contextmanager

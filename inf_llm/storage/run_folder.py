@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import check_format, locked, write_text
-from ..json_files import Journal, json_line, read_json, write_json
-
-FORMAT, VERSION = "inf_llm evaluation run", 1
+from .files import locked, write_text
+from .formats import EVALUATION_RUN
+from .json_files import Journal, json_line, read_json, write_json
 
 
 class RunFolder:
@@ -22,7 +21,7 @@ class RunFolder:
         if not self._manifest_path.exists():
             return None
         manifest = read_json(self._manifest_path)
-        check_format(manifest, FORMAT, VERSION, self._manifest_path)
+        EVALUATION_RUN.check(manifest, self._manifest_path)
         tasks = manifest.get("tasks")
         is_whole = isinstance(manifest.get("config"), dict) and isinstance(manifest.get("processes"), list)
         if not (is_whole and isinstance(tasks, dict) and all(map(_is_task, tasks.values()))):
@@ -33,8 +32,7 @@ class RunFolder:
         """Start a run here, or go on with one that has the same settings and data. More tasks may be added."""
         with locked(self._manifest_path, wait=True):
             manifest = self.manifest() or {
-                "format": FORMAT,
-                "version": VERSION,
+                **EVALUATION_RUN.header,
                 "config": config,
                 "tasks": {},
                 "processes": [],

@@ -14,14 +14,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .files import StrPath, check_format, replacing
+from .files import StrPath, replacing
+from .formats import Format
 
 Contents = tuple[dict[str, Any], dict[str, Tensor]]  # JSON fields, and tensors.
 
 
-def save_tensors(path: StrPath, kind: str, version: int, contents: Contents) -> None:
+def save_tensors(path: StrPath, kind: Format, contents: Contents) -> None:
     fields, tensors = json.dumps(contents[0]), {name: x.cpu().contiguous() for name, x in contents[1].items()}
-    header = {"format": kind, "version": str(version), "fields": fields, "crc32": _checksum(fields, tensors)}
+    header = {"format": kind.name, "version": str(kind.version), "fields": fields, "crc32": _checksum(fields, tensors)}
     with replacing(path) as temporary:
         try:
             save_file(tensors, temporary, header)
@@ -30,7 +31,7 @@ def save_tensors(path: StrPath, kind: str, version: int, contents: Contents) -> 
 
 
 @contextmanager
-def loading_tensors(path: StrPath, kind: str, newest: int) -> Iterator[Contents]:
+def loading_tensors(path: StrPath, kind: Format) -> Iterator[Contents]:
     """If the contents turn out not to hang together inside the block, the error names the file."""
     if not Path(path).expanduser().is_file():
         raise FileNotFoundError(f"{path} is not a file")
@@ -38,11 +39,11 @@ def loading_tensors(path: StrPath, kind: str, newest: int) -> Iterator[Contents]
         with safe_open(Path(path).expanduser(), "pt") as file:
             header = file.metadata() or {}
             version = header.get("version", "")
-            check_format(header | {"version": int(version) if version.isdecimal() else None}, kind, newest, path)
+            kind.check(header | {"version": int(version) if version.isdecimal() else None}, path)
             # Copies, because a mapped file could be replaced or cut under us.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"{path} is cut short, damaged or not an {kind} file ({error})") from error
+        raise ValueError(f"{path} is cut short, damaged or not an {kind.name} file ({error})") from error
     if header.get("crc32") != _checksum(header.get("fields", ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match")
     try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .decoding import decode, has_byte_order_mark
+from .charsets import decode, has_byte_order_mark
 from .files import StrPath, read_bytes, read_text, write_text
 
 

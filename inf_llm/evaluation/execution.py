@@ -12,14 +12,14 @@ from typing import Any
 
 from .. import __version__
 from ..config import PLACEMENT_SETTINGS
-from ..files import locked
 from ..generation.running_batch import Progress
 from ..hf.loading import load_model, resolve_dtype, resolve_settings
 from ..machine import describe_device, peak_memory
 from ..run_config import RunConfig
+from ..storage.files import locked
+from ..storage.run_folder import RunFolder
 from .plan import Assignment
 from .predictors import Predictor
-from .run_folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,12 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["inf_llm", "inf_llm.*"]), "inf_llm.configs"],
     package_dir={"inf_llm.configs": "config"},
-    package_data={"inf_llm": ["py.typed"], "inf_llm.configs": ["*.yaml"], "inf_llm.evaluation": ["*.json"]},
+    package_data={
+        "inf_llm": ["py.typed"],
+        "inf_llm.kernels": ["*.c", "*.h"],
+        "inf_llm.configs": ["*.yaml"],
+        "inf_llm.evaluation": ["*.json"],
+    },
     install_requires=[
         "torch>=2.8",
         "transformers>=5.17",

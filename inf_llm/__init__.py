@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .attention.context_manager import ContextManager
+    from .attention.row_cache import ContextManager
     from .document.document import Document
     from .generation.searcher import GreedySearch
     from .hf.cache import cache_stats
@@ -28,7 +28,7 @@ __all__ = [
     "unpatch_hf",
 ]
 _HOMES = {
-    "ContextManager": "attention.context_manager",
+    "ContextManager": "attention.row_cache",
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
     "cache_stats": "hf.cache",

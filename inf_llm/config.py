@@ -11,6 +11,8 @@ from typing import Any
 
 logger = logging.getLogger("inf_llm")
 
+CHUNK_SIZE = 1024  # Tokens in one pass, by default.
+
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
     "lookup": ("mass", "paper"),
@@ -31,7 +33,7 @@ _MINIMUM = {
     "index_bits": 0,
 }
 _POSITIVE = ("base", "distance_scale")
-_SWITCHES = ("fattn", "offload", "pin_memory", "onednn")
+_SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 
 # thunlp/InfLLM passes its whole `model:` section to patch_hf, these keys included.
 _LOADER_KEYS = ("path", "tokenizer_path", "model_center")
@@ -69,6 +71,7 @@ class AttentionConfig:
     score_decay: float = 0.1
     pin_memory: bool = True
     fattn: bool | None = None
+    graphs: bool | None = None
     onednn: bool | None = None
 
     @property
@@ -84,6 +87,14 @@ class AttentionConfig:
     def uses_far_keys(self) -> bool:
         """Whether keys outside the window share one distance instead of taking consecutive positions."""
         return self.type == "infinite-lm" or (self.type == "inf-llm" and self.lookup == "paper")
+
+    @property
+    def keeps_blocks(self) -> bool:
+        return self.type == "origin" or self.topk > 0
+
+    def blocks_at(self, length: int) -> int:
+        """Whole blocks that have left the window of a row this long."""
+        return max(length - self.n_init - self.n_local, 0) // self.block_size
 
     @classmethod
     def fit(cls, settings: Mapping[str, Any], window: int) -> AttentionConfig:
@@ -126,7 +137,7 @@ class AttentionConfig:
 
 SETTINGS = tuple(field.name for field in fields(AttentionConfig))
 # These say where and how fast things run. Beyond rounding, they do not change a result.
-PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory", "fattn", "onednn")
+PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory", "fattn", "graphs", "onednn")
 ACCEPTED = (*SETTINGS, *_LOADER_KEYS, *_WITHOUT_EFFECT)
 
 

@@ -1,12 +1,14 @@
-"""Facts about this machine, for manifests and benchmark records."""
+"""Facts about this machine."""
 
 from __future__ import annotations
 
 import platform
 import re
+import shutil
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
 
@@ -23,8 +25,6 @@ def describe_device(device: torch.device) -> str:
 def peak_memory() -> dict[str, int]:
     """The most that this process has held, in bytes."""
     if sys.platform == "win32":
-        import psutil
-
         host = psutil.Process().memory_info().peak_wset
     else:
         import resource
@@ -32,3 +32,26 @@ def peak_memory() -> dict[str, int]:
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return {"peak_host_bytes": host, "peak_device_bytes": sum(map(torch.cuda.max_memory_allocated, devices))}
+
+
+def free_host_memory() -> int:
+    """Available RAM, within the limits of the container and of the process's address space."""
+    process = psutil.Process()
+    candidates = [psutil.virtual_memory().available]
+    group_limit = Path("/sys/fs/cgroup/memory.max")
+    if group_limit.exists() and (limit := group_limit.read_text().strip()).isdigit():
+        candidates.append(int(limit) - process.memory_info().rss)
+    if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        candidates.append(address_space - process.memory_info().vms)
+    return max(min(candidates), 0)
+
+
+def device_memory(device: torch.device) -> tuple[int, int]:
+    """A GPU's free and total bytes. What PyTorch holds idle counts as free."""
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
+
+
+def free_disk_space(folder: str) -> int:
+    path = Path(folder).expanduser().absolute()
+    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free

@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from .config import ACCEPTED, check_settings, reject_unknown, require_count
+from .config import ACCEPTED, CHUNK_SIZE, check_settings, reject_unknown, require_count
 from .storage.files import read_text
 
 logger = logging.getLogger("inf_llm")
@@ -32,7 +32,7 @@ class RunConfig:
     settings: Mapping[str, Any] = field(default_factory=dict)
     max_len: int | None = None
     truncation: str | None = None
-    chunk_size: int = 1024
+    chunk_size: int = CHUNK_SIZE
 
     def __post_init__(self) -> None:
         for name in ("path", "tokenizer_path", "dtype", "device", "chat_template", "truncation"):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .generation.context import Context
-from .generation.detokenizer import Detokenizer
-from .generation.prompts import encode_raw, end_token_ids
-from .generation.row import Request
+from .generation.prompts import encode_raw
+from .generation.request import Request
 from .generation.running_batch import RunningBatch
 from .hf.patch import patch_hf
 from .hf.runner import Runner
@@ -21,7 +20,7 @@ __all__ = ["GreedySearch", "patch_hf"]
 class GreedySearch:
     """One sequence at a time. Each call continues the last, until `clear`."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model.eval()
         self.tokenizer = tokenizer
         self._context: Context | None = None
@@ -40,24 +39,17 @@ class GreedySearch:
     ) -> list[str]:
         """Up to `max_length` new tokens, printed as they come if `output`."""
         runner = Runner(self.model)
-        context = self._context or Context(runner.new_row())
         if input_ids is not None:
             if input_ids.ndim == 2 and len(input_ids) != 1:
                 raise ValueError("this searcher takes one row; inf_llm.GreedySearch takes batches")
             ids = input_ids.flatten().tolist()
         elif text is not None:
-            ids = encode_raw(self.tokenizer, text, opens=not context.ids)
+            ids = encode_raw(self.tokenizer, text, opens=not self._context)
         else:
             raise ValueError("give either text or input_ids")
-        request = Request(
-            context=context,
-            prompt=ids,
-            max_new_tokens=max_length,
-            end_tokens=end_token_ids(self.model, self.tokenizer).union(extra_end_token_ids),
-            detokenizer=Detokenizer(self.tokenizer),
-        )
-        batch = RunningBatch(runner, chunk_size or max(len(ids), 1))
-        (row,) = batch.add([request])
+        batch = RunningBatch(runner, self.tokenizer, chunk_size or max(len(ids), 1), self._context)
+        ends = [token for token in extra_end_token_ids if token in range(runner.vocab_size)]
+        (row,) = batch.add([Request(prompt=ids, max_new_tokens=max_length, stop_tokens=ends)])
         reply = ""
         for piece in batch.run():
             reply += piece.text

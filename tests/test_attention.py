@@ -11,7 +11,7 @@ from reference import reference_logits
 from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, random_ids
 from transformers import DynamicCache
 
-from inf_llm import cache_stats, patch_hf, patch_settings
+from inf_llm import ContextManager, cache_stats, patch_hf, patch_settings
 from inf_llm.hf import forward
 
 MODES = {
@@ -56,13 +56,13 @@ def test_each_row_equals_itself_alone_at_any_chunk_size(lengths, chunk_size, mod
     options = dict(max_new_tokens=20, do_sample=False, output_logits=True, return_dict_in_generate=True)
     alone = [torch.cat(model.generate(**left_pad([row]), **options).logits) for row in rows]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forward, "CHUNK_SIZE", chunk_size)
+        patch.setattr(forward, "MAX_PASS_TOKENS", chunk_size)
         together = torch.stack(model.generate(**left_pad(rows), **options).logits, 1)
     assert_same(together, torch.stack(alone))
 
 
 def test_a_long_batch_is_read_in_bounded_passes_with_little_padding(model, monkeypatch):
-    monkeypatch.setattr(forward, "CHUNK_SIZE", 64)
+    monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 64)
     lengths, sizes = [900, 0, 5, 300, 7, 20, 20, 300], []
     model.model.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[:2].numel()))
     model(**left_pad([random_ids(length) for length in lengths]))
@@ -73,7 +73,7 @@ def test_a_long_batch_is_read_in_bounded_passes_with_little_padding(model, monke
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("lengths", [(1, 3, 31, 32, 33, 65, 200), (65, 200, 1, 33, 3, 32, 31)])
 def test_whole_chunks_of_padding(model, monkeypatch, dtype, lengths):
-    monkeypatch.setattr(forward, "CHUNK_SIZE", 16)
+    monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 16)
     rows = [random_ids(length, length) for length in lengths]
     together = model.to(dtype)(**left_pad(rows)).logits
     assert together.isfinite().all()
@@ -112,15 +112,28 @@ def test_a_copied_cache_is_independent(mode):
         assert torch.equal(logits_of(model, [token], **cache_kwarg(model, cache)), expected)
 
 
-def test_a_fork_shares_finished_pages_and_gives_back_its_own(model):
+def test_a_fork_shares_its_pages_until_it_writes_and_gives_back_its_own(model):
     cache = DynamicCache()
     logits_of(model, random_ids(203), **cache_kwarg(model, cache))
-    manager = cache.layers[0].state.rows[0].managers[0]
-    used = manager.pool.pages_in_use
-    fork = manager.fork()
-    assert manager.pool.pages_in_use == used + 1
+    slots = cache.layers[0].state.rows[0].store.pools[0].slots
+    free, fork = len(slots.free), copy.deepcopy(cache)
+    assert len(slots.free) == free
+    logits_of(model, [5], **cache_kwarg(model, fork))
+    assert len(slots.free) == free - 1
     del fork
-    assert manager.pool.pages_in_use == used
+    assert len(slots.free) == free
+
+
+def test_a_context_manager_is_one_layer_of_its_row():
+    model, cache = patched("mass", "gemma3_text"), DynamicCache()
+    logits_of(model, random_ids(203), **cache_kwarg(model, cache))
+    sliding, full = cache.layers[0].state.rows[0].managers.values()
+    assert [(m.num_tokens, m.num_blocks, m.num_retrieved) for m in (sliding, full)] == [(203, 0, 0), (203, 21, 4)]
+    assert (type(full), sliding.nbytes + full.nbytes) == (ContextManager, cache_stats(cache)[0].bytes)
+    fork = full.fork()
+    assert (fork.can_truncate(202), fork.can_truncate(100)) == (True, False)
+    fork.truncate(202)
+    assert (fork.num_tokens, full.num_tokens) == (202, 203)
 
 
 def test_cropping_forgets_the_tail_and_leaves_a_fork_alone(model):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from tiny import CHATML, SMALL, make_model, make_tokenizer
 
 from inf_llm import GreedySearch, patch_hf
@@ -18,7 +19,7 @@ OVERRIDES = [f"model.{name}={value}" for name, value in SMALL.items()]
 def saying(text, then_end):
     """A picker that dictates the reply."""
     script = make_tokenizer().encode(text) + [2] * then_end
-    return lambda logits, reply: script[len(reply)]
+    return lambda logits, reply: torch.tensor(script[len(reply)])
 
 
 @pytest.mark.parametrize("settings", [{}, dict(repr_topk=2), dict(type="stream-llm")], ids=str)

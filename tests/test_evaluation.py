@@ -16,7 +16,7 @@ from tiny import make_model, make_tokenizer
 from inf_llm.cli import main
 from inf_llm.evaluation import templates
 from inf_llm.evaluation.plan import Choices, assign, choose_tasks
-from inf_llm.evaluation.predictors import make_job
+from inf_llm.evaluation.predictors import make_request
 from inf_llm.evaluation.report import interval
 from inf_llm.evaluation.tasks import SUITES, TASKS
 from inf_llm.run_config import RunConfig
@@ -225,9 +225,9 @@ def test_the_entry_points_of_thunlp_infllm(tmp_path, model_dir, data, evaluate):
 def test_truncation_keeps_the_template_and_the_question(data, evaluate, tmp_path, tokenizer, mode):
     choices, run = Choices(data=data, tasks=["hotpotqa"], max_new_tokens=16), RunConfig(max_len=128, truncation=mode)
     work = assign(choose_tasks(choices)[0], choices, len)
-    job, cut = make_job(tokenizer, run, work, work.samples[1])
-    text = tokenizer.decode(list(job.ids))
-    assert (len(job.ids), list(job.ids).count(2), cut > 0) == (112, 1, True)
+    request, cut = make_request(tokenizer, run, work, work.samples[1])
+    text = tokenizer.decode(list(request.prompt))
+    assert (len(request.prompt), list(request.prompt).count(2), cut > 0) == (112, 1, True)
     assert text.startswith("<|im_start|>user\nPassages:\n\n{input} <|im_end|>")
     assert text.endswith("\n\nAnswer in a few words.\nQuestion: Who?<|im_end|>\n<|im_start|>assistant\n")
     evaluate("run", "max_len=128", f"truncation={mode}")

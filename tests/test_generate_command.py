@@ -57,7 +57,7 @@ def test_bad_rows_do_not_end_the_run(generate):
 
 
 def test_a_row_that_cannot_fit_fails_alone(generate, monkeypatch):
-    monkeypatch.setattr("inf_llm.attention.memory.free_host_memory", lambda: 2**20)
+    monkeypatch.setattr("inf_llm.cache.footprint.free_host_memory", lambda: 2**20)
     status, lines = generate(records=[{"prompt": "a" * 5000}, RECORDS[2]])
     assert (status, "GiB of RAM" in lines[0]["error"], lines[1]["finish_reason"]) == (1, True, "length")
 

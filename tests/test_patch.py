@@ -54,7 +54,7 @@ def test_the_families_called_tested_are():
 @pytest.mark.parametrize("attention", ["eager", None], ids=["eager", "default"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(family, attention, monkeypatch):
-    monkeypatch.setattr(forward, "CHUNK_SIZE", 7)
+    monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 7)
     monkeypatch.setattr("inf_llm.kernels.attention._CPU_QUERY_TILE", 5)
     assert_equals_stock(make_model(family, attention))
 
@@ -108,10 +108,10 @@ def test_the_millionth_position_is_as_exact_as_the_hundredth():
     )
     logits_of(model, ids, **cache_kwarg(model, cache))
     far = copy.deepcopy(cache)
-    for manager in far.layers[0].state.rows[0].managers.values():
-        tensors, numbers = manager.export()
-        manager.truncate(0)
-        manager.restore(tensors, {"dropped": numbers["dropped"] + 125_000})
+    (row,) = far.layers[0].state.rows
+    stored = [(tensors, {"dropped": numbers["dropped"] + 125_000}) for tensors, numbers in row.export()]
+    row.truncate(0)
+    row.states[0].restore(stored)
     assert cache_stats(far)[0].tokens == 1_000_100
     assert torch.equal(
         logits_of(model, ids, **cache_kwarg(model, far)), logits_of(model, ids, **cache_kwarg(model, cache))
@@ -185,7 +185,7 @@ def test_streamer_and_pipeline(stock, model, tokenizer):
 
 
 def test_a_bare_decoder_embeddings_and_extra_outputs(monkeypatch):
-    monkeypatch.setattr(forward, "CHUNK_SIZE", 7)
+    monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 7)
     stock = make_model("mixtral").model
     options = dict(inputs_embeds=torch.randn(2, 30, 64), output_hidden_states=True, output_router_logits=True)
     decoder = patch_hf(copy.deepcopy(stock), **SMALL)
@@ -372,7 +372,7 @@ def test_a_100_000_token_prompt(caplog):
         output = model.generate(torch.tensor([random_ids(100_000)]), do_sample=False)
     transformers.logging.remove_handler(caplog.handler)
     assert (output.shape[1], set(heads)) == (100_020, {1})
-    assert max(widths) <= forward.CHUNK_SIZE
+    assert max(widths) <= forward.MAX_PASS_TOKENS
     assert "maximum length" not in caplog.text
 
 

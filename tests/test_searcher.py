@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import CHATML, SMALL, left_pad, make_model, make_tokenizer, random_ids
 
-from inf_llm import ContextManager, GreedySearch, patch_hf, patch_settings, utils
-from inf_llm.generation.context import Context
-from inf_llm.generation.row import Request
+from inf_llm import GreedySearch, patch_hf, patch_settings, utils
+from inf_llm.attention.row_cache import RowCache
+from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.runner import Runner
 
@@ -65,16 +65,16 @@ def test_rows_stop_by_themselves_and_leave(model, tokenizer):
     model.generation_config.eos_token_id = [free[0][0], free[1][2]]
     model.lm_head.register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
     gc.collect()
-    before, ends = managers_alive(), {}
+    before, ends = rows_alive(), {}
     for piece in GreedySearch(model, tokenizer).stream(input_ids=rows, max_new_tokens=4):
-        ends.setdefault(piece.row, []).append((piece.finish_reason, managers_alive() - before))
+        ends.setdefault(piece.row, []).append((piece.finish_reason, rows_alive() - before))
     assert [(len(ends[row]), ends[row][-1][0]) for row in range(3)] == [(1, "eos"), (3, "eos"), (4, "length")]
     assert sum(sizes) == 8
-    assert ends[2][-2][1] == 2
+    assert ends[2][-2][1] == 2  # The last row, and the empty one that all started from.
 
 
-def managers_alive():
-    return sum(type(thing) is ContextManager for thing in gc.get_objects())
+def rows_alive():
+    return sum(type(thing) is RowCache for thing in gc.get_objects())
 
 
 @pytest.mark.parametrize("eos", [None, 7, [7, 8]])
@@ -108,11 +108,11 @@ def test_a_context_is_read_once_and_left_unchanged(model, tokenizer):
         GreedySearch(patch_hf(make_model(seed=1), **SMALL), tokenizer).generate("a", context=context)
 
 
-def test_rows_join_between_steps(model):
+def test_rows_join_between_steps(model, tokenizer):
     runner, rows = Runner(model), [random_ids(length, length) for length in (100, 200, 5)]
-    batch, context, pieces = RunningBatch(runner, 32), Context(runner.new_row()), []
+    batch, pieces = RunningBatch(runner, tokenizer, 32), []
     for ids in rows:
-        batch.add([Request(context=context, prompt=ids, max_new_tokens=25, end_tokens=(0, 2))])
+        batch.add([Request(prompt=ids, max_new_tokens=25)])
         pieces += [piece for _ in range(6) for piece in batch.step()]
     assert tokens_of([*pieces, *batch.run()]) == [stock_generate(model, ids, 25) for ids in rows]
 

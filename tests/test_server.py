@@ -34,7 +34,7 @@ def serve():
 
     def start(settings=(), api_key=None, origins=(), **limits):
         model, tokenizer = patch_hf(make_model(), **SMALL, **dict(settings)), make_tokenizer()
-        engine = Engine(Runner(model), Limits(**{**LIMITS, **limits}), 32)
+        engine = Engine(Runner(model), tokenizer, Limits(**{**LIMITS, **limits}), 32)
         listener = socket.create_server(("127.0.0.1", 0))
         server = uvicorn.Server(
             uvicorn.Config(create_app(engine, tokenizer, "tiny", api_key, origins), log_level="error")
@@ -191,7 +191,7 @@ def test_a_seed_repeats_in_any_company(api):
 
 def test_the_sampler_draws_from_the_nucleus_and_applies_penalties():
     logits, sampler = torch.tensor([0.1, 0.5, 0.05, 0.35]).log(), Sampler(top_p=0.8, seed=0)
-    draws = [sampler(logits, []) for _ in range(2000)]
+    draws = [int(sampler(logits, [])) for _ in range(2000)]
     assert (set(draws), draws.count(1) / 2000) == ({1, 3}, pytest.approx(0.5 / 0.85, abs=0.04))
     assert [Sampler(0, frequency_penalty=0.2)(logits, [1] * times) for times in (1, 2)] == [1, 3]
     assert [Sampler(0, presence_penalty=penalty)(logits, [1, 1]) for penalty in (0.2, 0.4)] == [1, 3]

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+from contextlib import nullcontext
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -16,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
-from inf_llm.cli.chat_session import ChatSession
+from inf_llm.document.chat import ChatSession
+from inf_llm.document.library import Reporter
 from inf_llm.storage.formats import CHAT, CONTEXT, DOCUMENT
 from inf_llm.storage.tensor_file import from_text, loading_tensors, save_tensors, to_text
 
@@ -37,7 +39,7 @@ def load(kind, path, model, tokenizer):
         return Document.load(path, model, tokenizer)
     if kind == "context":
         return GreedySearch(model, tokenizer).load_context(path)
-    session = ChatSession(model, tokenizer, None, 64)
+    session = ChatSession(model, tokenizer, None, 64, Reporter(print, nullcontext))
     session.load(path)
     return session
 

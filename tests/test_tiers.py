@@ -1,6 +1,9 @@
 """Where blocks live must not change the result. The whole tier runs on the CPU."""
 
-import copy
+import ctypes
+import mmap
+import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -9,10 +12,13 @@ from hypothesis import strategies as st
 from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, random_ids
 from transformers import DynamicCache
 
-from inf_llm import cache_stats, estimate_memory, patch_hf
-from inf_llm.attention import workspace
-from inf_llm.attention.allocators import in_memory
-from inf_llm.attention.frames import FrameTable
+from inf_llm import GreedySearch, cache_stats, estimate_memory, patch_hf
+from inf_llm.cache.allocators import in_memory
+from inf_llm.cache.frames import FrameTable
+from inf_llm.cache.page_table import PageTable, extend
+from inf_llm.cache.slots import SLAB
+from inf_llm.hf import forward
+from inf_llm.hf.runner import Runner
 from inf_llm.kernels import linear
 from inf_llm.kernels.index import KeyIndex
 
@@ -56,35 +62,74 @@ def generated_logits(beams=1, **settings):
 )
 def test_a_small_device_cache_equals_none(strategy, settings):
     tiered = generated_logits(offload=True, max_cached_block=1, cache_strategy=strategy, **settings)
-    assert torch.equal(tiered, generated_logits(index_bits=4, **settings))
+    assert_same(tiered, generated_logits(index_bits=4, **settings))
 
 
-@pytest.mark.parametrize("limit", [0, 60_000], ids=["in no layer", "in one layer"])
+@pytest.mark.parametrize("fattn", [False, None])
 @pytest.mark.parametrize(
     "settings", [{}, dict(beams=2), dict(block_dtype="int8"), dict(offload=True), dict(type="stream-llm")], ids=str
 )
-def test_a_workspace_that_keeps_fewer_values_gives_the_same(monkeypatch, limit, settings):
-    expected = generated_logits(**settings)
-    monkeypatch.setattr(workspace, "_VALUES_LIMIT", limit * settings.get("beams", 1))
-    monkeypatch.setattr(torch, "empty", poisoned(torch.empty))
-    assert torch.equal(generated_logits(**settings), expected)
+def test_memory_that_was_never_written_is_never_used(monkeypatch, settings, fattn):
+    def poisoned(*args):
+        def allocate(shape, dtype):
+            plane = in_memory(*args)(shape, dtype)
+            return plane.fill_(torch.nan) if plane.is_floating_point() else plane
+
+        return allocate
+
+    expected = generated_logits(**settings, fattn=fattn)
+    monkeypatch.setattr("inf_llm.cache.layer.in_memory", poisoned)
+    assert torch.equal(generated_logits(**settings, fattn=fattn), expected)
 
 
-def poisoned(empty):
-    def allocate(*args, **kwargs):
-        x = empty(*args, **kwargs)
-        return x.fill_(torch.nan) if x.is_floating_point() else x
+@given(st.lists(st.tuples(st.sampled_from(["grow", "fork", "cut", "end"]), st.integers(0, 9), st.integers(0, 3000))))
+def test_every_slot_is_free_or_held_by_exactly_its_tables(actions):
+    pool = Runner(patch_hf(make_model(), **SMALL)).new_row().store.pools[0]
+    tables = [PageTable(pool)]
+    for action, which, count in actions:
+        which %= len(tables)
+        if action == "grow":
+            with pool:
+                (places,) = extend([tables[which]], [count])
+            assert all(pool.slots.users[place // 8] == 1 for place in places)
+        elif action == "fork":
+            tables.append(tables[which].fork())
+        elif action == "cut":
+            tables[which].truncate(min(count, tables[which].length))
+        else:
+            tables[which] = PageTable(pool)
+        held = Counter([0, *(slot for table in tables for slot in table.slots)])
+        assert {slot: users for slot, users in enumerate(pool.slots.users) if users} == held
+        assert sorted([*pool.slots.free, *held]) == list(range(pool.slots.capacity))
 
-    return allocate
+
+def bytes_in_ram(pool):
+    """Asks the system, of the mappings that hold the pool's planes."""
+    present = 0
+    for plane in (plane for layer in pool.layers.values() for plane in layer.pages.planes):
+        flags = ctypes.create_string_buffer(-(-plane.nbytes // mmap.PAGESIZE))
+        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(plane.data_ptr()), ctypes.c_size_t(plane.nbytes), flags) == 0
+        present += sum(flag & 1 for flag in flags.raw) * mmap.PAGESIZE
+    return present
 
 
-def test_a_workspace_keeps_values_up_to_its_limit(model, monkeypatch):
-    monkeypatch.setattr(workspace, "_VALUES_LIMIT", 20_000)
-    cache = DynamicCache()
-    for ids in (random_ids(200), [5]):
-        logits_of(model, ids, **cache_kwarg(model, cache))
-    first, second = cache.layers[0].state.workspace._copies.values()
-    assert (first.values.nbytes <= 20_000, second.values) == (True, None)
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take memory back when they see fit")
+def test_a_row_that_ends_gives_its_memory_back_and_harms_no_other(model, tokenizer):
+    searcher = GreedySearch(model, tokenizer)
+    start = searcher.prefill("A")
+    pool, long = start.cache.store.pools[0], searcher.prefill(input_ids=random_ids(8000), context=start)
+    short = searcher.prefill(input_ids=random_ids(100), context=start)  # Its pages lie after the long row's.
+    expected, before = searcher.score(["more"], context=short), bytes_in_ram(pool)
+    del long
+    assert bytes_in_ram(pool) < before / 10 > 400_000
+    assert searcher.score(["more"], context=short) == expected
+    del short
+    assert pool.slots.capacity == SLAB
+
+
+def test_many_short_rows_cost_what_they_hold():
+    estimate = estimate_memory(patch_hf(make_model(), n_local=64, block_size=8, topk=8, offload=True), 8, 64)
+    assert estimate.total == 64 * 8 * (2 * 512 + 64)
 
 
 def test_a_mapped_folder_equals_memory(tmp_path):
@@ -92,29 +137,22 @@ def test_a_mapped_folder_equals_memory(tmp_path):
     assert list((tmp_path / "blocks").iterdir()) == []
 
 
-def test_the_device_cache_keeps_its_size_and_waits_only_for_lookups(monkeypatch):
-    model, cache, waits = patch_hf(make_model(), **SMALL, offload=True), DynamicCache(), []
+def test_an_overflow_keeps_its_frames_few_and_its_slabs_equal(monkeypatch):
+    monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 16)
+    model, cache = patch_hf(make_model(), **SMALL, offload=True), DynamicCache()
     logits_of(model, random_ids(2003), **cache_kwarg(model, cache))
-    pool = cache.layers[0].state.rows[0].managers[0].pool
-    assert (pool.cache.frames.capacity, pool.pages_in_use) == (18, 251)
-    logits_of(model, [5], **cache_kwarg(model, cache))
-    fork = copy.deepcopy(cache)
-    logits_of(model, [5], **cache_kwarg(model, fork))
-    with torch.enable_grad(), monkeypatch.context() as patch:  # With gradients on, each step reads through the cache.
-        for name in ("tolist", "item", "__bool__", "__int__"):
-            real = getattr(torch.Tensor, name)
-            patch.setattr(torch.Tensor, name, lambda x, real=real: waits.append(x) or real(x))
-        model.model(torch.tensor([[6]]), **cache_kwarg(model, fork))
-    assert [x for x in waits if x.ndim == 2] == []
+    layer = cache.layers[0].state.rows[0].store.pools[0].layers[0]
+    assert layer.pages.capacity == 1 + 18
+    assert [keys.shape[1] for keys, _ in layer.overflow.slabs.values()] == [64] * 4
 
 
 @pytest.mark.parametrize("bits", [2, 4])
 def test_the_index_is_within_half_a_step(bits):
     keys, index = torch.randn(2, 24, 16), KeyIndex((2, 8, 16), bits, in_memory(torch.device("cpu")))
-    index.grow(5)
+    index.resize(5, ())
     index.write(torch.tensor([4, 0, 2]), keys)
     low, high = keys.view(2, 3, 8, 16).aminmax(dim=2, keepdim=True)
-    error = (index.keys_in(torch.tensor([4, 0, 2]), torch.float32) - keys).view(2, 3, 8, 16).abs()
+    error = (index.keys_in(torch.tensor([[4, 0, 2]]), torch.float32)[0] - keys).view(2, 3, 8, 16).abs()
     assert (error <= (high - low) / (2**bits - 1) / 2 + 0.01).all()
 
 
@@ -132,7 +170,7 @@ def test_the_estimate_says_where_the_bytes_go(tmp_path):
 
 
 def test_what_cannot_fit_is_refused_before_any_work(model, monkeypatch):
-    monkeypatch.setattr("inf_llm.attention.memory.free_host_memory", lambda: 2**20)
+    monkeypatch.setattr("inf_llm.cache.footprint.free_host_memory", lambda: 2**20)
     model.model.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
     with pytest.raises(MemoryError, match="offload_dir"):
         logits_of(model, random_ids(5000))
@@ -155,7 +193,7 @@ def test_onednn_gives_the_same_and_leaves_no_trace(monkeypatch):
 @pytest.mark.parametrize(("rows", "width", "moved"), [(1, 1, 6), (8, 1, 6), (9, 1, 0), (1, 2, 0)])
 def test_inside_the_budget_only_a_few_rows_decode_in_slices(monkeypatch, rows, width, moved):
     calls = []
-    for name in ("_in_slices", "_linear"):
+    for name in ("_for_few", "_linear"):
         real = getattr(linear, name)
         monkeypatch.setattr(linear, name, lambda *args, real=real: calls.append(1) or real(*args))
     monkeypatch.setattr(linear, "_is_amd", lambda: True)

@@ -1,1 +1,1 @@
-"""Sinks, a local window and retrieved blocks, on a paged store. Nothing here knows of transformers."""
+"""Rows, and the passes in which they are read."""

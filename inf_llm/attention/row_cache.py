@@ -1,16 +1,13 @@
-"""One row's ContextManagers, one for each layer."""
+"""All that one row remembers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
-
-from ..config import AttentionConfig
-from ..kernels.attention import Geometry
-from .context_manager import ContextManager
-from .pool import Pool
+from .paged_state import PagedState
+from .state import LayerState, Stored
+from .store import Store
 
 
 @dataclass(frozen=True)
@@ -27,75 +24,82 @@ class CacheStats:
         return self.bytes / max(self.tokens, 1)
 
 
-def layer_config(config: AttentionConfig, geometry: Geometry) -> AttentionConfig:
-    """A layer that slides by design keeps its own window, with no sinks and no retrieval."""
-    if geometry.window is None:
-        return config
-    return replace(config, type="stream-llm", n_init=0, n_local=geometry.window, topk=0)
-
-
-class Store:
-    """The pools of all layers. Each is made at first use, when its device and dtype are known."""
-
-    def __init__(self, layers: Sequence[Geometry], config: AttentionConfig, maker: int = 0) -> None:
-        self.maker = maker  # Tells the model whose keys these are from any other.
-        self.layers = layers
-        self.config = config
-        self.pools: dict[int, Pool] = {}
-
-    def require_like(self, other: Store) -> None:
-        if (self.maker, self.config) != (other.maker, other.config):
-            raise ValueError("this cache was filled by another model, or under other patch_hf settings")
-
-    def pool(self, layer: int, device: torch.device, dtype: torch.dtype) -> Pool:
-        if layer not in self.pools:
-            geometry = self.layers[layer]
-            self.pools.setdefault(layer, Pool(geometry, layer_config(self.config, geometry), device, dtype))
-        pool = self.pools[layer]
-        if (pool.device, pool.dtype) != (device, dtype):
-            raise ValueError(f"this cache holds {pool.dtype} on {pool.device}, but the model gives {dtype} on {device}")
-        return pool
-
-
 class RowCache:
-    """Rows that share a `store` can run in one batch."""
+    """A state for each kind of layer. Rows that share a `store` can run in one batch."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, states: Sequence[LayerState] = ()) -> None:
         self.store = store
-        self.managers: dict[int, ContextManager] = {}
-
-    def manager(self, layer: int, device: torch.device, dtype: torch.dtype) -> ContextManager:
-        pool = self.store.pool(layer, device, dtype)
-        if layer not in self.managers:
-            self.managers[layer] = ContextManager(pool, layer)
-        return self.managers[layer]
+        self.states = states or [PagedState(pool) for pool in store.pools]
 
     @property
     def num_tokens(self) -> int:
-        return self.managers[0].num_tokens if self.managers else 0
+        return self.states[0].num_tokens
+
+    @property
+    def managers(self) -> dict[int, ContextManager]:
+        return {number: ContextManager(self, number) for number in sorted(self.store.kind_of)}
 
     def stats(self) -> CacheStats:
-        managers = self.managers.values()
-        return CacheStats(
-            tokens=self.num_tokens,
-            blocks_stored=max((manager.num_blocks for manager in managers), default=0),
-            blocks_retrieved=max((manager.num_retrieved for manager in managers), default=0),
-            bytes=sum(manager.nbytes for manager in managers),
-        )
+        stored, retrieved = max(state.blocks() for state in self.states)
+        return CacheStats(self.num_tokens, stored, retrieved, sum(each.nbytes for each in self.managers.values()))
 
     def fork(self) -> RowCache:
-        twin = RowCache(self.store)
-        twin.managers = {layer: manager.fork() for layer, manager in self.managers.items()}
-        return twin
+        return RowCache(self.store, [state.fork() for state in self.states])
 
     def __deepcopy__(self, memo: dict[int, object]) -> RowCache:
         return self.fork()
 
     def can_truncate(self, length: int) -> bool:
-        return all(manager.can_truncate(length) for manager in self.managers.values())
+        return all(state.can_truncate(length) for state in self.states)
 
     def truncate(self, length: int) -> None:
         if not self.can_truncate(length):
             raise ValueError(f"cannot truncate these {self.num_tokens} tokens to {length}; read them again instead")
-        for manager in self.managers.values():
-            manager.truncate(length)
+        for state in self.states:
+            state.truncate(length)
+
+    def export(self) -> list[Stored]:
+        layers = {number: stored for state in self.states for number, stored in state.export().items()}
+        return [layers[number] for number in sorted(layers)]
+
+
+class ContextManager:
+    """One row's keys and values, as one layer sees them. The layers of a row fork and truncate together."""
+
+    def __init__(self, row: RowCache, layer: int) -> None:
+        self._row, self._layer, self._state = row, layer, row.states[row.store.kind_of[layer]]
+
+    @property
+    def num_tokens(self) -> int:
+        """Tokens read so far."""
+        return self._state.num_tokens
+
+    @property
+    def num_blocks(self) -> int:
+        """Blocks stored outside the window."""
+        return self._state.blocks()[0]
+
+    @property
+    def num_retrieved(self) -> int:
+        """Blocks that the latest step attended to."""
+        return self._state.blocks()[1]
+
+    @property
+    def nbytes(self) -> int:
+        """Stored keys, values and index, counting in full the pages shared with forks."""
+        return self._state.nbytes(self._layer)
+
+    def fork(self) -> ContextManager:
+        """An independent copy, which shares the pages."""
+        return ContextManager(self._row.fork(), self._layer)
+
+    def can_truncate(self, length: int) -> bool:
+        """False where the state at `length` is gone."""
+        return self._row.can_truncate(length)
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` tokens."""
+        self._row.truncate(length)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> ContextManager:
+        return self.fork()

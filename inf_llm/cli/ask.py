@@ -6,9 +6,9 @@ import argparse
 import os
 
 from ..storage.json_files import json_line
+from ..storage.text_files import read_files
 from .options import add_model_arguments, add_reading_arguments, at_least, run_config
-from .terminal import say
-from .text_files import read_files
+from .terminal import note, reading_progress, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +28,13 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("give at least one question after the files, and no empty one")
     files = read_files(names, args.encoding)
 
+    from ..document.library import Reporter, describe, index_files
     from ..generation.prompts import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
-    from .library import describe, shelve
 
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    library = shelve(load_model(config), tokenizer, files, keep=not args.no_cache)
+    library = index_files(load_model(config), tokenizer, files, not args.no_cache, Reporter(note, reading_progress))
     options = {"max_new_tokens": args.max_new_tokens, "max_source_chars": args.max_source_chars}
     if len(questions) == 1 and not args.json:
         stream = library.document.stream(questions[0], **options)

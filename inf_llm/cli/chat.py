@@ -9,9 +9,9 @@ from typing import Any
 
 from ..extras import require
 from ..storage.charsets import decode
+from ..storage.text_files import read_files
 from .options import add_model_arguments, add_reading_arguments, at_least, run_config
-from .terminal import note
-from .text_files import read_files
+from .terminal import note, reading_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,16 +32,19 @@ def run(args: argparse.Namespace) -> int:
     lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
     files = read_files(args.file, args.encoding)
 
+    from ..document.chat import ChatSession
+    from ..document.library import Reporter
     from ..generation.pickers import Sampler
     from ..generation.prompts import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
     from .chat_loop import ChatLoop
-    from .chat_session import ChatSession
 
     Sampler(args.temperature, args.top_p)  # Checks them.
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    session = ChatSession(load_model(config), tokenizer, args.system, config.chunk_size)
+    session = ChatSession(
+        load_model(config), tokenizer, args.system, config.chunk_size, Reporter(note, reading_progress)
+    )
     if args.load:
         session.load(args.load)
     if files:

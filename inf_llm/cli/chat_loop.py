@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 
+from ..document.chat import ChatSession
+from ..document.library import describe
 from ..generation.pickers import Sampler
-from .chat_session import ChatSession
-from .library import describe
+from ..storage.text_files import read_files
 from .terminal import note, say, token_progress
-from .text_files import read_files
 
 _HELP = """\
 /read FILE   bring in a document or a folder

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+from array import array
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..run_config import RunConfig
 from ..storage.files import locked, read_text
 from ..storage.json_files import Journal, Record, parse_records
 from .options import add_model_arguments, at_least, run_config
 from .terminal import note, token_progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ADDED = ("text", "finish_reason", "error")
 
@@ -46,8 +50,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _answer(records: list[Record], journal: Journal, config: RunConfig, args: argparse.Namespace) -> None:
-    from ..generation.bulk import Job, Outcome, run_jobs
+    from ..generation.bulk import Outcome, run_requests
     from ..generation.prompts import require_chat_template
+    from ..generation.request import Request
     from ..generation.searcher import check_stops
     from ..hf.loading import load_model, load_tokenizer
     from ..hf.runner import Runner
@@ -55,19 +60,21 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
     stops, tokenizer = check_stops(args.stop), load_tokenizer(config)
     if any("messages" in record.fields for record in records):
         require_chat_template(tokenizer)
-    jobs = []
+    requests: list[Request | ValueError] = []
     for record in records:
         try:
-            ids = _encode(record, tokenizer, config, args.max_new_tokens)
-            jobs.append(Job(ids, args.max_new_tokens, stops, is_continuation=record.fields.get("messages") is None))
+            ids, is_raw = _encode(record, tokenizer, config, args.max_new_tokens), record.fields.get("messages") is None
+            requests.append(
+                Request(prompt=array("i", ids), max_new_tokens=args.max_new_tokens, stop=stops, continues_text=is_raw)
+            )
         except ValueError as error:
-            jobs.append(Job(problem=str(error)))
+            requests.append(error.with_traceback(None))
     runner = Runner(load_model(config))
     journal.repair()
     waiting: dict[int, Outcome] = {}
     written = 0
     with token_progress("reading") as progress:
-        for index, outcome in run_jobs(runner, tokenizer, jobs, args.batch_size, config.chunk_size, progress):
+        for index, outcome in run_requests(runner, tokenizer, requests, args.batch_size, config.chunk_size, progress):
             waiting[index] = outcome
             while written in waiting:
                 record, outcome = records[written], waiting.pop(written)
@@ -79,7 +86,7 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
                 written += 1
 
 
-def _encode(record: Record, tokenizer: Any, config: RunConfig, max_new_tokens: int) -> list[int]:
+def _encode(record: Record, tokenizer: PreTrainedTokenizerBase, config: RunConfig, max_new_tokens: int) -> list[int]:
     from ..generation.prompts import encode_chat, encode_raw
     from ..generation.truncation import fit_prompt
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -48,3 +49,6 @@ def token_progress(description: str, delay: float = 0, transient: bool = False) 
                 bar.close()
 
         yield update
+
+
+reading_progress = functools.partial(token_progress, "reading", delay=0.5)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
-from ..config import require_count
-from ..generation.bulk import Job, run_jobs
-from ..generation.context import Context
-from ..generation.detokenizer import Detokenizer
-from ..generation.prompts import encode_chat, end_token_ids, require_chat_template
-from ..generation.row import Request
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..config import CHUNK_SIZE, require_count
+from ..generation.bulk import run_requests
+from ..generation.prompts import encode_chat, require_chat_template
+from ..generation.request import Request
 from ..generation.running_batch import Progress, RunningBatch
-from ..generation.searcher import CHUNK_SIZE
 from ..hf.fingerprint import Fingerprint
 from ..hf.runner import Runner
 from ..storage.files import StrPath
@@ -48,18 +46,22 @@ class AnswerStream:
 class Document:
     """Made by `read` or `load`. The model may be patched or not, and is left as it was."""
 
-    def __init__(self, model: Any, tokenizer: Any, heads: list[Head], index: Index) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, heads: list[Head], index: Index
+    ) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._heads = heads
-        self._index = index
+        self.heads = heads
+        self.index = index
 
     @property
     def text(self) -> str:
-        return self._index.text
+        return self.index.text
 
     @classmethod
-    def read(cls, model: Any, tokenizer: Any, text: str, *, progress: Progress | None = None) -> Document:
+    def read(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, *, progress: Progress | None = None
+    ) -> Document:
         """Index `text`. The first read with a model also finds its retrieval heads, and caches them."""
         indexer = Indexer(model, tokenizer)
         index = indexer.read(text, progress)
@@ -70,11 +72,11 @@ class Document:
     ) -> list[tuple[Source, ...]]:
         """For each question, the passages that `ask` would show the model, in the text's order."""
         require_count("max_source_chars", max_source_chars, 1)
-        questions, index = _check_questions(questions), self._index
+        questions, index = _check_questions(questions), self.index
         reader = Reader(self._model, self._tokenizer)
         return [
             tuple(choose_passages(index.text, index.edges, index.breaks, scores, max_source_chars))
-            for scores in reader.relevance(index, questions, self._heads)
+            for scores in reader.relevance(index, questions, self.heads)
         ]
 
     def ask(
@@ -89,9 +91,11 @@ class Document:
         require_count("batch_size", batch_size, 1)
         questions = _check_questions(questions)
         found, prompts = self._prompts(questions, max_new_tokens, max_source_chars)
-        jobs = [Job(ids, max_new_tokens) for ids in prompts]
+        requests = [Request(prompt=ids, max_new_tokens=max_new_tokens) for ids in prompts]
         texts = {}
-        for i, outcome in run_jobs(self._answerer(), self._tokenizer, jobs, batch_size, CHUNK_SIZE, lambda *_: None):
+        for i, outcome in run_requests(
+            self._answerer(), self._tokenizer, requests, batch_size, CHUNK_SIZE, lambda *_: None
+        ):
             if outcome.error:
                 raise ValueError(f"question {i}: {outcome.error}")
             texts[i] = outcome.text
@@ -101,16 +105,8 @@ class Document:
         self, question: str, max_new_tokens: int = 64, *, max_source_chars: int = MAX_SOURCE_CHARS
     ) -> AnswerStream:
         (sources,), (ids,) = self._prompts([question], max_new_tokens, max_source_chars)
-        runner = self._answerer()
-        request = Request(
-            context=Context(runner.new_row()),
-            prompt=ids,
-            max_new_tokens=max_new_tokens,
-            end_tokens=end_token_ids(self._model, self._tokenizer),
-            detokenizer=Detokenizer(self._tokenizer),
-        )
-        batch = RunningBatch(runner, CHUNK_SIZE)
-        batch.add([request])
+        batch = RunningBatch(self._answerer(), self._tokenizer)
+        batch.add([Request(prompt=ids, max_new_tokens=max_new_tokens)])
         return AnswerStream(sources, (piece.text for piece in batch.run()))
 
     def save(self, path: StrPath) -> None:
@@ -121,7 +117,7 @@ class Document:
         )
 
     @classmethod
-    def load(cls, path: StrPath, model: Any, tokenizer: Any) -> Document:
+    def load(cls, path: StrPath, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Document:
         """Refuses a file that was made with another model."""
         return load_document(path, model, tokenizer, Fingerprint.of(model, tokenizer))
 
@@ -149,33 +145,19 @@ def with_passages(text: str, sources: Sequence[Source], question: str) -> str:
     return f"{quote(text, sources)}\n\n{question}"
 
 
-def join_documents(documents: Sequence[Document]) -> Document:
-    """One document of their texts, end to end, in which no passage spans two."""
-    first = documents[0]
-    if any(document._heads != first._heads for document in documents):
-        raise ValueError("these documents were indexed with different heads")
-    if len(documents) == 1:
-        return first
-    return Document(
-        first._model, first._tokenizer, first._heads, Index.join([document._index for document in documents])
-    )
-
-
-def heads_of(document: Document) -> list[Head]:
-    return document._heads
-
-
-def load_document(path: StrPath, model: Any, tokenizer: Any, fingerprint: Fingerprint) -> Document:
+def load_document(
+    path: StrPath, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, fingerprint: Fingerprint
+) -> Document:
     with loading_tensors(path, DOCUMENT) as (fields, tensors):
         fingerprint.require_same(fields["model"])
         return restore_document(model, tokenizer, (fields, tensors))
 
 
 def export_document(document: Document) -> Contents:
-    return {"heads": document._heads}, document._index.export()
+    return {"heads": document.heads}, document.index.export()
 
 
-def restore_document(model: Any, tokenizer: Any, contents: Contents) -> Document:
+def restore_document(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, contents: Contents) -> Document:
     reader = Reader(model, tokenizer)
     heads = reader.check_heads(contents[0]["heads"])
     return Document(model, tokenizer, heads, Index.restore(contents[1], reader.index_shape(heads)))

@@ -6,10 +6,10 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..generation.prompts import plain_tokenizer
 from ..storage.tensor_file import from_text, to_text
@@ -19,7 +19,7 @@ _PIECE = 2**17  # Characters tokenized at a time; the tokenizer needs hundreds o
 _SLAB = 2**13  # Keys scored at a time.
 
 
-def tokenize(tokenizer: Any, text: str) -> tuple[Sequence[int], list[int]]:
+def tokenize(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[Sequence[int], list[int]]:
     """The text's ids, and the character at which each block starts."""
     backend, ids, starts, done = plain_tokenizer(tokenizer), array("i"), [], 0
     while done < len(text):

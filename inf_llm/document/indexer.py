@@ -1,16 +1,16 @@
-"""Turns texts into indexes for one model, and foretells the cost."""
+"""Turns texts into indexes for one model, and estimates the cost."""
 
 from __future__ import annotations
 
 import functools
 import time
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..attention.memory import MemoryEstimate, require_room
+from ..cache.allocators import HOST
+from ..cache.footprint import require_room
 from ..generation.prompts import encode_text, require_unicode
 from ..generation.running_batch import Progress
 from ..hf.fingerprint import Fingerprint
@@ -23,7 +23,9 @@ _TRIAL_TOKENS = 1024
 
 
 class Indexer:
-    def __init__(self, model: Any, tokenizer: Any, heads: list[Head] | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, heads: list[Head] | None = None
+    ) -> None:
         self.fingerprint = Fingerprint.of(model, tokenizer)
         self._reader = Reader(model, tokenizer)
         if heads is not None:
@@ -36,7 +38,7 @@ class Indexer:
     def read(self, text: str, progress: Progress | None = None) -> Index:
         check_text(text)
         ids, starts = tokenize(self._reader.tokenizer, text)
-        require_room(MemoryEstimate(host=self._bytes(len(ids))), torch.device("cpu"), None, "split the text")
+        require_room({HOST: self._bytes(len(ids))}, "split the text")
 
         def chunks() -> Iterator[Tensor]:
             done = 0
@@ -48,7 +50,7 @@ class Indexer:
 
         return Index.build(text, starts, chunks(), self._reader.index_shape(self.heads))
 
-    def foretell(self, text: str) -> tuple[int, float, int]:
+    def estimate_cost(self, text: str) -> tuple[int, float, int]:
         """About how many tokens, seconds and bytes `read` will take, from a trial on a part of the text."""
         sample = text[len(text) // 3 :][: 2**16]
         ids, heads = encode_text(self._reader.tokenizer, sample), self.heads

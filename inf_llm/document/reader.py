@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..attention.batch import Batch
-from ..attention.steps import count_tokens, plan_prompt, split_chunks
+from ..attention.scheduler import Reading, pass_of, prompt_steps
+from ..config import CHUNK_SIZE
 from ..generation.prompts import encode_text, opening_ids
 from ..hf.anatomy import trained_window
 from ..hf.runner import Runner
@@ -19,7 +20,6 @@ from .index import Index
 _OPENING = "Text:\n"  # Gives attention somewhere to rest, other than the text's first words.
 _WINDOW = 128
 
-_CHUNK_SIZE = 1024
 _SHARPNESS = 2.0  # Multiplies a question's logits, so that one good match outweighs a block of fair ones.
 
 
@@ -29,7 +29,7 @@ class Head(NamedTuple):
 
 
 class Reader:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         window = min(_WINDOW, trained_window(model.config) // 4)
         # Nothing here is compared with the stock model, so the faster arithmetic may be used throughout.
         self.runner = Runner(
@@ -85,12 +85,11 @@ class Reader:
         """The question's queries, scaled and turned as if the keys lay at the window's edge: [len(heads), L, D]."""
         q = torch.cat(list(self._observe(encode_text(self.tokenizer, question), heads, of_keys=False)), 1)
         layers = [self.runner.layers[head.layer] for head in heads]
-        return torch.stack(
-            [g.rope.rotate_to(x, self._distance, self._distance + 1) * g.scale for x, g in zip(q, layers, strict=True)]
-        )
+        return torch.stack([g.rope.rotate_to(x, self._distance) * g.scale for x, g in zip(q, layers, strict=True)])
 
     def _observe(self, ids: Sequence[int], heads: Sequence[Head], of_keys: bool) -> Iterator[Tensor]:
-        row, tokens, start = self.runner.new_row(), [*self._opening, *ids], 0
+        tokens = [*self._opening, *ids]
+        reading = Reading(self.runner.new_row()).add(prompt_steps(len(tokens), self.runner.config), CHUNK_SIZE)
         seen: dict[Head, Tensor] = {}
 
         def see(layer: int, q: Tensor, k: Tensor) -> None:
@@ -98,8 +97,7 @@ class Reader:
                 if head.layer == layer:
                     seen[head] = self.runner.layers[layer].rope.arrange((k if of_keys else q)[0, head.number])
 
-        for steps in split_chunks(plan_prompt(len(tokens), self.runner.config), _CHUNK_SIZE):
-            stop = start + count_tokens(steps)
-            self.runner.observe(Batch(row.store, [row], [steps]), [tokens[start:stop]], max(heads).layer, see)
+        while reading.unread:
+            start, work = reading.done, pass_of([reading])
+            self.runner.observe(work, [tokens[start : reading.done]], max(heads).layer, see)
             yield torch.stack([seen[head].cpu() for head in heads]).float()[:, max(len(self._opening) - start, 0) :]
-            start = stop

@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from .. import __version__
 from ..config import PLACEMENT_SETTINGS
 from ..generation.running_batch import Progress
@@ -27,7 +29,7 @@ class Evaluation:
     folder: RunFolder
     assignments: Sequence[Assignment]
     run: RunConfig
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     method: str = "attention"
     e_split: bool = False
     batch_size: int = 1
@@ -88,7 +90,7 @@ class Evaluation:
             "e": self.e_split,
         }
 
-    def _describe_process(self, model: Any) -> dict[str, Any]:
+    def _describe_process(self, model: PreTrainedModel) -> dict[str, Any]:
         versions = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
         return {
             "started": datetime.now(UTC).isoformat(timespec="milliseconds"),

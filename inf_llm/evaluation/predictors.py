@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from ..document.document import MAX_QUESTION_CHARS, MAX_SOURCE_CHARS, Document, quote
 from ..document.index import tokenize
 from ..document.passages import Source, choose_passages
-from ..generation.bulk import Job, run_jobs
+from ..generation.bulk import run_requests
 from ..generation.prompts import common_start, encode_chat, encode_text, opening_ids
+from ..generation.request import Request
 from ..generation.running_batch import Progress
 from ..generation.searcher import GreedySearch
 from ..generation.truncation import fit_prompt
@@ -28,8 +32,8 @@ _LOSS_BUCKETS = 32
 
 @dataclass(frozen=True)
 class Predictor:
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     run: RunConfig
     batch_size: int
     method: str
@@ -67,17 +71,15 @@ class Predictor:
         return choose_passages(text, edges, [0, len(text)], Bm25(text, edges).scores(question), MAX_SOURCE_CHARS)
 
     def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
-        jobs, cuts = [], []
-        for sample in samples:
-            job, cut = make_job(self.tokenizer, self.run, work, sample)
-            jobs.append(job)
-            cuts.append(cut)
-        for i, outcome in run_jobs(
-            Runner(self.model), self.tokenizer, jobs, self.batch_size, self.run.chunk_size, progress
+        requests, cuts = zip(*(make_request(self.tokenizer, self.run, work, each) for each in samples), strict=True)
+        runner = Runner(self.model)
+        for i, outcome in run_requests(
+            runner, self.tokenizer, requests, self.batch_size, self.run.chunk_size, progress
         ):
             fields = {"pred": outcome.text, "finish_reason": outcome.finish_reason}
+            length = len(requests[i].prompt) if isinstance(requests[i], Request) else 0
             error = {"error": outcome.error} if outcome.error else {}
-            yield i, fields | {"token_length": len(jobs[i].ids), "truncated": cuts[i]} | error
+            yield i, fields | {"token_length": length, "truncated": cuts[i]} | error
 
     def _perplexity(self, samples: Sequence[Sample], progress: Progress) -> Predictions:
         searcher = GreedySearch(self.model, self.tokenizer)
@@ -94,8 +96,10 @@ class Predictor:
             yield i, {"loss": -fmean(logprobs), "loss_by_position": [[end, -fmean(bucket)] for end, bucket in ends]}
 
 
-def make_job(tokenizer: Any, run: RunConfig, work: Assignment, sample: Sample) -> tuple[Job, int]:
-    """The job, and how many tokens were cut from its context."""
+def make_request(
+    tokenizer: PreTrainedTokenizerBase, run: RunConfig, work: Assignment, sample: Sample
+) -> tuple[Request | ValueError, int]:
+    """The request or why there is none, and how many tokens were cut from its context."""
 
     def encode(slots: dict[str, str]) -> list[int]:
         text = work.template.format_map(slots)
@@ -110,8 +114,8 @@ def make_job(tokenizer: Any, run: RunConfig, work: Assignment, sample: Sample) -
         spare = max(before, len(frame) - after), max(after, len(frame) - before)
         ids = fit_prompt(whole, run, work.task.max_new_tokens, spare)
     except ValueError as error:
-        return Job(problem=str(error)), 0
-    job = Job(ids, work.task.max_new_tokens)
+        return error.with_traceback(None), 0
+    request = Request(prompt=array("i", ids), max_new_tokens=work.task.max_new_tokens)  # A benchmark has many ids.
     if work.task.name == "samsum":  # As the official harness does, or the model would invent further dialogues.
-        job.stop_tokens, job.min_new_tokens = encode_text(tokenizer, "\n")[-1:], 1
-    return job, len(whole) - len(ids)
+        request = replace(request, stop_tokens=encode_text(tokenizer, "\n")[-1:], min_new_tokens=1)
+    return request, len(whole) - len(ids)

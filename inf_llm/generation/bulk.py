@@ -1,38 +1,19 @@
-"""Many prompts, in batches of similar length."""
+"""Many requests, in batches of similar length."""
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..hf.runner import Runner
-from .context import Context
-from .detokenizer import Detokenizer
-from .prompts import end_token_ids
-from .row import Request
+from .request import Request
 from .running_batch import Progress, RunningBatch
 
 _LOOKAHEAD = 8  # Batches' worth of prompts among which to look for similar lengths.
-
-
-@dataclass
-class Job:
-    """A prompt, or the `problem` that keeps it from being one."""
-
-    ids: Sequence[int] = ()
-    max_new_tokens: int = 0
-    stop: Sequence[str] = ()
-    stop_tokens: Collection[int] = ()
-    min_new_tokens: int = 0
-    is_continuation: bool = False  # The reply continues the prompt's text, and so keeps a leading space.
-    problem: str | None = None
-
-    def __post_init__(self) -> None:
-        self.ids = array("i", self.ids)  # A benchmark has tens of millions.
 
 
 @dataclass(frozen=True)
@@ -42,31 +23,26 @@ class Outcome:
     error: str | None = None
 
 
-def run_jobs(
-    runner: Runner, tokenizer: object, jobs: Sequence[Job], batch_size: int, chunk_size: int, progress: Progress
+def run_requests(
+    runner: Runner,
+    tokenizer: PreTrainedTokenizerBase,
+    requests: Sequence[Request | ValueError],
+    batch_size: int,
+    chunk_size: int,
+    progress: Progress,
 ) -> Iterator[tuple[int, Outcome]]:
-    """(index, outcome) as each job ends. A batch always has the earliest open job, so they end nearly in order.
+    """(index, outcome) as each ends. A batch always has the earliest open request, so they end nearly in order.
 
-    A batch that is refused or runs out of memory is tried again a job at a time, and only the culprit fails.
+    An error may stand in for a request that could not be made. A batch that is refused or runs out of memory is
+    tried again a request at a time, and only the culprit fails.
     """
-    end_tokens = end_token_ids(runner.model, tokenizer)
-    total, done = sum(len(job.ids) for job in jobs), 0
+    valid = {i: request for i, request in enumerate(requests) if isinstance(request, Request)}
+    lengths = {i: len(request.prompt) for i, request in valid.items()}
+    total, done = sum(lengths.values()), 0
 
     def run_batch(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
-        batch, context = RunningBatch(runner, chunk_size), Context(runner.new_row())
-        batch.add(
-            [
-                Request(
-                    context=context,
-                    prompt=job.ids,
-                    max_new_tokens=job.max_new_tokens,
-                    min_new_tokens=job.min_new_tokens,
-                    end_tokens=end_tokens.union(job.stop_tokens),
-                    detokenizer=Detokenizer(tokenizer, job.ids if job.is_continuation else (), job.stop),
-                )
-                for job in (jobs[i] for i in indices)
-            ]
-        )
+        batch = RunningBatch(runner, tokenizer, chunk_size)
+        batch.add([valid[i] for i in indices])
         texts: defaultdict[int, str] = defaultdict(str)
         for piece in batch.run(lambda read, _: progress(done + read, total)):
             texts[piece.row] += piece.text
@@ -85,12 +61,12 @@ def run_jobs(
         for index in left:
             yield from run_with_retries([index])
 
-    yield from ((i, Outcome(error=job.problem)) for i, job in enumerate(jobs) if job.problem)
+    yield from ((i, Outcome(error=str(error))) for i, error in enumerate(requests) if i not in valid)
     progress(0, total)
-    waiting = [i for i, job in enumerate(jobs) if not job.problem]
+    waiting = list(valid)
     while waiting:
         nearby = waiting[: batch_size * _LOOKAHEAD]
-        chosen = sorted(nearby, key=lambda i: abs(len(jobs[i].ids) - len(jobs[waiting[0]].ids)))[:batch_size]
+        chosen = sorted(nearby, key=lambda i: abs(lengths[i] - lengths[waiting[0]]))[:batch_size]
         waiting[: len(nearby)] = [i for i in nearby if i not in chosen]
         yield from run_with_retries(chosen)
-        done += sum(len(jobs[i].ids) for i in chosen)
+        done += sum(lengths[i] for i in chosen)

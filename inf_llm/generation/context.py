@@ -30,7 +30,7 @@ class Context:
         cache.truncate(length if cache.can_truncate(length) else 0)
         return Context(cache, self.ids[: cache.num_tokens])
 
-    def towards(self, ids: list[int]) -> Context:
+    def start_for(self, ids: list[int]) -> Context:
         """The part to go on from so as to continue `ids`. Unless it knows what follows, it leaves a token to read."""
         shared = common_start(self.ids, ids)
         is_ready = shared == len(self) and self.logits is not None

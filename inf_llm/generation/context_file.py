@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention.batch import Batch
-from ..attention.steps import plan_prompt
+from ..attention.store import Store
 from ..hf.runner import Runner
 from ..storage.tensor_file import Contents, nest, unnest
 from .context import Context
@@ -24,19 +23,14 @@ class OtherSettingsError(ValueError):
 
 
 def export_context(context: Context) -> Contents:
-    config, managers = context.cache.store.config, context.cache.managers.values()
+    store = context.cache.store
     tensors, layers = {"ids": torch.tensor(context.ids, dtype=torch.int32)}, []
     if context.logits is not None:
         tensors["logits"] = context.logits
-    for layer, manager in enumerate(managers if context.ids else ()):
-        own, numbers = manager.export()
+    for layer, (own, numbers) in enumerate(context.cache.export() if context.ids else ()):
         tensors |= nest(f"layers.{layer}", own)
         layers.append(numbers)
-    dtype = next((str(manager.pool.dtype) for manager in managers), None)
-    return {
-        "settings": {name: getattr(config, name) for name in _BINDING} | {"dtype": dtype},
-        "layers": layers,
-    }, tensors
+    return {"settings": _settings(store), "layers": layers}, tensors
 
 
 def restore_context(runner: Runner, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Context:
@@ -44,19 +38,23 @@ def restore_context(runner: Runner, fields: Mapping[str, Any], tensors: Mapping[
     if not ids and not fields["layers"]:
         return Context(row)
     # One token through the model makes each layer's pool, on that layer's device.
-    trial = runner.logits(Batch(row.store, [row], [plan_prompt(1, runner.config)]), [[0]], [1])
-    row.truncate(0)
-    current = {name: getattr(runner.config, name) for name in _BINDING} | {"dtype": str(row.managers[0].pool.dtype)}
+    trial, current = runner.read(row.fork(), [0]), _settings(row.store)
     if differences := [
         f"{name}={fields['settings'][name]}" for name in current if fields["settings"][name] != current[name]
     ]:
         raise OtherSettingsError(f"it was saved with {', '.join(differences)}")
-    runner.require_room(row.store, [len(ids)])
-    for layer, manager in row.managers.items():
-        manager.restore(unnest(f"layers.{layer}", tensors), fields["layers"][layer])
-        if manager.num_tokens != len(ids):
-            raise ValueError(f"layer {layer} holds {manager.num_tokens} tokens, not {len(ids)}")
+    row.store.require_room([len(ids)])
+    layers = [(unnest(f"layers.{i}", tensors), numbers) for i, numbers in enumerate(fields["layers"])]
+    for state in row.states:
+        state.restore(layers)
+        if state.num_tokens != len(ids):
+            raise ValueError(f"a layer holds {state.num_tokens} tokens, not {len(ids)}")
     logits = tensors.get("logits")
-    if logits is not None and (logits.shape, logits.dtype) != (trial.shape[1:], trial.dtype):
+    if logits is not None and (logits.shape, logits.dtype) != (trial.shape, trial.dtype):
         raise ValueError("its logits do not fit the model")
-    return Context(row, tuple(ids), logits)
+    return Context(row, tuple(ids), None if logits is None else logits.to(trial.device))
+
+
+def _settings(store: Store) -> dict[str, object]:
+    dtype = next((str(layer.dtype) for layer in store.pools[0].layers.values()), None)
+    return {name: getattr(store.config, name) for name in _BINDING} | {"dtype": dtype}

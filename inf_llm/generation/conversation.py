@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.runner import Runner
 from .context import Context
-from .detokenizer import Detokenizer
 from .pickers import Picker, greedy
-from .prompts import Message, common_start, encode_chat, end_token_ids, require_chat_template
-from .row import Request, Row
+from .prompts import Message, common_start, encode_chat, require_chat_template
+from .request import Request
+from .row import Row
 from .running_batch import Progress, RunningBatch
 
 
 class Conversation:
     """After each turn, `context` holds exactly the ids of `messages` in the chat template."""
 
-    def __init__(self, model: Any, tokenizer: Any, chunk_size: int) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chunk_size: int) -> None:
         require_chat_template(tokenizer)
         self.runner = Runner(model)
         self.messages: list[Message] = []
@@ -25,7 +26,6 @@ class Conversation:
         self.tokens_read = self.tokens_generated = 0  # In the latest turn.
         self._tokenizer = tokenizer
         self._chunk_size = chunk_size
-        self._end_tokens = end_token_ids(model, tokenizer)
 
     def reply(
         self, text: str, max_new_tokens: int, picker: Picker = greedy, progress: Progress | None = None
@@ -43,15 +43,7 @@ class Conversation:
                 progress(total - row.unread, total)
             yield ""
         asked = row.context()
-        request = Request(
-            context=asked,
-            prompt=(),
-            max_new_tokens=max_new_tokens,
-            end_tokens=self._end_tokens,
-            detokenizer=Detokenizer(self._tokenizer),
-            picker=picker,
-        )
-        (row,) = batch.add([request])
+        (row,) = batch.add([Request(context=asked, prompt=(), max_new_tokens=max_new_tokens, picker=picker)])
         said = ""
         try:
             for piece in batch.run():
@@ -76,6 +68,6 @@ class Conversation:
         self.messages, self.context = messages, self.context.head(common_start(self.context.ids, ids))
 
     def _start_reading(self, ids: list[int], known: Sequence[Context]) -> tuple[RunningBatch, Row]:
-        context = max((each.towards(ids) for each in known), key=len)
-        batch = RunningBatch(self.runner, self._chunk_size)
-        return batch, batch.add([Request(context=context, prompt=ids[len(context) :])])[0]
+        context = max((each.start_for(ids) for each in known), key=len)
+        batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size, context)
+        return batch, batch.add([Request(prompt=ids[len(context) :])])[0]

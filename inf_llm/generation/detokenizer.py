@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 _LEAD_IN = 4
 
@@ -14,7 +15,9 @@ class Detokenizer:
     A token is decoded after a few of those before it, since SentencePiece drops the space that starts a text.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int] = (), stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int] = (), stop: Sequence[str] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
         self._ids = list(prompt[-_LEAD_IN:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Picker = Callable[[Tensor, Sequence[int]], int]  # (logits [vocabulary], the reply so far) -> id
+from ..kernels.pages import to_device
+
+Picker = Callable[[Tensor, Sequence[int]], Tensor]  # (logits [vocabulary], the reply so far) -> an id, on their device
 
 
-def greedy(logits: Tensor, reply: Sequence[int]) -> int:
-    return int(logits.argmax())
+def greedy(logits: Tensor, reply: Sequence[int]) -> Tensor:
+    return logits.argmax()
 
 
 @dataclass
@@ -32,28 +35,30 @@ class Sampler:
     def __post_init__(self) -> None:
         if not (self.temperature >= 0 and 0 <= self.top_p <= 1):
             raise ValueError(f"need temperature >= 0 and 0 <= top_p <= 1, not {self.temperature} and {self.top_p}")
-        self._prompt_tokens = set(self.prompt)
-        self._generator = torch.Generator()
-        if self.seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(self.seed % 2**64)
+        self._generator: torch.Generator | None = None
+        self._prompt_tokens: Tensor | None = None
 
-    def __call__(self, logits: Tensor, reply: Sequence[int]) -> int:
-        logits = self._penalised(logits.to("cpu", copy=True), reply)
+    def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
+        logits = self._penalised(logits, reply)
         if self.temperature < 1e-5:
             return greedy(logits, reply)
+        if self._generator is None:
+            seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
+            self._generator = torch.Generator(logits.device).manual_seed(seed)
         ranked, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
         probabilities = (ranked / self.temperature).softmax(-1)
         if self.top_p < 1:
-            probabilities[1:][probabilities.cumsum(-1)[:-1] >= self.top_p] = 0
-        return int(tokens[torch.multinomial(probabilities, 1, generator=self._generator)])
+            probabilities[1:].masked_fill_(probabilities.cumsum(-1)[:-1] >= self.top_p, 0)
+        return tokens[torch.multinomial(probabilities, 1, generator=self._generator)][0]
 
     def _penalised(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         if self.repetition_penalty != 1:
-            seen = list(self._prompt_tokens.union(reply))
-            logits[seen] *= torch.where(logits[seen] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+            if self._prompt_tokens is None:
+                self._prompt_tokens = to_device(list(set(self.prompt)), logits.device)
+            seen = torch.cat([self._prompt_tokens, to_device(reply, logits.device)])
+            factors = torch.where(logits[seen] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+            logits = logits.index_put((seen,), logits[seen] * factors)
         if reply and (self.presence_penalty or self.frequency_penalty):
-            counts = Counter(reply)
-            logits[list(counts)] -= self.presence_penalty + self.frequency_penalty * torch.tensor([*counts.values()])
+            said, counts = to_device(list(zip(*Counter(reply).items(), strict=True)), logits.device)
+            logits = logits.index_put((said,), logits[said] - (self.presence_penalty + self.frequency_penalty * counts))
         return logits

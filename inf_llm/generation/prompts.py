@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 Message = Mapping[str, str]
 
@@ -20,14 +21,14 @@ _SHIELDED = re.compile(f"{_MARK}(\\d+){_MARK}")
 _plain_tokenizers: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
 
 
-def encode_raw(tokenizer: Any, text: str, opens: bool = True) -> list[int]:
+def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, opens: bool = True) -> list[int]:
     """Special tokens in `text` count. If it `opens` a sequence, it gets the tokenizer's BOS unless it has one."""
     ids: list[int] = tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
     start = opening_ids(tokenizer) if opens else []
     return ids if ids[: len(start)] == start else start + ids
 
 
-def encode_text(tokenizer: Any, text: str) -> list[int]:
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """Special tokens in `text` are spelled out."""
     ids: list[int] = plain_tokenizer(tokenizer).encode(require_unicode(text), add_special_tokens=False).ids
     return ids
@@ -38,13 +39,13 @@ def common_start(one: Sequence[int], other: Sequence[int]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before a text."""
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return list(whole[: whole.index(bare[0])]) if bare else []
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[Message], reply: bool = True) -> list[int]:
+def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool = True) -> list[int]:
     """The messages in the chat template, followed by the start of a reply if `reply`."""
     specials = [_MARK, *sorted(_special_tokens(tokenizer), key=len, reverse=True)]
     pattern = re.compile("|".join(map(re.escape, specials)))
@@ -75,7 +76,7 @@ def encode_chat(tokenizer: Any, messages: Sequence[Message], reply: bool = True)
     return result
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Message], reply: bool) -> str:
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool) -> str:
     require_chat_template(tokenizer)
     try:
         text: str = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
@@ -84,7 +85,7 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], reply: bool) -> str
     return text
 
 
-def require_chat_template(tokenizer: Any) -> None:
+def require_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
         raise ValueError("the tokenizer has no chat template; pass --chat-template FILE or set tokenizer.chat_template")
 
@@ -100,7 +101,7 @@ def check_messages(messages: Any) -> Sequence[Message]:
     return messages
 
 
-def _check_roles(tokenizer: Any, messages: Sequence[Message], reply: bool) -> None:
+def _check_roles(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool) -> None:
     """A template may know more roles than the usual ones. Given one that it does not know, it seldom says so."""
     unusual = {i: message["role"] for i, message in enumerate(messages) if message["role"] not in _ROLES}
     if not unusual:
@@ -114,7 +115,7 @@ def _check_roles(tokenizer: Any, messages: Sequence[Message], reply: bool) -> No
             raise ValueError(f"the chat template would leave out message {i}, whose role is {role!r}")
 
 
-def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
     """Every eos id that the model and tokenizer name, and the token with which the template ends a reply."""
     ends = {end_of_turn_id(tokenizer)}
     for source in (tokenizer, getattr(model, "generation_config", None), model.config):
@@ -123,7 +124,7 @@ def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for token in ends if token is not None)
 
 
-def end_of_turn_id(tokenizer: Any) -> int | None:
+def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
     try:
         after = render_chat(tokenizer, exchange, reply=False).rpartition(_MARK)[2].lstrip()
@@ -134,7 +135,7 @@ def end_of_turn_id(tokenizer: Any) -> int | None:
     return None if token is None else int(added[token])
 
 
-def plain_tokenizer(tokenizer: Any) -> Any:
+def plain_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Any:
     """A private copy of the tokenizer's backend that matches no special tokens, pads nothing and cuts nothing."""
     size, backend = _plain_tokenizers.get(tokenizer, (0, None))
     added = len(tokenizer.added_tokens_decoder)  # len(tokenizer) would build the whole vocabulary.
@@ -149,7 +150,7 @@ def plain_tokenizer(tokenizer: Any) -> Any:
     return backend
 
 
-def _special_tokens(tokenizer: Any) -> dict[str, int]:
+def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     return {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 

@@ -2,138 +2,101 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from ..attention.steps import Role, Step, count_tokens, plan_causal, plan_prompt, split_chunks
+from ..attention.scheduler import Chunk, Reading, causal_steps, prompt_steps
+from ..kernels.pages import to_device
+from ..lookup.base import Role
 from .context import Context
 from .detokenizer import Detokenizer
-from .pickers import Picker, greedy
+from .request import Piece, Request, TokenScore
 
 _SCORED_AT_ONCE = 256  # Positions of one row that go through the LM head together, unless one step is longer.
 
 
-@dataclass(frozen=True)
-class TokenScore:
-    """A token's log-probability, and the likeliest alternatives as (id, log-probability), best first."""
-
-    token: int
-    logprob: float
-    top: tuple[tuple[int, float], ...] = ()
-
-
-@dataclass(frozen=True)
-class Piece:
-    """News of one row: `text` to append, and on its last piece why it ended: "eos", "stop" or "length"."""
-
-    row: int
-    text: str
-    token: int | None
-    finish_reason: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """Continue `context` with `prompt`, score the tokens `scored` after it, then generate.
-
-    With `top` set, generated tokens are scored too, and each score has that many alternatives. `on_body`
-    is given the context just before the prompt's closing steps: the point from which to ask something else.
-    """
-
-    context: Context
-    prompt: Sequence[int]
-    scored: Sequence[int] = ()
-    max_new_tokens: int = 0
-    min_new_tokens: int = 0
-    end_tokens: Collection[int] = ()
-    detokenizer: Detokenizer | None = None
-    picker: Picker = greedy
-    top: int | None = None
-    on_body: Callable[[Context], None] | None = None
-
-
 class Row:
-    def __init__(self, number: int, request: Request, chunk_size: int) -> None:
-        if not request.prompt and request.context.logits is None:
+    def __init__(self, number: int, request: Request, context: Context, chunk_size: int) -> None:
+        if not request.prompt and context.logits is None:
             raise ValueError(f"prompt {number} is empty")
         self.number = number
         self.request = request
-        self.cache = request.context.cache.fork()
         self.reply: list[int] = []
         self.scores: list[TokenScore] = []
         self.finish_reason: str | None = None
-        self.logits = None if request.prompt else request.context.logits
+        self.logits = None if request.prompt else context.logits
+        self.reading = Reading(context.cache.fork())
 
-        config = self.cache.store.config
+        config = context.cache.store.config
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
-        self._ids = [*request.prompt, *scored]
-        self._read = 0
-        steps = plan_prompt(len(request.prompt), config)
+        self._earlier, self._ids = context.ids, [*request.prompt, *scored]
+        steps = prompt_steps(len(request.prompt), config)
         body = [step for step in steps if step.role is Role.BULK] if request.on_body else []
-        self._body_length = count_tokens(body)
-        self._chunks = deque(split_chunks(body, chunk_size) + split_chunks(steps[len(body) :], chunk_size))
-        self._chunks += split_chunks(plan_causal(len(scored), config), min(chunk_size, _SCORED_AT_ONCE))
+        self._body_length = self.reading.add(body, chunk_size).unread
+        self.reading.add(steps[len(body) :], chunk_size)
+        self.reading.add(causal_steps(len(scored), config), min(chunk_size, _SCORED_AT_ONCE))
         if self.logits is not None:
             self._score(self.logits[None])
+
+    def prepare_reply(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Collection[int]) -> None:
+        request = self.request
+        self._end_tokens = {*end_tokens, *request.stop_tokens}
+        before = (self._ids or self._earlier) if request.continues_text else ()
+        self._detokenizer = Detokenizer(tokenizer, before, request.stop)
 
     @property
     def unread(self) -> int:
         """Given tokens that are still to be read."""
-        return max(len(self._ids) - self._read - len(self.reply), 0)
-
-    @property
-    def is_reading(self) -> bool:
-        return bool(self._chunks)
+        return 0 if self.reply else self.reading.unread
 
     def context(self) -> Context:
         """What the row has read. The last token of a reply is not in it."""
-        return Context(self.cache, (*self.request.context.ids, *self._ids[: self._read]), self.logits)
+        return Context(self.reading.row, (*self._earlier, *self._ids[: self.reading.done]), self.logits)
 
-    def next_input(self) -> tuple[list[int], list[Step], int]:
-        """Tokens, their steps, and how many of the last need logits."""
-        steps = self._chunks[0] if self._chunks else [Step(1, Role.CAUSAL)]
-        stop, prompt_length = self._read + count_tokens(steps), len(self.request.prompt)
-        keep = stop - self._read if self._read >= prompt_length else int(stop == prompt_length)
-        return self._ids[self._read : stop], steps, keep
+    def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
+        """A chunk's tokens, and how many of the last need logits."""
+        stop, prompt_length = chunk.start + chunk.size, len(self.request.prompt)
+        return self._ids[chunk.start : stop], chunk.size if chunk.start >= prompt_length else int(stop == prompt_length)
 
     def advance(self, logits: Tensor) -> None:
-        """Take the logits that `next_input` asked for."""
-        self._read += count_tokens(self._chunks.popleft()) if self._chunks else 1
+        """Take the logits that `input_for` asked for."""
         self.logits = logits[-1].clone() if len(logits) else None
         self._score(logits)
-        if self.request.on_body and self._read == self._body_length:
-            self.request.on_body(Context(self.cache.fork(), self.context().ids))
+        if self.request.on_body and self.reading.done == self._body_length:
+            self.request.on_body(Context(self.reading.row.fork(), self.context().ids))
 
-    def produce(self) -> Piece:
-        """Once everything is read: pick a token, or finish."""
-        request, logits = self.request, self.logits
-        if not request.max_new_tokens:
-            self.finish_reason = "length"
-            return Piece(self.number, "", None, self.finish_reason)
+    def pick(self) -> Tensor:
+        """The next token, still on the device."""
+        logits = self.logits
         assert logits is not None
-        allowed = logits
-        if len(self.reply) < request.min_new_tokens:
-            allowed = logits.clone()
-            allowed[[token for token in request.end_tokens if token < len(logits)]] = float("-inf")
-        token = request.picker(allowed, self.reply)
+        if len(self.reply) < self.request.min_new_tokens:
+            ends = to_device([token for token in self._end_tokens if token < len(logits)], logits.device)
+            logits = logits.index_fill(0, ends, -torch.inf)
+        return self.request.picker(logits, self.reply)
+
+    def accept(self, token: int | None) -> Piece:
+        """Take the token that was picked; None if the request asks for none."""
+        request, text = self.request, ""
+        if token is None:
+            self.finish_reason = "length"
+            return Piece(self.number, text, None, self.finish_reason)
         self.reply.append(token)
         self._ids.append(token)
-        if request.top is not None:
-            self.scores += _scores(logits[None], [token], request.top)
-
-        detokenizer, text = request.detokenizer, ""
-        if token in request.end_tokens:
+        if request.top is not None and self.logits is not None:
+            self.scores += _scores(self.logits[None], [token], request.top)
+        if token in self._end_tokens:
             self.finish_reason = "eos"
         else:
-            text = detokenizer.push(token) if detokenizer else ""
+            text = self._detokenizer.push(token)
             self.finish_reason = "length" if len(self.reply) == request.max_new_tokens else None
-        if detokenizer:
-            text += detokenizer.flush() if self.finish_reason else ""
-            self.finish_reason = "stop" if detokenizer.has_stopped else self.finish_reason
+        text += self._detokenizer.flush() if self.finish_reason else ""
+        self.finish_reason = "stop" if self._detokenizer.has_stopped else self.finish_reason
+        if not self.finish_reason:
+            self.reading.add(causal_steps(1, self.reading.row.store.config))
         return Piece(self.number, text, token, self.finish_reason)
 
     def _score(self, logits: Tensor) -> None:
@@ -143,6 +106,6 @@ class Row:
 
 def _scores(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:
     logprobs = logits.log_softmax(-1)
-    chosen = logprobs[list(range(len(tokens))), list(tokens)].tolist()
-    values, ids = (x.tolist() for x in logprobs.topk(min(top, logprobs.shape[-1])))
+    chosen = logprobs.gather(1, to_device(tokens, logits.device)[:, None])[:, 0].tolist()
+    values, ids = (x.tolist() for x in logprobs.topk(min(top, logprobs.shape[-1]))) if top else [[()] * len(tokens)] * 2
     return [TokenScore(token, chosen[i], tuple(zip(ids[i], values[i], strict=True))) for i, token in enumerate(tokens)]

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 
-from ..attention.batch import Batch
-from ..attention.steps import fill_pass
-from ..attention.workspace import Workspace
-from ..config import require_count
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ..attention.scheduler import Pass, next_pass, pass_of
+from ..config import CHUNK_SIZE, require_count
+from ..hf.graphs import Graphs
 from ..hf.runner import Runner
-from .row import Piece, Request, Row
+from .context import Context
+from .prompts import end_token_ids
+from .request import Piece, Request
+from .row import Row
 
 Progress = Callable[[int, int], None]  # (given tokens read, given tokens in all)
 
@@ -19,67 +25,71 @@ Progress = Callable[[int, int], None]  # (given tokens read, given tokens in all
 class RunningBatch:
     """A step decodes one token for the rows that are replying, and reads one chunk for the others.
 
-    All rows must descend from one context, so that they share its store.
+    Its rows share the store of `origin`, from which a request with no context of its own starts.
     """
 
-    def __init__(self, runner: Runner, chunk_size: int) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: PreTrainedTokenizerBase,
+        chunk_size: int = CHUNK_SIZE,
+        origin: Context | None = None,
+    ) -> None:
         require_count("chunk_size", chunk_size, 1)
         self.rows: list[Row] = []
-        self._runner = runner
+        self.origin = Context(runner.new_row()) if origin is None else origin
+        self.origin.cache.store.require_made_by(id(runner.decoder), runner.config)
+        self.runner = runner
+        self._tokenizer = tokenizer
         self._chunk_size = chunk_size
         self._numbers = count()
-        self._workspace = Workspace()
+        self._graphs = Graphs(runner.model, self.origin.cache.store)
 
     def add(self, requests: Sequence[Request]) -> list[Row]:
         """Admit all of the requests, or raise and admit none."""
+        rows = []
         for request in requests:
-            check_ids([*request.prompt, *request.scored], self._runner.vocab_size)
-        rows = [Row(next(self._numbers), request, self._chunk_size) for request in requests]
-        if rows:
-            self._runner.require_room(rows[0].cache.store, [row.unread for row in self.rows + rows])
+            check_ids([*request.prompt, *request.scored, *request.stop_tokens], self.runner.vocab_size)
+            context = self.origin if request.context is None else request.context
+            rows.append(Row(next(self._numbers), request, context, self._chunk_size))
+            if request.max_new_tokens:
+                rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
+        self.origin.cache.store.require_room([row.unread for row in self.rows + rows])
         self.rows += rows
         return rows
 
-    def drop(self, row: Row) -> None:
-        self.rows.remove(row)
-        if not self.rows:
-            self._workspace = Workspace()
-
     def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
-        """Finished rows leave the batch."""
-        if decode:
-            self._forward([row for row in self.rows if row.reply], self._workspace)
-        if read:
-            self._read()
-        pieces = []
-        for row in [row for row in self.rows if not row.is_reading and (decode or not row.reply)]:
-            pieces.append(row.produce())
-            if row.finish_reason:
-                self.drop(row)
+        """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
+        if decode and (replying := [row.reading for row in self.rows if row.reply]):
+            self._forward(pass_of(replying), self._graphs)
+        if read and (reading := [row.reading for row in self.rows if row.unread]):
+            self._forward(next_pass(reading, self._chunk_size), None)
+        ready = [row for row in self.rows if not row.reading.unread]
+        picks = [row.pick() for row in ready if row.request.max_new_tokens]
+        tokens = iter(torch.stack(picks).tolist() if picks else ())
+        pieces = [row.accept(next(tokens) if row.request.max_new_tokens else None) for row in ready]
+        self.rows = [row for row in self.rows if not row.finish_reason]
         return pieces
 
     def run(self, progress: Progress | None = None) -> Iterator[Piece]:
         """Step until no row is left. All prompts are read first, so that the rows decode together."""
         total = sum(row.unread for row in self.rows)
         while self.rows:
-            is_reading = any(row.is_reading for row in self.rows)
+            is_reading = any(row.unread for row in self.rows)
             pieces = self.step(decode=not is_reading)
             if progress and is_reading:
                 progress(total - sum(row.unread for row in self.rows), total)
             yield from pieces
 
-    def _read(self) -> None:
-        """One forward pass, for the rows nearest their end."""
-        rows = sorted((row for row in self.rows if row.is_reading), key=lambda row: row.unread)
-        self._forward(rows[: fill_pass((len(row.next_input()[0]) for row in rows), self._chunk_size)], None)
+    @functools.cached_property
+    def _end_tokens(self) -> frozenset[int]:
+        return end_token_ids(self.runner.model, self._tokenizer)
 
-    def _forward(self, rows: list[Row], workspace: Workspace | None) -> None:
-        if not rows:
-            return
-        tokens, steps, keep = zip(*(row.next_input() for row in rows), strict=True)
-        upcoming = max(sum(row.unread for row in self.rows) - sum(map(len, tokens)), 0) if workspace is None else 0
-        batch = Batch(rows[0].cache.store, [row.cache for row in rows], steps, upcoming, workspace)
-        for row, logits in zip(rows, self._runner.logits(batch, tokens, keep).split(list(keep)), strict=True):
+    def _forward(self, work: Pass, graphs: Graphs | None) -> None:
+        by_reading = {row.reading: row for row in self.rows}
+        rows = [by_reading[chunk.reading] for chunk in work.chunks]
+        tokens, keep = zip(*map(Row.input_for, rows, work.chunks), strict=True)
+        for row, logits in zip(rows, self.runner.logits(work, tokens, keep, graphs).split(list(keep)), strict=True):
             row.advance(logits)
 
 

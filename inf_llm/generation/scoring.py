@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from .prompts import common_start, encode_raw
 
@@ -24,7 +25,7 @@ def split_at_starts(rows: list[list[int]], start: int | Iterable[int] | None, ha
     return [(ids[:at], ids[at:]) for ids, at in zip(rows, starts, strict=True)]
 
 
-def split_pairs(tokenizer: Any, pairs: Pairs, has_context: bool) -> list[Split]:
+def split_pairs(tokenizer: PreTrainedTokenizerBase, pairs: Pairs, has_context: bool) -> list[Split]:
     """The two texts are tokenized as one, as the model would meet them. A token that spans the seam is scored."""
     splits = []
     for i, pair in enumerate([pairs] if isinstance(pairs, str) else pairs):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, overload
 
-from ..config import require_count
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..config import CHUNK_SIZE, require_count
 from ..hf.fingerprint import Fingerprint
 from ..hf.runner import Runner
 from ..storage.files import StrPath
@@ -14,16 +16,13 @@ from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors
 from .context import Context
 from .context_file import export_context, restore_context
-from .detokenizer import Detokenizer
-from .prompts import Message, encode_chat, encode_raw, end_token_ids
-from .row import Piece, Request, TokenScore
+from .prompts import Message, encode_chat, encode_raw
+from .request import Piece, Request, TokenScore
 from .running_batch import Progress, RunningBatch, check_ids
 from .scoring import Pairs, split_at_starts, split_pairs
 
 Prompt = str | Sequence[Message]
 Ids = Iterable[Iterable[int]]
-
-CHUNK_SIZE = 1024
 
 
 class GreedySearch:
@@ -32,7 +31,7 @@ class GreedySearch:
     A prompt is a raw string, in which special tokens count, or a list of chat messages, in which they do not.
     """
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
         self.tokenizer = tokenizer
 
@@ -76,22 +75,13 @@ class GreedySearch:
         """A piece for each token of each row. `progress(done, total)` counts prompt tokens, after each chunk."""
         require_count("max_new_tokens", max_new_tokens, 0)
         stops = check_stops(stop)
-        runner, context = self._start(context)
-        end_tokens = end_token_ids(self.model, self.tokenizer) | set(check_ids(stop_token_ids, runner.vocab_size))
+        batch = self._batch(context, chunk_size)
+        ends = check_ids(stop_token_ids, batch.runner.vocab_size)
+        request = Request(prompt=(), max_new_tokens=max_new_tokens, stop=stops, stop_tokens=ends)
         prompts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
         chats = {i for i, prompt in enumerate(prompts or ()) if not isinstance(prompt, str)}
-        requests = [
-            Request(
-                context=context,
-                prompt=ids,
-                max_new_tokens=max_new_tokens,
-                end_tokens=end_tokens,
-                detokenizer=Detokenizer(self.tokenizer, () if i in chats else ids or context.ids, stops),
-            )
-            for i, ids in enumerate(self._encode(prompts, input_ids, context, runner))
-        ]
-        batch = RunningBatch(runner, chunk_size)
-        batch.add(requests)
+        rows = self._encode(prompts, input_ids, batch)
+        batch.add([replace(request, prompt=ids, continues_text=i not in chats) for i, ids in enumerate(rows)])
         return batch.run(progress)
 
     def prefill(
@@ -104,11 +94,10 @@ class GreedySearch:
         progress: Progress | None = None,
     ) -> Context:
         """Read one prompt, after `context` if given, for later calls to continue."""
-        runner, context = self._start(context)
-        prompts, rows = (None if given is None else [given] for given in (prompt, input_ids))
-        (ids,) = self._encode(prompts, rows, context, runner)
-        batch = RunningBatch(runner, chunk_size)
-        (row,) = batch.add([Request(context=context, prompt=ids)])
+        batch = self._batch(context, chunk_size)
+        prompts, rows = None if prompt is None else [prompt], None if input_ids is None else [input_ids]
+        (ids,) = self._encode(prompts, rows, batch)
+        (row,) = batch.add([Request(prompt=ids)])
         collect(batch.run(progress))
         return row.context()
 
@@ -136,22 +125,21 @@ class GreedySearch:
         alternatives.
         """
         require_count("top", top or 0, 0)
-        runner, context = self._start(context)
+        batch = self._batch(context, chunk_size)
         if (pairs is None) == (input_ids is None) or (pairs is not None and start is not None):
             raise ValueError("give either text pairs, or input_ids and start")
         if pairs is None:
-            rows = split_at_starts(self._encode(None, input_ids, context, runner), start, bool(context.ids))
+            rows = split_at_starts(self._encode(None, input_ids, batch), start, bool(batch.origin.ids))
         else:
-            rows = split_pairs(self.tokenizer, pairs, bool(context.ids))
-        batch = RunningBatch(runner, chunk_size)
-        requests = [Request(context=context, prompt=prompt, scored=scored, top=top) for prompt, scored in rows]
+            rows = split_pairs(self.tokenizer, pairs, bool(batch.origin.ids))
+        requests = [Request(prompt=prompt, scored=scored, top=top) for prompt, scored in rows]
         scores = [row.scores for row in batch.add(requests)]
         collect(batch.run(progress))
         return scores if top is not None else [[score.logprob for score in row] for row in scores]
 
     def save_context(self, context: Context, path: StrPath) -> None:
         """Write the context's attention cache as safetensors, whole or not at all."""
-        self._start(context)
+        self._batch(context)  # Refuses another model's.
         fields, tensors = export_context(context)
         model = asdict(Fingerprint.of(self.model, self.tokenizer))
         save_tensors(path, CONTEXT, (fields | {"model": model}, tensors))
@@ -162,14 +150,11 @@ class GreedySearch:
             Fingerprint.of(self.model, self.tokenizer).require_same(fields["model"])
             return restore_context(Runner(self.model), fields, tensors)
 
-    def _start(self, context: Context | None) -> tuple[Runner, Context]:
-        runner = Runner(self.model)
-        if context is None:
-            return runner, Context(runner.new_row())
-        runner.require_own(context.cache.store)
-        return runner, context
+    def _batch(self, context: Context | None, chunk_size: int = CHUNK_SIZE) -> RunningBatch:
+        return RunningBatch(Runner(self.model), self.tokenizer, chunk_size, context)
 
-    def _encode(self, prompts: Any, input_ids: Any, context: Context, runner: Runner) -> list[list[int]]:
+    def _encode(self, prompts: Sequence[Prompt] | None, input_ids: Ids | None, batch: RunningBatch) -> list[list[int]]:
+        runner, context = batch.runner, batch.origin
         if (prompts is None) == (input_ids is None):
             raise ValueError("give either text or input_ids")
         if input_ids is not None:
@@ -178,7 +163,7 @@ class GreedySearch:
                 for ids in (input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids)
             ]
         rows = []
-        for i, prompt in enumerate(prompts):
+        for i, prompt in enumerate(prompts or ()):
             if not isinstance(prompt, str | list | tuple):
                 raise ValueError(f"prompt {i} must be a string or a list of messages, not a {type(prompt).__name__}")
             if not prompt and not context.ids:

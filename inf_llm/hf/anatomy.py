@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from .hooks import NAME, UnsupportedModelError, no_rotation, our_attention
+from .hooks import NAME, Keywords, UnsupportedModelError, no_rotation, our_attention
 from .rope_probe import PROBE_POSITION, Frequencies, relative_error, rope_parameters
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
-def fit_settings(model_config: Any, settings: Mapping[str, Any]) -> AttentionConfig:
+def fit_settings(model_config: PreTrainedConfig, settings: Mapping[str, Any]) -> AttentionConfig:
     """Complete checked settings for a model. Needs no weights."""
     config = model_config.get_text_config(decoder=True)
     if settings.get("type") == "origin" and (limit := _frequency_switch(config)):
@@ -28,7 +28,7 @@ def fit_settings(model_config: Any, settings: Mapping[str, Any]) -> AttentionCon
     return AttentionConfig.fit(settings, trained_window(config))
 
 
-def trained_window(model_config: Any) -> int:
+def trained_window(model_config: PreTrainedConfig) -> int:
     """How many consecutive positions the model can use with one set of frequencies."""
     config = model_config.get_text_config(decoder=True)
     windows = _sliding_windows(config)
@@ -38,7 +38,7 @@ def trained_window(model_config: Any) -> int:
     return min((limit for limit in limits if limit), default=2048)
 
 
-def check_architecture(model: nn.Module, decoder: Any) -> None:
+def check_architecture(model: nn.Module, decoder: PreTrainedModel) -> None:
     config = decoder.config
     if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
         raise UnsupportedModelError(model, "it is not a decoder-only model")
@@ -48,7 +48,9 @@ def check_architecture(model: nn.Module, decoder: Any) -> None:
         raise UnsupportedModelError(model, f"its cache needs {', '.join(sorted(foreign))}")
 
 
-def describe_layers(model: nn.Module, decoder: Any, config: AttentionConfig, stock_attention: str) -> list[Geometry]:
+def describe_layers(
+    model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig, stock_attention: str
+) -> list[Geometry]:
     """Each layer's geometry, from three forward passes of one token."""
     try:
         rotated = _record(decoder, PROBE_POSITION, rotate=True)
@@ -99,7 +101,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
-def input_device(decoder: Any) -> torch.device:
+def input_device(decoder: PreTrainedModel) -> torch.device:
     """Where ids go. Weights that accelerate has offloaded take them from anywhere."""
     device: torch.device = decoder.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device
@@ -111,7 +113,7 @@ class _Call:
     q: Tensor
     k: Tensor
     value_dim: int
-    options: dict[str, Any]
+    options: Keywords
 
     @property
     def vectors(self) -> Tensor:
@@ -122,12 +124,12 @@ class _Call:
 class _Recorder:
     calls: list[_Call] = field(default_factory=list)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> Tensor:
         self.calls.append(_Call(layer, q.float().cpu(), k.float().cpu(), v.shape[-1], options))
         return v.new_zeros(1, 1, q.shape[1], v.shape[-1])
 
 
-def _record(decoder: Any, position: int, rotate: bool) -> list[_Call]:
+def _record(decoder: PreTrainedModel, position: int, rotate: bool) -> list[_Call]:
     recorder, device, rotary = _Recorder(), input_device(decoder), decoder.rotary_emb
     handles = []
     if not rotate:
@@ -145,7 +147,7 @@ def _record(decoder: Any, position: int, rotate: bool) -> list[_Call]:
     return recorder.calls
 
 
-def probe_ids(decoder: Any, count: int) -> Tensor:
+def probe_ids(decoder: PreTrainedModel, count: int) -> Tensor:
     """[1, count] ordinary ids. The padding token's embedding may be all zeros."""
     size = decoder.config.vocab_size
     ids = [(size // 3 + 7 * i) % size for i in range(count + 1)]
@@ -153,9 +155,7 @@ def probe_ids(decoder: Any, count: int) -> Tensor:
     return torch.tensor([ids[:count]], device=input_device(decoder))
 
 
-def _at_zero(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _at_zero(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
     """Given a large position, a dynamic rope would rewrite its buffers."""
     if "position_ids" in kwargs:
         return args, {**kwargs, "position_ids": torch.zeros_like(kwargs["position_ids"])}
@@ -176,12 +176,12 @@ def _obstacle(call: _Call, far: _Call, window: int | None) -> str | None:
     return None
 
 
-def _sliding_windows(config: Any) -> list[int | None]:
+def _sliding_windows(config: PreTrainedConfig) -> list[int | None]:
     """From the cache that the model asks for; some families leave the window out of their attention calls."""
     return [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
 
 
-def _frequency_switch(config: Any) -> int | None:
+def _frequency_switch(config: PreTrainedConfig) -> int | None:
     for parameters in rope_parameters(config):
         if parameters.get("rope_type") == "longrope":
             return int(parameters["original_max_position_embeddings"])

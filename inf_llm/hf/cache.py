@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from ..attention.row_cache import CacheStats, RowCache, Store
-from ..attention.workspace import Workspace
+from ..attention.row_cache import CacheStats, RowCache
 
 
 @dataclass
@@ -21,7 +20,6 @@ class CacheState:
     columns: int = 0
     unpadded_tail: int = 0
     is_reading: bool = False  # Stays set if a forward pass is interrupted.
-    workspace: Workspace = field(default_factory=Workspace)
 
     def select(self, indices: list[int]) -> None:
         """Keep these rows, forking those that appear twice."""
@@ -53,7 +51,9 @@ class PatchedLayer(CacheLayerMixin):
         self.state = state
         self._acts = index == 0
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         if not self.state.is_reading:
             raise ValueError("this cache was filled by a model patched with inf_llm, and only such a model can use it")
         return key_states, value_states
@@ -93,7 +93,7 @@ class PatchedLayer(CacheLayerMixin):
             self.state.crop(int(-tokens if tokens < 0 else max(self.state.columns - tokens, 0)))
 
 
-def adopt(cache: Any, store: Store, batch_size: int) -> CacheState:
+def adopt(cache: DynamicCache, new_rows: Callable[[], list[RowCache]], batch_size: int) -> CacheState:
     """The state inside `cache`, put there now if the cache is empty."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise ValueError(
@@ -103,21 +103,20 @@ def adopt(cache: Any, store: Store, batch_size: int) -> CacheState:
     if state is None:
         if cache.get_seq_length():
             raise ValueError("this cache was filled by an unpatched model; start from an empty one")
-        state = CacheState()
-        cache.layers[:] = [PatchedLayer(state, index) for index in range(len(store.layers))]
+        state = CacheState(new_rows())
+        cache.layers[:] = [PatchedLayer(state, index) for index in range(len(state.rows[0].store.layout.layers))]
+    elif not state.columns and not state.is_reading:
+        state.rows = new_rows()
     if state.is_reading:
         raise ValueError("a forward pass on this cache was interrupted; reset it or start from a copy")
-    if not state.columns:
-        state.rows = [RowCache(store) for _ in range(batch_size)]
     if len(state.rows) != batch_size:
         raise ValueError(
             f"the cache has {len(state.rows)} rows and the input {batch_size}; see batch_repeat_interleave"
         )
-    state.rows[0].store.require_like(store)
     return state
 
 
-def cache_stats(cache: Any) -> list[CacheStats]:
+def cache_stats(cache: DynamicCache) -> list[CacheStats]:
     """What each row of a patched model's cache holds."""
     state = _state_of(cache)
     if state is None:
@@ -125,6 +124,6 @@ def cache_stats(cache: Any) -> list[CacheStats]:
     return [row.stats() for row in state.rows]
 
 
-def _state_of(cache: Any) -> CacheState | None:
+def _state_of(cache: DynamicCache) -> CacheState | None:
     layers = getattr(cache, "layers", None)
     return layers[0].state if layers and isinstance(layers[0], PatchedLayer) else None

@@ -1,59 +1,54 @@
-"""Between the columns of a padded input and the chunks in which its rows are read."""
+"""Between the columns of a padded input and the passes in which its rows are read."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
+from ..attention.scheduler import Pass, Reading
 from ..kernels.pages import to_device
 
 
 class Columns:
-    """Hands out some rows' next real tokens, padded on the left, and puts their outputs back in their columns."""
+    """Hands out a pass's real tokens, padded on the left, and puts the last `keep` outputs back in their columns."""
 
-    def __init__(self, inputs: Tensor, mask: Tensor | None, keep: int) -> None:
-        size, self._width = inputs.shape[:2]
-        real = torch.ones(size, self._width, dtype=torch.bool, device=inputs.device) if mask is None else mask
-        self._inputs = inputs
-        self._real_columns = (~real).to(torch.uint8).argsort(dim=1, stable=True)
-        self._done = torch.zeros(size, 1, dtype=torch.long, device=inputs.device)
+    def __init__(self, inputs: Tensor, mask: Tensor | None, readings: Sequence[Reading], keep: int) -> None:
+        self._inputs, self._width = inputs, inputs.shape[1]
+        real = [range(self._width)] * len(inputs) if mask is None else [own.nonzero()[:, 0].tolist() for own in mask]
+        self._real = dict(zip(readings, enumerate(real), strict=True))
         self._keep = min(keep or self._width, self._width)
         self._joined: dict[tuple[str, int], Tensor] = {}
 
-    def take(self, rows: list[int], lengths: list[int]) -> Tensor:
-        self._rows, counts = to_device([rows, lengths], self._inputs.device)
-        counts, done = counts[:, None], self._done[self._rows]
-        places = torch.arange(-max(*lengths, 1), 0, device=counts.device) + counts
-        self._is_real = places >= 0
-        self._columns = self._real_columns[self._rows[:, None], (places + done).clamp(0, self._width - 1)]
-        self._done[self._rows] = done + counts
-        return self._inputs[self._rows[:, None], self._columns]
+    def take(self, work: Pass) -> Tensor:
+        rows, columns = [], []
+        for chunk in work.chunks:
+            row, real = self._real[chunk.reading]
+            rows.append([row] * work.width)
+            columns.append([-1] * (work.width - chunk.size) + list(real[chunk.start : chunk.start + chunk.size]))
+        self._taken = to_device([rows, columns], self._inputs.device)
+        return self._inputs[self._taken[0], self._taken[1]]
 
-    def put(self, output: Any) -> None:
+    def put(self, output: ModelOutput) -> None:
         for name, value in output.items():
             kept = self._keep if name == "last_hidden_state" else self._width
-            rows, places = (self._is_real & (self._columns >= self._width - kept)).nonzero(as_tuple=True)
-            columns = self._columns[rows, places] - (self._width - kept)
             for i, part in enumerate(value if isinstance(value, tuple | list) else [value]):
                 if isinstance(part, Tensor):
-                    part = part.reshape(*self._columns.shape, -1)  # Router logits come flattened.
-                    if (name, i) not in self._joined:
-                        self._joined[name, i] = part.new_zeros(len(self._inputs), kept, part.shape[-1])
-                    here = part.device
-                    real = part[rows.to(here), places.to(here)]
-                    self._joined[name, i][self._rows[rows].to(here), columns.to(here)] = real
+                    rows, columns = self._taken.to(part.device)
+                    if (name, i) not in self._joined:  # Its first column takes what is not wanted.
+                        self._joined[name, i] = part.new_zeros(len(self._inputs), 1 + kept, part.shape[-1])
+                    columns = (columns - (self._width - kept) + 1).clamp_min(0)
+                    self._joined[name, i][rows, columns] = part.reshape(*rows.shape, -1)  # Router logits come flat.
 
-    def finish(self, output: Any) -> None:
-        """Replace the last chunk's tensors in `output` by the whole input's."""
+    def finish(self, output: ModelOutput) -> None:
+        """Replace the last pass's tensors in `output` by the whole input's."""
 
-        def whole(name: str, i: int, part: Any) -> Any:
-            joined = self._joined.get((name, i), part)
-            return joined.flatten(0, 1) if isinstance(part, Tensor) and part.ndim == 2 else joined
+        def whole(name: str, i: int, part: object) -> object:
+            if not isinstance(part, Tensor):
+                return part
+            return self._joined[name, i][:, 1:].flatten(0, int(part.ndim == 2)).contiguous()
 
         for name, value in list(output.items()):
             is_sequence = isinstance(value, tuple | list)
-            output[name] = (
-                tuple(whole(name, *item) for item in enumerate(value)) if is_sequence else whole(name, 0, value)
-            )
+            output[name] = tuple(whole(name, *x) for x in enumerate(value)) if is_sequence else whole(name, 0, value)

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..attention.batch import Batch
-from ..attention.steps import plan_prompt
 from .anatomy import evaluating
 from .rope_probe import relative_error
 from .runner import Runner
@@ -28,12 +27,11 @@ class Fingerprint:
     logits: list[float]
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any) -> Fingerprint:
+    def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Fingerprint:
         runner = Runner(model, {})
         ids = [runner.vocab_size * i // (_PROBE_TOKENS + 1) for i in range(1, _PROBE_TOKENS + 1)]
-        row = runner.new_row()
         with evaluating(model):
-            logits = runner.logits(Batch(row.store, [row], [plan_prompt(len(ids), runner.config)]), [ids], [1])[0]
+            logits = runner.read(runner.new_row(), ids)
         sample = logits[:: max(len(logits) // _SAMPLED_LOGITS, 1)]
         vocabulary = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
         dtype = str(runner.decoder.dtype).removeprefix("torch.")

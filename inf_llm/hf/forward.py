@@ -1,29 +1,31 @@
-"""Serves a stock call of the decoder: reads the mask once, plans, runs chunk by chunk, and joins the outputs."""
+"""Serves a stock call of the decoder: reads the mask once, runs the scheduler's passes, and joins the outputs."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
+from transformers.utils import ModelOutput
 
-from ..attention.batch import Batch
-from ..attention.memory import require_room_for
-from ..attention.row_cache import Store
-from ..attention.steps import Step, count_tokens, fill_pass, plan_causal, plan_prompt, split_chunks
+from ..attention.plan import planned
+from ..attention.row_cache import RowCache
+from ..attention.scheduler import Pass, Reading, causal_steps, next_pass, pass_of, prompt_steps
+from ..attention.state import LayerPlan
+from ..attention.store import Layout, Store
+from ..config import AttentionConfig
+from ..kernels.inputs import Inputs
 from .cache import adopt
 from .columns import Columns
-from .hooks import NAME, cache_keyword
+from .hooks import NAME, Keywords, cache_keyword
 
-CHUNK_SIZE = 2048  # Tokens of all rows in one forward pass, unless one step is more.
+MAX_PASS_TOKENS = 2048  # Of all rows, unless one step is more.
 
 
 @dataclass
-class Intent:
+class OutputsWanted:
     """What the model around the decoder was asked for: a loss, or only the last `keep` positions (0 for all)."""
 
     has_labels: bool = False
@@ -31,83 +33,91 @@ class Intent:
 
 
 @dataclass
-class Pass:
-    """The Handler of one chunk. `wanted` picks positions of the flattened [B * L] output for the LM head."""
+class PlannedCall:
+    """The Handler of one pass. `wanted` picks positions of the flattened [B * L] output for the LM head."""
 
-    batch: Batch
-    width: int
+    plans: Mapping[int, LayerPlan]
+    work: Pass
     wanted: Tensor | None = None
     observe: Callable[[int, Tensor, Tensor], None] | None = None
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> Tensor:
         if options.get("dropout") or options["is_causal"] is False:
             raise ValueError("inf_llm supports neither attention dropout nor is_causal=False")
-        if q.shape[2] != self.width:
+        if q.shape[2] != self.work.width:
             raise ValueError("the model adds tokens of its own, as prompt tuning does; use model.generate with it")
         if self.observe:
             self.observe(layer, q, k)
-        return self.batch.attend(layer, q, k, v)
+        return self.plans[layer].attend(layer, q, k, v)
+
+    def run(self, forward: Callable[..., ModelOutput], kwargs: Keywords) -> ModelOutput:
+        """The model gets no positions, and a mask only so that it does not wait for the device to look for packing."""
+        inputs = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
+        zeros = torch.zeros(inputs.shape[:2], dtype=torch.long, device=inputs.device)
+        output = forward(**{**kwargs, NAME: self, "position_ids": zeros, "attention_mask": zeros == 0})
+        if self.wanted is not None:
+            hidden = output.last_hidden_state.flatten(0, 1)
+            output["last_hidden_state"] = hidden[self.wanted.to(hidden.device)][None]
+        return output
 
 
-def run_decoder(decoder: Any, forward: Callable[..., Any], store: Store, kwargs: dict[str, Any]) -> Any:
-    intent: Intent = kwargs.pop(NAME, None) or Intent()
+def run_decoder(
+    decoder: PreTrainedModel,
+    forward: Callable[..., ModelOutput],
+    layout: Callable[[], Layout],
+    config: AttentionConfig,
+    kwargs: Keywords,
+) -> ModelOutput | tuple[object, ...]:
+    wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
     input_name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
     inputs: Tensor | None = kwargs.pop(input_name, None)
     if inputs is None or not inputs.numel():
         raise ValueError("the input is empty; give input_ids or inputs_embeds with at least one token")
     if kwargs.get("output_attentions") or decoder.config.output_attentions:
         raise ValueError("inf_llm does not support output_attentions: fused attention has no weights to return")
-    size, width = inputs.shape[:2]
-    cache = _take_cache(decoder, kwargs)
-    state = None if cache is None else adopt(cache, store, size)
-    mask = _new_columns(kwargs.pop("attention_mask", None), state.columns if state else 0, inputs)
+    (size, width), cache = inputs.shape[:2], _take_cache(decoder, kwargs)
+
+    def new_rows() -> list[RowCache]:
+        store = Store(layout(), config, kept=cache is not None)
+        return [RowCache(store) for _ in range(size)]
+
+    state = adopt(DynamicCache() if cache is None else cache, new_rows, size)
+    mask = _new_columns(kwargs.pop("attention_mask", None), state.columns, inputs)
     _reject_packing(kwargs.pop("position_ids", None), mask)
     lengths = [width] * size if mask is None else mask.sum(1).tolist()
-    if state:
-        store = state.rows[0].store
-        require_room_for(store, lengths, inputs.device, decoder.dtype)
+    state.rows[0].store.require_made_by(id(decoder), config)
+    if cache is not None:
+        state.rows[0].store.require_room(lengths)
 
-    plans = [(plan_causal if intent.has_labels else plan_prompt)(length, store.config) for length in lengths]
-    is_chunked = state is not None and width > 1 and size * max(lengths) > CHUNK_SIZE
+    is_chunked = cache is not None and width > 1 and size * max(lengths) > MAX_PASS_TOKENS
+    steps, chunk_size = causal_steps if wanted.has_labels else prompt_steps, MAX_PASS_TOKENS if is_chunked else width
+    readings = [Reading(row).add(steps(n, config), chunk_size) for row, n in zip(state.rows, lengths, strict=True)]
     as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
     kwargs |= {cache_keyword(decoder): cache, "use_cache": cache is not None, "return_dict": True}
 
-    def run(piece: Tensor, batch: Batch) -> Any:
-        positions = torch.zeros(piece.shape[:2], dtype=torch.long, device=piece.device)
-        return forward(**kwargs, **{input_name: piece, NAME: Pass(batch, piece.shape[1])}, position_ids=positions)
+    def run(work: Pass, piece: Tensor) -> ModelOutput:
+        with planned(work, Inputs(piece.device)) as plans:
+            return PlannedCall(plans, work).run(forward, {**kwargs, input_name: piece})
 
-    if state:
-        state.is_reading = True
-    rows, workspace = (state.rows, state.workspace) if state else (None, None)
+    state.is_reading = True
     is_left_padded = mask is None or min(lengths) == width or bool((mask[:, 1:] >= mask[:, :-1]).all())
-    if is_left_padded and not is_chunked:
-        output = run(inputs, Batch(store, rows, plans, workspace=workspace))
+    if is_left_padded and not is_chunked and max(lengths) == width:
+        output = run(pass_of(readings), inputs)
     else:
-        layout = Columns(inputs, mask, intent.keep)
-        upcoming = sum(lengths)
-        for chunks in _passes(plans) if is_chunked else [dict(enumerate(plans))]:
-            batch = Batch(store, rows and [rows[i] for i in chunks], list(chunks.values()))
-            batch.upcoming = upcoming = upcoming - sum(batch.lengths)
-            output = run(layout.take(list(chunks), batch.lengths), batch)
-            layout.put(output)
-        layout.finish(output)
-    if state:
-        state.is_reading = False
-        state.columns += width
-        state.unpadded_tail = state.unpadded_tail + width if min(lengths) == width else min(lengths) * is_left_padded
+        columns = Columns(inputs, mask, readings, wanted.keep)
+        while True:
+            work = next_pass(readings, chunk_size) if is_chunked else pass_of(readings)
+            columns.put(output := run(work, columns.take(work)))
+            if not work.upcoming:
+                break
+        columns.finish(output)
+    state.is_reading = False
+    state.columns += width
+    state.unpadded_tail = state.unpadded_tail + width if min(lengths) == width else min(lengths) * is_left_padded
     return output.to_tuple() if as_tuple else output
 
 
-def _passes(plans: Sequence[Sequence[Step]]) -> Iterator[dict[int, list[Step]]]:
-    """The chunks of each forward pass, by row. Short rows share a pass, and a row that has ended is in no other."""
-    unread = {i: deque(split_chunks(plan, CHUNK_SIZE)) for i, plan in enumerate(plans)}
-    rows = sorted(unread, key=lambda i: count_tokens(plans[i]))
-    while rows := [i for i in rows if unread[i]]:
-        count = fill_pass((count_tokens(unread[i][0]) for i in rows), CHUNK_SIZE)
-        yield {i: unread[i].popleft() for i in rows[:count]}
-
-
-def _take_cache(decoder: Any, kwargs: dict[str, Any]) -> Any:
+def _take_cache(decoder: PreTrainedModel, kwargs: Keywords) -> DynamicCache | None:
     given = [kwargs.pop(name, None) for name in ("cache", "past_key_values")]
     use_cache = kwargs.get("use_cache")
     if decoder.training and getattr(decoder, "gradient_checkpointing", False):
@@ -117,7 +127,7 @@ def _take_cache(decoder: Any, kwargs: dict[str, Any]) -> Any:
     return DynamicCache() if (decoder.config.use_cache if use_cache is None else use_cache) else None
 
 
-def _new_columns(mask: Any, past: int, inputs: Tensor) -> Tensor | None:
+def _new_columns(mask: Tensor | dict[str, Tensor] | None, past: int, inputs: Tensor) -> Tensor | None:
     if isinstance(mask, dict):  # A multimodal wrapper passes one for each layer type; ours are all the same.
         mask = next(iter(mask.values()))
     if mask is None:

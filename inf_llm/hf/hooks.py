@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 NAME = "inf_llm"  # Of the attention implementation, and of the keyword that carries a Handler down to it.
+Keywords = dict[str, Any]  # Of a call into transformers.
 
 
 class Handler(Protocol):
     """Serves one forward pass. It travels in the call's keywords, so no state is global."""
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor: ...
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> Tensor: ...
 
 
 class UnsupportedModelError(ValueError):
@@ -25,7 +27,7 @@ class UnsupportedModelError(ValueError):
         super().__init__(f"inf_llm cannot patch {type(model).__name__}: {reason}")
 
 
-def find_decoder(model: nn.Module) -> Any:
+def find_decoder(model: nn.Module) -> PreTrainedModel:
     """The module that owns the text layers and their rotary embedding."""
     found = [module for module in model.modules() if {"layers", "rotary_emb"} <= module._modules.keys()]
     if len(found) != 1:
@@ -34,10 +36,15 @@ def find_decoder(model: nn.Module) -> Any:
 
 
 def cache_keyword(decoder: nn.Module) -> str:
-    return "cache" if "cache" in inspect.signature(type(decoder).forward).parameters else "past_key_values"
+    return _cache_keyword(type(decoder).forward)
 
 
-def select_attention(config: Any, name: str | None) -> None:
+@functools.cache
+def _cache_keyword(forward: Callable[..., object]) -> str:
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+
+
+def select_attention(config: PreTrainedConfig, name: str | None) -> None:
     """The public setter would also switch the sub-configs."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _keep_mask)
@@ -45,7 +52,7 @@ def select_attention(config: Any, name: str | None) -> None:
 
 
 @contextmanager
-def our_attention(decoder: Any) -> Iterator[None]:
+def our_attention(decoder: PreTrainedModel) -> Iterator[None]:
     before = decoder.config._attn_implementation
     select_attention(decoder.config, NAME)
     try:
@@ -54,7 +61,9 @@ def our_attention(decoder: Any) -> Iterator[None]:
         select_attention(decoder.config, before)
 
 
-def no_rotation(module: nn.Module, args: Any, output: Any) -> Any:
+def no_rotation(
+    module: nn.Module, args: object, output: Tensor | tuple[Tensor, Tensor]
+) -> Tensor | tuple[Tensor, Tensor]:
     """A forward hook for the rotary embedding."""
     if isinstance(output, Tensor):
         return torch.ones_like(output)
@@ -62,7 +71,7 @@ def no_rotation(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
 ) -> tuple[Tensor, None]:
     handler: Handler | None = options.pop(NAME, None)
     if handler is None:
@@ -71,5 +80,5 @@ def _attention(
     return handler.attend(module.layer_idx, query, key, value, options), None
 
 
-def _keep_mask(attention_mask: Any = None, **_: Any) -> Any:
+def _keep_mask(attention_mask: object = None, **_: object) -> object:
     return attention_mask

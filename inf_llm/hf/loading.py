@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import AttentionConfig
 from ..run_config import RunConfig
@@ -19,7 +18,7 @@ def resolve_settings(run: RunConfig) -> AttentionConfig:
     return fit_settings(AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code), run.settings)
 
 
-def load_tokenizer(run: RunConfig) -> Any:
+def load_tokenizer(run: RunConfig) -> PreTrainedTokenizerBase:
     resolve_settings(run)
     tokenizer = AutoTokenizer.from_pretrained(run.tokenizer_path or run.path, trust_remote_code=run.trust_remote_code)
     if run.chat_template:
@@ -27,7 +26,7 @@ def load_tokenizer(run: RunConfig) -> Any:
     return tokenizer
 
 
-def load_model(run: RunConfig) -> Any:
+def load_model(run: RunConfig) -> PreTrainedModel:
     """The patched model."""
     device = resolve_device(run)
     model = AutoModelForCausalLM.from_pretrained(
@@ -44,7 +43,7 @@ def resolve_device(run: RunConfig) -> str:
     """Each process of a distributed launch takes one GPU; a lone process spreads over all."""
     if run.device in (None, "auto"):
         if not torch.cuda.is_available():
-            return "cpu"
+            return "mps" if torch.backends.mps.is_available() else "cpu"
         return f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "auto"
     try:
         torch.empty(0, device=run.device)

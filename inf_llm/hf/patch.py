@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping
@@ -10,16 +11,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin, PreTrainedModel
 
-from ..attention.memory import MemoryEstimate, estimate
-from ..attention.pool import is_offloaded
-from ..attention.row_cache import Store
+from ..attention.store import Layout, Store
+from ..cache.footprint import MemoryEstimate, is_offloaded, may_overflow
 from ..config import AttentionConfig, check_settings, require_count
-from ..kernels.linear import FEW_TOKENS, on_onednn, worth_moving
+from ..kernels.linear import FEW_TOKENS, linear_forward, on_onednn, worth_moving
 from .anatomy import check_architecture, describe_layers, evaluating, fit_settings, input_device, probe_ids
-from .forward import Intent, Pass, run_decoder
-from .hooks import NAME, UnsupportedModelError, find_decoder, no_rotation, select_attention
+from .forward import OutputsWanted, PlannedCall, run_decoder
+from .hooks import NAME, Keywords, UnsupportedModelError, find_decoder, no_rotation, select_attention
 from .override import Override
 from .rope_probe import relative_error
 
@@ -86,7 +87,7 @@ def estimate_memory(model: nn.Module, tokens: int, batch_size: int = 1) -> Memor
     patch = find_patch(model)
     if patch is None:
         raise ValueError("the estimate depends on the settings; call patch_hf(model) first")
-    return estimate(patch.layers, patch.config, [tokens] * batch_size, input_device(patch.decoder), patch.decoder.dtype)
+    return MemoryEstimate.of(Store(patch.layout(), patch.config).footprint([tokens] * batch_size))
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -101,13 +102,19 @@ class Patch:
         check_architecture(model, self.decoder)
         self.config = fit_settings(self.decoder.config, settings)
         self._model = model
-        self._owner: Any = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+        self._owner: PreTrainedModel = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
         self._stock_attention = self.decoder.config._attn_implementation
         self.layers = describe_layers(model, self.decoder, self.config, self._stock_attention)
         self._linears = worth_moving(model, self.config.onednn)
-        self._undo: list[Any] = []
+        self._undo: list[Override | RemovableHandle] = []
         if self.decoder.config.model_type not in TESTED_MODEL_TYPES:
             self._compare_with_stock()
+
+    def layout(self) -> Layout:
+        """As the model is now: it may have been moved or cast since it was patched."""
+        default = input_device(self.decoder)
+        held = ((weight.device for weight in layer.parameters() if not weight.is_meta) for layer in self.decoder.layers)
+        return Layout(id(self.decoder), self.layers, [next(each, default) for each in held], self.decoder.dtype)
 
     def install(self) -> None:
         vars(self.decoder)["_inf_llm"] = self
@@ -115,6 +122,7 @@ class Patch:
         self._undo = [
             self.decoder.rotary_emb.register_forward_hook(no_rotation),
             Override(self.decoder, "forward", self._around_decoder),
+            *(Override(linear, "forward", functools.partial(linear_forward, linear)) for linear in self._linears),
         ]
         if self._owner is not self.decoder:
             self._undo.append(Override(self._owner, "forward", self._around_owner))
@@ -136,41 +144,39 @@ class Patch:
             select_attention(self.decoder.config, self._stock_attention)
         del vars(self.decoder)["_inf_llm"]
 
+    @torch.compiler.disable  # A pass is planned in Python, and is not for torch.compile to trace.
     def _around_owner(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kwargs = _by_name(forward, args, kwargs)
         if media := [name for name in _MEDIA_INPUTS if kwargs.get(name) is not None and len(kwargs[name])]:
             raise ValueError(f"a model patched with inf_llm reads text only, but got {media[0]}")
         keep = kwargs.get("logits_to_keep")
-        kwargs.setdefault(NAME, Intent(kwargs.get("labels") is not None, keep if isinstance(keep, int) else 0))
-        with on_onednn(self._linears if self._linears and self._may_move_linears(kwargs) else ()):
+        kwargs.setdefault(NAME, OutputsWanted(kwargs.get("labels") is not None, keep if isinstance(keep, int) else 0))
+        with on_onednn(bool(self._linears) and self._may_move_linears(kwargs)):
             return forward(**kwargs)
 
-    def _may_move_linears(self, kwargs: dict[str, Any]) -> bool:
+    def _may_move_linears(self, kwargs: Keywords) -> bool:
         """Inside the budget we promise the stock logits within 1e-4. A few rows' decoding step keeps to that."""
         config = self.config
         shapes = [kwargs[name].shape for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
         if any(shape[1] == 1 and shape[0] <= FEW_TOKENS for shape in shapes):
             return True
-        if isinstance(kwargs[NAME], Pass):
-            config, length = kwargs[NAME].batch.store.config, kwargs[NAME].batch.longest
+        if isinstance(kwargs[NAME], PlannedCall):
+            readings = [chunk.reading for chunk in kwargs[NAME].work.chunks]
+            config, length = readings[0].row.store.config, max(each.row.num_tokens + each.unread for each in readings)
         else:
             caches = [kwargs.get(name) for name in ("cache", "past_key_values")]
             length = sum(shape[1] for shape in shapes)
             length += sum(cache.get_seq_length() for cache in caches if cache is not None)
         return bool(config.onednn) or (config.type != "origin" and length > config.budget)
 
+    @torch.compiler.disable
     def _around_decoder(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.decoder.config._attn_implementation != NAME:
             raise ValueError("the attention implementation was changed while patched; call patch_hf or unpatch_hf")
         kwargs = _by_name(forward, args, kwargs)
-        planned = kwargs.get(NAME)
-        if not isinstance(planned, Pass):
-            return run_decoder(self.decoder, forward, Store(self.layers, self.config, id(self.decoder)), kwargs)
-        output = forward(**kwargs)
-        if planned.wanted is not None:
-            hidden = output.last_hidden_state.flatten(0, 1)
-            output["last_hidden_state"] = hidden[planned.wanted.to(hidden.device)][None]
-        return output
+        if isinstance(call := kwargs.get(NAME), PlannedCall):
+            return call.run(forward, kwargs)
+        return run_decoder(self.decoder, forward, self.layout, self.config, kwargs)
 
     def _keep_cache(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Phi-3 would throw its cache away at the end of its short window."""
@@ -216,7 +222,7 @@ def _refuse_drafts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     raise ValueError("inf_llm does not support assisted or prompt-lookup decoding: drafts change what is retrieved")
 
 
-def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
     return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs if args else kwargs
 
 
@@ -229,9 +235,11 @@ def _unshare_configs(model: nn.Module) -> None:
 
 
 def _report_idle_settings(given: Mapping[str, Any], patch: Patch) -> None:
-    config = patch.config
+    config, device = patch.config, input_device(patch.decoder)
     reasons: dict[str, str] = {}
-    if not is_offloaded(config, input_device(patch.decoder)):
+    if device.type != "cuda":
+        reasons["graphs"] = "the model is not on a CUDA device"
+    if not (is_offloaded(config, device) or may_overflow(config, device)):
         reasons |= dict.fromkeys(_TIER_SETTINGS, "blocks are not offloaded, so there is no device cache")
     if config.uses_far_keys:
         reasons["fattn"] = "the Triton kernels do not serve the paper's attention"

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ..kernels.rope import Rope
 
@@ -22,8 +23,8 @@ Layout = tuple[bool, bool, int]  # Interleaved pairs, trailing channels, directi
 class Frequencies:
     """A rotary embedding's frequencies by layer type, computed afresh: casting a model rounds its own."""
 
-    def __init__(self, rotary: Any, base: float | None = None, distance_scale: float = 1.0) -> None:
-        config = copy.deepcopy(rotary.config)
+    def __init__(self, rotary: nn.Module, base: float | None = None, distance_scale: float = 1.0) -> None:
+        config: PreTrainedConfig = copy.deepcopy(rotary.config)
         if base is not None:
             for parameters in rope_parameters(config):
                 parameters["rope_theta"] = base
@@ -51,7 +52,7 @@ class Frequencies:
         return best if errors[best] < _TOLERANCE else None
 
 
-def rope_parameters(config: Any) -> list[dict[str, Any]]:
+def rope_parameters(config: PreTrainedConfig) -> list[dict[str, Any]]:
     """One set, or one for each layer type."""
     parameters = getattr(config, "rope_parameters", None) or {}
     return [entry for entry in parameters.values() if isinstance(entry, dict)] or [parameters]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..attention.batch import Batch
-from ..attention.memory import require_room_for
-from ..attention.row_cache import RowCache, Store
-from ..kernels.pages import to_device
+from ..attention.plan import planned
+from ..attention.row_cache import RowCache
+from ..attention.scheduler import Pass, Reading, pass_of, prompt_steps
+from ..attention.store import Store
+from ..config import PLACEMENT_SETTINGS
+from ..kernels.inputs import Inputs
 from .anatomy import fit_settings, input_device
-from .forward import Pass
+from .forward import PlannedCall
+from .graphs import Graphs
 from .hooks import NAME
 from .patch import Patch, find_patch
 
@@ -26,44 +29,48 @@ class _LastLayerReached(Exception):
 class Runner:
     """An unpatched model is patched for the length of each pass, with full attention.
 
-    `settings` take the place of the model's own, for this runner only.
+    `settings` take the place of the model's own, for this runner only; where things are kept and run stays as it is.
     """
 
-    def __init__(self, model: Any, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, settings: Mapping[str, object] | None = None) -> None:
         installed = find_patch(model)
         self.model = model
         self._patch = installed or Patch(model, {"type": "origin"} if settings is None else {})
         self._is_borrowed = installed is None
-        self.decoder = self._patch.decoder
-        self.layers = self._patch.layers
-        self.config = self._patch.config
+        self.decoder, self.layers, self.config = self._patch.decoder, self._patch.layers, self._patch.config
         if settings is not None:
-            self.config = fit_settings(self.decoder.config, {"fattn": self.config.fattn, **settings})
+            placement = {name: getattr(self.config, name) for name in (*PLACEMENT_SETTINGS, "offload", "offload_dir")}
+            self.config = fit_settings(self.decoder.config, {**placement, **settings})
         self.device = input_device(self.decoder)
         self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
 
     def new_row(self) -> RowCache:
         """An empty row in a new store. Its forks can share a batch."""
-        return RowCache(Store(self.layers, self.config, id(self.decoder)))
+        return RowCache(Store(self._patch.layout(), self.config))
 
-    def require_own(self, store: Store) -> None:
-        store.require_like(self.new_row().store)
+    def read(self, row: RowCache, ids: Sequence[int]) -> Tensor:
+        """Read a short prompt in one pass, and return the next token's logits."""
+        return self.logits(pass_of([Reading(row).add(prompt_steps(len(ids), self.config))]), [ids], [1])[0]
 
-    def require_room(self, store: Store, lengths: Sequence[int]) -> None:
-        require_room_for(store, lengths, self.device, self.decoder.dtype)
+    def logits(
+        self, work: Pass, tokens: Sequence[Sequence[int]], keep: Sequence[int], graphs: Graphs | None = None
+    ) -> Tensor:
+        """Read each chunk's tokens. The LM head runs on the last `keep` of each -> fp32 [sum(keep), vocabulary].
 
-    def logits(self, batch: Batch, tokens: Sequence[Sequence[int]], keep: Sequence[int]) -> Tensor:
-        """Read each row's tokens. The LM head runs on the last `keep` of each -> fp32 [sum(keep), vocabulary]."""
-        width = max(batch.lengths)
-        wanted = [(row + 1) * width - back for row, count in enumerate(keep) for back in range(count, 0, -1)]
-        output = self._run(tokens, Pass(batch, width, to_device(wanted, self.device)))
-        if "logits" not in output:
-            raise ValueError(f"{type(self.model).__name__} has no LM head; load it with AutoModelForCausalLM")
-        logits: Tensor = output.logits[0].float()
-        return logits
+        Give `graphs` only for a decoding step. The result is then valid until the next.
+        """
+        graphs = graphs if graphs and graphs.can_serve() else None
+        inputs = Inputs(self.device, graphs.buffers if graphs else None)
+        with torch.inference_mode(), planned(work, inputs) as plans:
+            ids = _ids(tokens, work, inputs)
+            kept = enumerate([*keep] + [1] * (len(ids) - len(keep)), 1)
+            wanted = inputs.add([row * work.width - back for row, count in kept for back in range(count, 0, -1)])
+            call = PlannedCall(plans, work, wanted)
+            logits = graphs.run(inputs, lambda: self._run(ids, call)) if graphs else self._run(ids, call)
+            return logits[: sum(keep)]
 
     def observe(
-        self, batch: Batch, tokens: Sequence[Sequence[int]], last_layer: int, see: Callable[[int, Tensor, Tensor], None]
+        self, work: Pass, tokens: Sequence[Sequence[int]], last_layer: int, see: Callable[[int, Tensor, Tensor], None]
     ) -> None:
         """Show `see` each layer's un-rotated queries and keys, and stop at `last_layer`."""
 
@@ -72,17 +79,24 @@ class Runner:
             if layer == last_layer:
                 raise _LastLayerReached
 
-        with suppress(_LastLayerReached):
-            self._run(tokens, Pass(batch, max(batch.lengths), observe=see_and_stop))
+        inputs = Inputs(self.device)
+        with torch.inference_mode(), planned(work, inputs) as plans, suppress(_LastLayerReached):
+            self._run(_ids(tokens, work, inputs), PlannedCall(plans, work, observe=see_and_stop))
 
-    def _run(self, tokens: Sequence[Sequence[int]], handler: Pass) -> Any:
-        ids = to_device([[0] * (handler.width - len(row)) + list(row) for row in tokens], self.device)
+    def _run(self, ids: Tensor, call: PlannedCall) -> Tensor:
         if self._is_borrowed:
             self._patch.install()
         try:
-            with torch.inference_mode():
-                options = {"use_cache": False, "return_dict": True, NAME: handler}
-                return self.model(input_ids=ids, position_ids=torch.zeros_like(ids), **options)
+            output = self.model(input_ids=ids, use_cache=False, return_dict=True, **{NAME: call})
         finally:
             if self._is_borrowed:
                 self._patch.remove()
+        if "logits" not in output:
+            raise ValueError(f"{type(self.model).__name__} has no LM head; load it with AutoModelForCausalLM")
+        logits: Tensor = output.logits[0].float()
+        return logits
+
+
+def _ids(tokens: Sequence[Sequence[int]], work: Pass, inputs: Inputs) -> Tensor:
+    rows = [*tokens] + [()] * (inputs.rows(len(tokens)) - len(tokens))
+    return inputs.add([[0] * (work.width - len(row)) + list(row) for row in rows])

@@ -1,4 +1,4 @@
-"""Tensor routines. Each Triton kernel has a torch twin with the same signature, which is the CPU path.
+"""Tensor routines. Each fused kernel, in Triton or in C, has a torch twin with the same signature.
 
-Shapes: B rows, H query heads, G KV heads, L queries, T keys, D head size, P pages, N blocks, S block size.
+Shapes: B rows, E spans, H query heads, G KV heads, L queries, T keys, D head size, P pages, N blocks, S block size.
 """

@@ -1,8 +1,7 @@
-"""Causal attention over spans, on PyTorch's fused kernels."""
+"""Causal attention over whole tensors, on PyTorch's fused kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from .pages import Pages, Span
 from .rope import Rope
 
 _CPU_QUERY_TILE = 256  # Given a mask, the CPU kernel computes hidden keys too; a tile leaves most of them out.
@@ -29,37 +27,27 @@ class Geometry:
     window: int | None = None
 
 
-def attend_spans(queries: Sequence[Tensor], spans: Sequence[Span], pages: Pages, geometry: Geometry) -> list[Tensor]:
-    """Each row's un-rotated queries [H, L, D] against its span -> [H, L, D] per row."""
-    outputs = []
-    for q, span in zip(queries, spans, strict=True):
-        k = geometry.rope.rotate(pages.keys(span, q.dtype), 0)
-        q = geometry.rope.rotate(q, span.length - q.shape[1])
-        outputs.append(attend(q[None], k[None], pages.values(span, q.dtype)[None], geometry)[0])
-    return outputs
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, visible: Tensor | None = None) -> Tensor:
-    """Rotated q [B, H, L, D] against k, v [B, G, T, D]. Unless `visible` says otherwise, the queries come last."""
+def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, bias: Tensor | None = None) -> Tensor:
+    """Rotated q [B, H, L, D] against k, v [B, G, T, D]. With no `bias` of 0 and -inf, the queries come last."""
     num_queries, num_keys = q.shape[2], k.shape[2]
-    is_square = 1 < num_queries == num_keys <= (geometry.window or num_keys) and geometry.softcap is None
+    is_windowed = num_keys > (geometry.window or num_keys)
+    is_square = 1 < num_queries == num_keys and bias is None and not is_windowed and geometry.softcap is None
     if q.is_cpu and num_queries > _CPU_QUERY_TILE and not is_square:
         tiles = q.split(_CPU_QUERY_TILE, 2)
         stops = (min(num_keys - num_queries + (i + 1) * _CPU_QUERY_TILE, num_keys) for i in range(len(tiles)))
         return torch.cat([attend(x, k[:, :, :n], v[:, :, :n], geometry) for x, n in zip(tiles, stops, strict=True)], 2)
-    if visible is None and geometry.window is not None and num_keys > geometry.window:
-        visible = causal(num_queries, num_keys, q.device, geometry.window)
     if geometry.softcap is not None:  # No fused kernel caps logits.
-        if visible is None:
-            visible = causal(num_queries, num_keys, q.device)
-        return mix(logits(q, k, geometry).masked_fill(~visible, -torch.inf).softmax(-1), v)
+        if bias is None:
+            bias = torch.where(causal(num_queries, num_keys, q.device, geometry.window), 0, -torch.inf)
+        return mix((logits(q, k, geometry) + bias).softmax(-1), v)
+    mask = causal(num_queries, num_keys, q.device, geometry.window) if bias is None and is_windowed else bias
     if num_queries == 1:  # As queries of their KV head, a group's heads read its keys once.
         grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
-        return scaled_dot_product_attention(grouped, k, v, visible, scale=geometry.scale).reshape(q.shape)
-    if visible is None and not is_square:
+        return scaled_dot_product_attention(grouped, k, v, mask, scale=geometry.scale).reshape(q.shape)
+    if mask is None and not is_square:
         # On CUDA the symbolic mask reaches the flash kernel, which takes no other.
-        visible = causal_lower_right(num_queries, num_keys) if q.is_cuda else causal(num_queries, num_keys, q.device)
-    return scaled_dot_product_attention(q, k, v, visible, is_causal=is_square, scale=geometry.scale, enable_gqa=True)
+        mask = causal_lower_right(num_queries, num_keys) if q.is_cuda else causal(num_queries, num_keys, q.device)
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=is_square, scale=geometry.scale, enable_gqa=True)
 
 
 def causal(num_queries: int, num_keys: int, device: torch.device, window: int | None = None) -> Tensor:

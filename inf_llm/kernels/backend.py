@@ -1,57 +1,76 @@
-"""The choice between the Triton kernels and their torch twins."""
+"""The choice between the fused kernels and their torch twins."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .attention import Geometry, attend_spans
+from . import mass, spans, spans_c
+from .attention import Geometry
 from .index import KeyIndex
-from .mass import block_mass
-from .pages import Pages, Span
+from .pages import Blocks, Pages, Spans, to_device
+from .rope import Rope
 
 logger = logging.getLogger("inf_llm")
 
 
 @dataclass(frozen=True)
 class Backend:
-    attend_spans: Callable[[Sequence[Tensor], Sequence[Span], Pages, Geometry], list[Tensor]]
-    block_mass: Callable[[Tensor, Pages | KeyIndex, Tensor, float | None], Tensor]
+    attend_spans: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Tensor]
+    span_mass: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Tensor]
+    block_mass: Callable[[Tensor, Pages | KeyIndex, Blocks, float | None], Tensor]
 
 
-TORCH = Backend(attend_spans, block_mass)
+TORCH = Backend(spans.attend_spans, spans.span_mass, mass.block_mass)
+C = Backend(spans_c.attend_spans, spans_c.span_mass, mass.block_mass)
 
 
 def choose_backend(fattn: bool | None, q: Tensor) -> Backend:
-    """Triton on CUDA, unless `fattn` says otherwise. The kernels have no backward pass, so gradients must be off."""
-    if fattn is False or (fattn is None and not q.is_cuda) or torch.is_grad_enabled():
+    """Fused kernels where they work, unless `fattn` says otherwise. They have no backward pass."""
+    if fattn is False or torch.is_grad_enabled():
         return TORCH
-    return _triton_if_possible(bool(fattn), q.device, q.shape[-1])
+    return _fused_if_possible(bool(fattn), q.device, q.dtype, q.shape[-1])
 
 
 @functools.cache
-def _triton_if_possible(forced: bool, device: torch.device, head_dim: int) -> Backend:
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        logger.warning("fattn has no effect: the Triton kernels need a CUDA device")
+def _fused_if_possible(forced: bool, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:
+    if device.type != "cuda" and not (forced and os.environ.get("TRITON_INTERPRET") == "1"):
+        if device.type == "cpu":
+            return C
+        if forced:
+            logger.warning("fattn has no effect: the fused kernels need a CPU or a CUDA device")
         return TORCH
-    if importlib.util.find_spec("triton") is None:
-        obstacle = "triton is not installed"
-    elif head_dim > 256:
-        obstacle = f"heads of size {head_dim} are larger than 256"
-    elif device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
-        obstacle = "they need an NVIDIA GPU of compute capability 8.0 or more"
-    else:
-        from .attention_triton import attend_spans as attend_in_triton
-        from .mass_triton import block_mass as mass_in_triton
+    try:
+        backend = _triton(device, head_dim)
+        _try_out(backend, device, dtype, head_dim)
+    except Exception as error:  # A missing compiler, an old driver and a broken install each raise their own.
+        if forced:
+            raise ValueError(f"fattn=true asks for the Triton kernels, but they cannot run: {error}") from error
+        logger.warning("attention runs on PyTorch's kernels, since Triton's cannot: %s", error)
+        return TORCH
+    return backend
 
-        return Backend(attend_in_triton, mass_in_triton)
-    if forced:
-        raise ValueError(f"fattn=true asks for the Triton kernels, but {obstacle}")
-    return TORCH
+
+def _triton(device: torch.device, head_dim: int) -> Backend:
+    if head_dim > 256:
+        raise ValueError(f"heads of size {head_dim} are larger than 256")
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        raise ValueError("they need an NVIDIA GPU of compute capability 8.0 or more")
+    from . import mass_triton, spans_triton
+
+    return Backend(spans_triton.attend_spans, spans_triton.span_mass, mass_triton.block_mass)
+
+
+def _try_out(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+    """Triton builds its launcher at the first launch, and only then finds that it has no C compiler."""
+    pages = Pages((1, 16, head_dim), dtype, lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device))
+    pages.resize(1, ())
+    geometry = Geometry(1, 1, head_dim, Rope(torch.zeros(head_dim // 2, device="cpu")), 1.0)
+    one = Spans([1], [1], 0, to_device([[0, 1, 1]], device))
+    backend.attend_spans(pages.planes[0][0, :, :1], to_device([[[0]]], device), one, pages, geometry)

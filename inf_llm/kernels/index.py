@@ -26,7 +26,7 @@ class KeyIndex(Planes):
     def write(self, slots: Tensor, keys: Tensor) -> None:
         """Index whole pages of keys, [G, P * S, D]."""
         keys = keys.detach().float().unflatten(1, (-1, self.page_size))
-        low, high = keys.aminmax(dim=2, keepdim=True)
+        low, high = keys.amin(2, keepdim=True), keys.amax(2, keepdim=True)
         step = ((high - low) / (2**self.bits - 1)).clamp_min(1e-6)
         codes = ((keys - low) / step).round().to(torch.uint8).unflatten(-1, (8 // self.bits, -1))
         packed = (codes << self._shifts()).sum(-2, dtype=torch.uint8)
@@ -34,10 +34,11 @@ class KeyIndex(Planes):
             plane[:, slots] = content
 
     def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
-        """The approximate keys of whole pages, [G, P * S, D]."""
+        """The approximate keys in slots [R, N], or in one row's slice, as [R, G, N * S, D]."""
         packed, low, step = (plane[:, slots] for plane in self.planes)
         codes = (packed[..., None, :] >> self._shifts() & 2**self.bits - 1).flatten(-2)
-        return torch.addcmul(low.to(dtype), codes.to(dtype), step.to(dtype)).flatten(1, 2)
+        keys = torch.addcmul(low.to(dtype), codes.to(dtype), step.to(dtype)).flatten(-3, -2)
+        return keys[None] if isinstance(slots, slice) else keys.transpose(0, 1)
 
     def _shifts(self) -> Tensor:
         return torch.arange(0, 8, self.bits, dtype=torch.uint8, device=self.planes[0].device)[:, None]

@@ -1,31 +1,36 @@
-"""Linear layers on oneDNN. PyTorch sends fp32 products to MKL, which is tuned for Intel's processors only."""
+"""Linear layers on oneDNN or linear.c. PyTorch sends fp32 products to MKL, which is tuned for Intel's processors."""
 
 from __future__ import annotations
 
 import functools
 import math
 import platform
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from .compiler import compiled
+
 _MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
 FEW_TOKENS = 8
+_is_on = ContextVar("onednn", default=False)
 
 
-class _OneDnnLinear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == x.dtype == torch.float32
-        if not plain or not x.numel() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-            return nn.functional.linear(x, weight, self.bias)
-        return (_in_slices if x.numel() <= FEW_TOKENS * x.shape[-1] else _linear)(x, weight, self.bias)
+def linear_forward(module: nn.Linear, stock: Callable[..., Tensor], input: Tensor) -> Tensor:
+    """Stands in for a layer's `stock` forward, and differs from it only inside `on_onednn`."""
+    weight = module.weight if _is_on.get() else None
+    if type(weight) is not nn.Parameter or not (weight.is_cpu and weight.dtype == input.dtype == torch.float32):
+        return stock(input)
+    is_few = 0 < input.numel() <= FEW_TOKENS * input.shape[-1]
+    return (_for_few if is_few else _linear)(input, weight, module.bias) if input.numel() else stock(input)
 
 
-def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Module]:
+def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Linear]:
     """The model's large linear layers. By default only on AMD processors, where MKL is the slower choice."""
     if not ((_is_amd() if setting is None else setting) and _works()):
         return []
@@ -33,24 +38,33 @@ def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Module]:
 
 
 @contextmanager
-def on_onednn(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Change the modules' class for a while; their weights stay as they are."""
-    moved = [module for module in modules if type(module) is nn.Linear]
+def on_onednn(wanted: bool) -> Iterator[None]:
+    """In this thread only."""
+    token = _is_on.set(wanted and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"))
     try:
-        for module in moved:
-            object.__setattr__(module, "__class__", _OneDnnLinear)
         yield
     finally:
-        for module in moved:
-            object.__setattr__(module, "__class__", nn.Linear)
+        _is_on.reset(token)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
 
 
+def _for_few(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few tokens, reading the weights is the cost."""
+    outputs, inputs = weight.shape
+    fits = x.is_cpu and x.shape[-1] == inputs and inputs % 16 == outputs % 4 == 0 and weight.is_contiguous()
+    if not (kernel := fits and compiled("linear.c")):
+        return _in_slices(x, weight, bias)
+    x, out = x.contiguous(), x.new_empty((*x.shape[:-1], outputs))
+    counts = x.numel() // inputs, inputs, outputs, torch.get_num_threads()
+    kernel(struct.pack("3P4q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *counts))  # A Call.
+    return out if bias is None else out + bias
+
+
 def _in_slices(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a few tokens, reading the weights is the cost, and this is quickest: a slice of them for each thread."""
+    """The quickest way with PyTorch's own kernels: a slice of the weights for each thread."""
     slices = weight.unflatten(0, (math.gcd(len(weight), torch.get_num_threads()), -1))
     parts = torch.bmm(x.reshape(1, -1, x.shape[-1]).expand(len(slices), -1, -1), slices.mT)
     out = parts.transpose(0, 1).reshape(*x.shape[:-1], -1)

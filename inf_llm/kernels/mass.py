@@ -1,4 +1,4 @@
-"""How much attention each block would draw."""
+"""How much attention each block would draw: the torch twin of mass_triton.py."""
 
 from __future__ import annotations
 
@@ -7,28 +7,34 @@ from torch import Tensor
 
 from .attention import cap
 from .index import KeyIndex
-from .pages import Pages
-
-_SLAB_LOGITS = 2**20  # Logits computed at a time: they stay in the processor's cache.
-_SLAB_KEYS = 2**14
+from .pages import Blocks, Pages, tile_elements
 
 
-def block_mass(q: Tensor, source: Pages | KeyIndex, slots: Tensor, softcap: float | None) -> Tensor:
-    """log sum exp(q.k) over the keys of each block: scaled q [G, Q, D], slots [N] -> fp32 [G, Q, N]."""
-    heads, num_queries, _ = q.shape
-    per_slab = max(min(_SLAB_LOGITS // (heads * num_queries), _SLAB_KEYS) // source.page_size, 1)
-    masses = []
-    for slab in slots.split(per_slab):
-        keys = source.keys_in(_as_slice(slab), torch.float32).to(q.device)
-        z = cap(q.float() @ keys.mT, softcap)
-        # One shift for the slab is faster than one for each block. What it rounds to zero is never selected.
-        peak = z.amax(-1, keepdim=True)
-        masses.append(z.sub_(peak).clamp_min_(-80).exp_().unflatten(-1, (-1, source.page_size)).sum(-1).log_() + peak)
-    return torch.cat(masses, -1)
+def block_mass(q: Tensor, source: Pages | KeyIndex, blocks: Blocks, softcap: float | None) -> Tensor:
+    """log sum exp(q.k) over the keys of each block: scaled q [R, G, Q, D] -> fp32 [R, G, Q, N].
+
+    Past a row's count of blocks the result is undefined.
+    """
+    rows, heads, num_queries, head_dim = q.shape
+    slots, size = blocks.slots.to(q.device), source.page_size
+    per_tile = max(tile_elements(q.device) // (heads * max(num_queries, head_dim // 4) * size), 1)
+    together = max(per_tile // slots.shape[1], 1)
+    out = q.new_empty((rows, heads, num_queries, slots.shape[1]), dtype=torch.float32)
+    for first in range(0, rows, together):
+        some, count = slice(first, first + together), max(blocks.bounds[first : first + together])
+        for start in range(0, count, per_tile):
+            part = slice(start, min(start + per_tile, count))
+            z = cap(q[some].float() @ source.keys_in(_as_slice(slots[some, part]), torch.float32).mT, softcap)
+            # One shift for the tile is faster than one for each block. What it rounds to zero is never selected.
+            peak = z.amax(-1, keepdim=True)
+            out[some, :, :, part] = z.sub_(peak).clamp_min_(-80).exp_().unflatten(-1, (-1, size)).sum(-1).log_() + peak
+    return out
 
 
 def _as_slice(slots: Tensor) -> slice | Tensor:
-    """Adjacent slots can be read in place. Only a host tensor can be checked without waiting for a device."""
-    if slots.device.type == "cpu" and bool((slots.diff() == 1).all()):
-        return slice(int(slots[0]), int(slots[-1]) + 1)
+    """One row's adjacent slots can be read in place. Only a host tensor can be checked without waiting for a device."""
+    if slots.is_cpu and len(slots) == 1:
+        (numbers,) = slots.tolist()
+        if numbers == list(range(numbers[0], numbers[-1] + 1)):
+            return slice(numbers[0], numbers[-1] + 1)
     return slots

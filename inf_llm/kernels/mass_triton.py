@@ -9,26 +9,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention_triton import LAUNCH_OPTIONS, dot_type, soft_capped, tile_channels
 from .index import KeyIndex
-from .pages import Pages
+from .pages import Blocks, Pages
+from .spans_triton import LAUNCH_OPTIONS, dot_type, soft_capped, tile_channels
 
 _BLOCKS_PER_PROGRAM = 16
 
 
 @triton.jit(do_not_specialize=["num_queries", "num_blocks", "capacity", "per_program"])
 def mass_kernel(
-    q: tl.tensor,  # [G, num_queries, D], scaled
+    q: tl.tensor,  # [R, G, num_queries, D], scaled
     keys: tl.tensor,  # [G, capacity, S, D], or with BITS the index's codes
     low: tl.tensor,  # [G, capacity, D], with BITS
     step: tl.tensor,  # The same; or if SCALED, [G, capacity, S]
-    slots: tl.tensor,  # [num_blocks]
-    out: tl.tensor,  # [G, num_queries, num_blocks]
+    slots: tl.tensor,  # [R, num_blocks]
+    counts: tl.tensor,  # [R]
+    out: tl.tensor,  # [R, G, num_queries, num_blocks]
     softcap: tl.tensor,
     num_queries: tl.tensor,
     num_blocks: tl.tensor,
     capacity: tl.tensor,
     per_program: tl.tensor,
+    G: tl.constexpr,
     S: tl.constexpr,
     D: tl.constexpr,
     BITS: tl.constexpr,
@@ -39,14 +41,15 @@ def mass_kernel(
     CAPPED: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
-    i_first, i_group = tl.program_id(0) * per_program, tl.program_id(2).to(tl.int64)
+    i_first, i_pair = tl.program_id(0) * per_program, tl.program_id(2).to(tl.int64)
+    i_row, i_group = i_pair // G, i_pair % G
     o_q, o_d = tl.program_id(1) * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, TILE_D)
     m_q, m_d = o_q < num_queries, o_d < D
-    o_row = i_group * num_queries + o_q
+    o_row = i_pair * num_queries + o_q
     b_q = tl.load(q + o_row[:, None] * D + o_d[None, :], mask=m_q[:, None] & m_d[None, :], other=0.0).to(DOT)
 
-    for i_block in range(i_first, tl.minimum(i_first + per_program, num_blocks)):
-        i_page = i_group * capacity + tl.load(slots + i_block)  # 64 bits
+    for i_block in range(i_first, tl.minimum(i_first + per_program, tl.load(counts + i_row).to(tl.int32))):
+        i_page = i_group * capacity + tl.load(slots + i_row * num_blocks + i_block)  # 64 bits
         b_peak = tl.full([TILE_Q], float("-inf"), tl.float32)
         b_total = tl.zeros([TILE_Q], tl.float32)
         for i_key in range(0, S, TILE_K):
@@ -93,18 +96,19 @@ def mass_options(
     }
 
 
-def block_mass(q: Tensor, source: Pages | KeyIndex, slots: Tensor, softcap: float | None) -> Tensor:
-    """log sum exp(q.k) over the keys of each block: scaled q [G, Q, D], slots [N] -> fp32 [G, Q, N]."""
-    heads, num_queries, head_dim = q.shape
-    out = q.new_empty((heads, num_queries, len(slots)), dtype=torch.float32)
+def block_mass(q: Tensor, source: Pages | KeyIndex, blocks: Blocks, softcap: float | None) -> Tensor:
+    """log sum exp(q.k) over the keys of each block: scaled q [R, G, Q, D] -> fp32 [R, G, Q, N]."""
+    (rows, heads, num_queries, head_dim), num_blocks = q.shape, blocks.slots.shape[1]
+    out = q.new_empty((rows, heads, num_queries, num_blocks), dtype=torch.float32)
     if isinstance(source, KeyIndex):
         bits, scaled, planes = source.bits, False, source.planes
     else:
         bits, scaled = 0, source.dtype == torch.int8
         planes = [source.planes[0], out, source.planes[2] if scaled else out]
     options = mass_options(source.page_size, head_dim, q.dtype, bits, scaled, softcap is not None, num_queries <= 16)
-    grid = triton.cdiv(len(slots), _BLOCKS_PER_PROGRAM), triton.cdiv(num_queries, options["TILE_Q"]), heads
-    numbers = float(softcap or 0), num_queries, len(slots), source.capacity, _BLOCKS_PER_PROGRAM
+    grid = triton.cdiv(num_blocks, _BLOCKS_PER_PROGRAM), triton.cdiv(num_queries, options["TILE_Q"]), rows * heads
+    tensors = q.contiguous(), *planes, blocks.slots.to(q.device), blocks.counts.to(q.device), out
+    numbers = float(softcap or 0), num_queries, num_blocks, source.capacity, _BLOCKS_PER_PROGRAM
     with torch.cuda.device_of(q):
-        mass_kernel[grid](q.contiguous(), *planes, slots.contiguous(), out, *numbers, **options)
+        mass_kernel[grid](*tensors, *numbers, G=heads, **options)
     return out

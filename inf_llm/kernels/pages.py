@@ -1,9 +1,9 @@
-"""Pages of keys and values, and spans: the runs of pages that one step attends to."""
+"""Pages of keys and values, and spans: the runs of pages that steps attend to."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,20 +11,34 @@ from torch import Tensor
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
-@dataclass(frozen=True)
-class Span:
-    """`length` keys at consecutive positions, from `skip` tokens into the pages that `table` [G, P] names.
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Span e has `lengths[e]` keys at consecutive positions, of which the last `sizes[e]` have queries.
 
-    The step's queries belong to the span's last tokens.
+    Its keys start `skip` tokens into the pages that row e of a table [E, G, P] names. All spans' queries lie end to
+    end. `extents` [E, 3] has each span's first query, queries and keys. If `is_padded`, `lengths` are only upper
+    bounds, so that whatever the host does holds for other extents too. `memo` is for what all layers would compute.
     """
 
-    table: Tensor
+    sizes: Sequence[int]
+    lengths: Sequence[int]
     skip: int
-    length: int
+    extents: Tensor
+    is_padded: bool = False
+    memo: dict[object, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Row r has blocks in `slots[r, :counts[r]]`, and repeats one of them after that. `bounds[r]` >= `counts[r]`."""
+
+    slots: Tensor
+    counts: Tensor
+    bounds: Sequence[int]
 
 
 class Planes:
-    """Tensors [G, slots, ...] that grow together."""
+    """Tensors [G, slots, ...] that are resized together."""
 
     def __init__(self, planes: list[Tensor], allocate: Allocator) -> None:
         self.planes = planes
@@ -34,14 +48,14 @@ class Planes:
     def capacity(self) -> int:
         return self.planes[0].shape[1]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(plane.nbytes for plane in self.planes)
-
-    def grow(self, capacity: int) -> None:
-        for i, old in enumerate(self.planes):
-            self.planes[i] = self._allocate((old.shape[0], capacity, *old.shape[2:]), old.dtype)
-            self.planes[i][:, : old.shape[1]] = old
+    def resize(self, capacity: int, kept: Iterable[slice]) -> None:
+        """Only the `kept` slots are carried over, so that on a host the others take no memory."""
+        if capacity != self.capacity:
+            runs = [slice(run.start, min(run.stop, capacity, self.capacity)) for run in kept]
+            for i, old in enumerate(self.planes):
+                self.planes[i] = self._allocate((old.shape[0], capacity, *old.shape[2:]), old.dtype)
+                for run in runs:
+                    self.planes[i][:, run] = old[:, run]
 
 
 class Pages(Planes):
@@ -54,6 +68,7 @@ class Pages(Planes):
             planes += [allocate((heads, 0, self.page_size, 1), torch.float32) for _ in "kv"]
         super().__init__(planes, allocate)
         self.dtype = dtype
+        self.heads = torch.arange(heads, device=planes[0].device)[:, None]
 
     def encode(self, k: Tensor, v: Tensor) -> list[Tensor]:
         """What each plane holds for these tokens."""
@@ -62,54 +77,42 @@ class Pages(Planes):
         scales = [x.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) / 127 for x in (k, v)]
         return [(x / scale).round().to(torch.int8) for x, scale in zip((k, v), scales, strict=True)] + scales
 
-    def as_stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """k and v as they would read back."""
-        if self.dtype == k.dtype:
-            return k, v
-        encoded = self.encode(k, v)
-        return _decode(encoded[0::2], k.dtype), _decode(encoded[1::2], k.dtype)
-
-    def write(self, slots: list[int] | Tensor, offset: int, encoded: list[Tensor]) -> None:
-        """Write tokens [G, L, ...] from `offset` into the first of `slots`, which may differ by head ([G, P])."""
-        stop = offset + encoded[0].shape[1]
-        if isinstance(slots, list) and len(slots) == 1:
-            for plane, tokens in zip(self.planes, encoded, strict=True):
-                plane[:, slots[0], offset:stop] = tokens
-            return
-        device = self.planes[0].device
-        table = to_device(slots, device)[None] if isinstance(slots, list) else slots
-        places = torch.arange(offset, stop, device=device)
-        heads = torch.arange(len(encoded[0]), device=device)[:, None]
-        index = heads, table[:, places // self.page_size], places % self.page_size
+    def write(self, places: Tensor, encoded: Sequence[Tensor]) -> None:
+        """Write tokens [G, T, ...] at `places`, [T] or [G, T], each a slot times S plus an offset."""
         for plane, tokens in zip(self.planes, encoded, strict=True):
-            plane[index] = tokens.to(device)
+            plane.flatten(1, 2).index_put_((self.heads, places), tokens)
 
-    def keys(self, span: Span, dtype: torch.dtype) -> Tensor:
-        return _decode([gather(plane, span) for plane in self.planes[0::2]], dtype)
+    def address(self, table: Tensor) -> Tensor:
+        """Slots [..., G, P] as `gather` takes them."""
+        return table.add(self.heads, alpha=self.capacity)
 
-    def values(self, span: Span, dtype: torch.dtype, scratch: Tensor | None = None) -> Tensor:
-        values, *scales = self.planes[1::2]
-        return _decode([gather(values, span, scratch), *(gather(plane, span) for plane in scales)], dtype)
+    def keys(self, address: Tensor, dtype: torch.dtype) -> Tensor:
+        return _decode([gather(plane, address) for plane in self.planes[0::2]], dtype)
+
+    def values(self, address: Tensor, dtype: torch.dtype) -> Tensor:
+        return _decode([gather(plane, address) for plane in self.planes[1::2]], dtype)
 
     def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
-        """The keys of whole pages, [G, P * S, D]; a view where the slots are a slice."""
+        """The keys in slots [R, N], as [R, G, N * S, D]; for a slice, one row's, read in place."""
         if isinstance(slots, slice):
-            return _decode([plane[:, slots].flatten(1, 2) for plane in self.planes[0::2]], dtype)
-        return self.keys(Span(slots.expand(len(self.planes[0]), -1), 0, len(slots) * self.page_size), dtype)
+            return _decode([plane[None, :, slots].flatten(2, 3) for plane in self.planes[0::2]], dtype)
+        return self.keys(self.address(slots[:, None]), dtype)
 
 
-def gather(plane: Tensor, span: Span, scratch: Tensor | None = None) -> Tensor:
-    """A copy of the span's tokens, [G, T, ...], or [B, G, T, ...] for stacked tables. `scratch` has its pages' size."""
-    heads, capacity, page_size, width = plane.shape
-    first_slots = torch.arange(heads, device=plane.device)[:, None] * capacity
-    out = None if scratch is None else scratch.view(-1, page_size, width)
-    pages = torch.index_select(plane.flatten(0, 1), 0, (span.table + first_slots).flatten(), out=out)
-    return pages.view(*span.table.shape[:-1], -1, width)[..., span.skip : span.skip + span.length, :]
+def gather(plane: Tensor, address: Tensor) -> Tensor:
+    """A copy of whole pages, [..., G, P * S, D]."""
+    return plane.flatten(0, 1).index_select(0, address.flatten()).view(*address.shape[:-1], -1, plane.shape[-1])
 
 
-def to_device(numbers: list[int] | list[list[int]], device: torch.device) -> Tensor:
-    """Integers as a tensor, without waiting for the device."""
-    return torch.tensor(numbers, dtype=torch.long, device="cpu").to(device, non_blocking=device.type == "cuda")
+def to_device(numbers: Sequence[object] | Tensor, device: torch.device) -> Tensor:
+    """Whole numbers or a host tensor on `device`, without waiting for it."""
+    host = numbers if isinstance(numbers, Tensor) else torch.tensor(numbers, dtype=torch.long, device="cpu")
+    return host.to(device, non_blocking=device.type == "cuda")
+
+
+def tile_elements(device: torch.device) -> int:
+    """The size of a torch twin's temporaries: a processor wants them in its cache, and a GPU wants few launches."""
+    return 2**20 if device.type == "cpu" else 2**26
 
 
 def _decode(planes: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .pages import to_device
+
+Angles = tuple[Tensor, Tensor]  # Cosines and signed sines.
+
+
+def turn(x: Tensor, angles: Angles) -> Tensor:
+    out, half, sin = x * angles[0], x.shape[-1] // 2, angles[1]
+    out[..., :half].addcmul_(x[..., half:], sin[..., :half])
+    out[..., half:].addcmul_(x[..., :half], sin[..., half:])
+    return out
+
 
 class Rope:
     """Turns channel i with channel i + D/2 by `frequencies[i]` radians a position.
@@ -18,7 +29,7 @@ class Rope:
         self.frequencies = frequencies
         self._order = order
         self._gain = None if gain == 1 else torch.where(frequencies != 0, gain, 1.0).repeat(2)
-        self._tables: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self._tables: dict[tuple[torch.device, torch.dtype], list[Angles]] = {}
         self._on_device: dict[torch.device, tuple[Tensor | None, Tensor | None]] = {}
 
     def arrange(self, x: Tensor) -> Tensor:
@@ -30,31 +41,35 @@ class Rope:
         order = self._constants(x.device)[0]
         return x if order is None else x.index_select(-1, order)
 
-    def tables(self, positions: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and signed sines, [at least `positions`, D]."""
-        tables = self._tables.get((like.device, like.dtype))
-        if tables is None or len(tables[0]) < positions:
+    def tables(self, positions: int, like: Tensor) -> Angles:
+        """[at least `positions`, D]. Smaller tables stay alive, since a recorded CUDA graph may point to them."""
+        made = self._tables.setdefault((like.device, like.dtype), [])
+        if not made or made[-1][0].shape[0] < positions:
             with torch.inference_mode(False):
                 # fp32 angles, rounding included, are what the model was trained with.
-                angles = torch.arange(positions + positions // 4 + 64, device="cpu")[:, None] * self.frequencies
-                cos, sin = angles.cos(), angles.sin()
-                tables = torch.cat([cos, cos], -1).to(like), torch.cat([-sin, sin], -1).to(like)
-            self._tables[like.device, like.dtype] = tables
-        return tables
+                angles = torch.arange(2 * positions + 64, device="cpu")[:, None] * self.frequencies
+                cos, sin = (x.to(like.dtype) for x in (angles.cos(), angles.sin()))
+                cos, sin = (to_device(torch.cat(halves, -1), like.device) for halves in ([cos, cos], [-sin, sin]))
+            made.append((cos, sin))
+        return made[-1]
+
+    def angles(self, positions: int | slice | Tensor, limit: int, like: Tensor) -> Angles:
+        """For `positions`, which are below `limit`."""
+        cos, sin = self.tables(limit, like)
+        return cos[positions], sin[positions]
 
     def rotate(self, x: Tensor, start: int) -> Tensor:
         """Place the tokens of x [..., L, D] at positions start, start + 1, ..."""
         stop = start + x.shape[-2]
-        return self.rotate_to(x, slice(start, stop), stop)
+        return turn(x, self.angles(slice(start, stop), stop, x))
 
-    def rotate_to(self, x: Tensor, positions: int | slice | Tensor, limit: int) -> Tensor:
-        """Place x at `positions`, which are below `limit` and broadcast against its leading dimensions."""
-        cos, sin = self.tables(limit, x)
-        return torch.addcmul(x * cos[positions], x.roll(x.shape[-1] // 2, -1), sin[positions])
+    def rotate_to(self, x: Tensor, position: int) -> Tensor:
+        """Place all of x at one position."""
+        return turn(x, self.angles(position, position + 1, x))
 
     def _constants(self, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
         if device not in self._on_device:
             with torch.inference_mode(False):
-                order, gain = (None if x is None else x.to(device, copy=True) for x in (self._order, self._gain))
+                order, gain = (None if x is None else to_device(x.clone(), device) for x in (self._order, self._gain))
             self._on_device[device] = order, gain
         return self._on_device[device]

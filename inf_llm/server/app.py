@@ -15,6 +15,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from transformers import PreTrainedTokenizerBase
 
 from .engine import Engine, Event, Job
 from .guided import GuidedPicker
@@ -26,7 +27,11 @@ _CLIENT_LEFT = 499
 
 
 def create_app(
-    engine: Engine, tokenizer: Any, model_name: str, api_key: str | None = None, origins: Sequence[str] = ()
+    engine: Engine,
+    tokenizer: PreTrainedTokenizerBase,
+    model_name: str,
+    api_key: str | None = None,
+    origins: Sequence[str] = (),
 ) -> FastAPI:
     app, intake, started = FastAPI(openapi_url=None), Intake(engine, tokenizer), int(time.time())
     if origins:

@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..generation.context import Context
+from transformers import PreTrainedTokenizerBase
+
 from ..generation.prompts import common_start
-from ..generation.row import Piece, Request, Row, TokenScore
+from ..generation.request import Piece, Request, TokenScore
+from ..generation.row import Row
 from ..generation.running_batch import RunningBatch
 from ..hf.runner import Runner
 from .prefix_cache import PrefixCache
@@ -50,9 +52,10 @@ class Job:
 
 
 class Engine:
-    def __init__(self, runner: Runner, limits: Limits, chunk_size: int) -> None:
+    def __init__(self, runner: Runner, tokenizer: PreTrainedTokenizerBase, limits: Limits, chunk_size: int) -> None:
         self.runner = runner
         self.limits = limits
+        self._tokenizer = tokenizer
         self._chunk_size = chunk_size
         self._waiting: list[Job] = []
         self._running: dict[Row, Job] = {}
@@ -81,9 +84,8 @@ class Engine:
         self._thread.join()
 
     def _start_afresh(self) -> None:
-        self.empty = Context(self.runner.new_row())
-        self._prefixes = PrefixCache(self.empty, self.limits.prefix_cache_bytes)
-        self._batch = RunningBatch(self.runner, self._chunk_size)
+        self._batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size)
+        self._prefixes = PrefixCache(self._batch.origin, self.limits.prefix_cache_bytes)
 
     def _work(self) -> None:
         while True:
@@ -105,7 +107,7 @@ class Engine:
 
     def _admit(self, waiting: list[Job]) -> None:
         for row in [row for row, job in self._running.items() if job.is_cancelled]:
-            self._batch.drop(row)
+            self._batch.rows.remove(row)
             del self._running[row]
         for job in waiting:
             if len(self._running) == self.limits.batch_size:
@@ -127,14 +129,14 @@ class Engine:
     def _is_being_read(self, prompt: Sequence[int]) -> bool:
         """Whether a row has yet to read a long stretch that this prompt shares; waiting for it is cheaper."""
         return bool(self.limits.prefix_cache_bytes) and any(
-            common_start(job.request.prompt, prompt) > row.cache.num_tokens + self._chunk_size
+            common_start(job.request.prompt, prompt) > row.reading.row.num_tokens + self._chunk_size
             for row, job in self._running.items()
-            if row.is_reading
+            if row.unread
         )
 
     def _step(self) -> None:
         """While there is both, reading and decoding get half of the time each. A short prompt does not wait."""
-        unread = [row.unread for row in self._running if row.is_reading]
+        unread = [row.unread for row in self._running if row.unread]
         is_replying = len(unread) < len(self._running)
         read = bool(unread) and (not is_replying or self._decoding_credit <= 0 or min(unread) < self._chunk_size)
         start = time.monotonic()

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..extras import require
 from ..generation.pickers import Picker
+from ..kernels.pages import to_device
 from .schemas import ApiError, Generation
 
 _MAX_GRAMMAR = 2**18
@@ -45,7 +47,7 @@ def find_grammar(body: Generation) -> str | None:
 class GuidedPicker:
     """Lets `picker` choose only among the tokens that the grammar allows. If it gives up, `error` says why."""
 
-    def __init__(self, picker: Picker, grammar: str, tokenizer: Any) -> None:
+    def __init__(self, picker: Picker, grammar: str, tokenizer: PreTrainedTokenizerBase) -> None:
         self.error: str | None = None
         self._picker = picker
         self._vocabulary = _vocabulary(tokenizer)
@@ -53,17 +55,17 @@ class GuidedPicker:
         if self._matcher.is_error():
             raise ApiError(400, f"the output format cannot be used: {self._matcher.get_error()}")
 
-    def __call__(self, logits: Tensor, reply: Sequence[int]) -> int:
+    def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[: len(logits)] > 0
         if not self._matcher.is_error() and allowed.any():
             allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed)))
-            token = self._picker(logits.cpu().masked_fill(~allowed, -torch.inf), reply)
-            if self._matcher.consume_token(token):
+            token = self._picker(logits.masked_fill(to_device(~allowed, logits.device), -torch.inf), reply)
+            if self._matcher.consume_token(int(token)):
                 return token
         self.error = f"the output format cannot be followed: {self._matcher.get_error()}"
-        return int(self._vocabulary.eos_token)
+        return to_device([self._vocabulary.eos_token], logits.device)[0]
 
 
 @functools.lru_cache(maxsize=1)
-def _vocabulary(tokenizer: Any) -> Any:
+def _vocabulary(tokenizer: PreTrainedTokenizerBase) -> Any:
     return require("llguidance.hf", "serve").from_tokenizer(tokenizer)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from ..generation.detokenizer import Detokenizer
+from transformers import PreTrainedTokenizerBase
+
 from ..generation.pickers import Picker, Sampler
-from ..generation.prompts import encode_chat, encode_raw, end_token_ids
-from ..generation.row import Request
+from ..generation.prompts import encode_chat, encode_raw
+from ..generation.request import Request
 from ..generation.running_batch import check_ids
 from .engine import Engine
 from .guided import GuidedPicker, find_grammar
@@ -20,11 +21,10 @@ _CHARACTERS_PER_TOKEN, _PIECE = 4, 2**16
 
 
 class Intake:
-    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+    def __init__(self, engine: Engine, tokenizer: PreTrainedTokenizerBase) -> None:
         self._engine = engine
         self._limits = engine.limits
         self._tokenizer = tokenizer
-        self._end_tokens = end_token_ids(engine.runner.model, tokenizer)
 
     def requests(self, body: Chat | Completion) -> list[Request]:
         """`n` for each prompt."""
@@ -80,12 +80,12 @@ class Intake:
             prompt=ids,
         )
         return Request(
-            context=self._engine.empty,
             prompt=ids[:start],
             scored=ids[start:],
             max_new_tokens=self._max_new_tokens(body, len(ids)),
-            end_tokens=self._end_tokens.union(check_ids(body.stop_token_ids, vocab_size)),
-            detokenizer=Detokenizer(self._tokenizer, ids if isinstance(body, Completion) else (), body.stop_strings),
+            stop=body.stop_strings,
+            stop_tokens=check_ids(body.stop_token_ids, vocab_size),
+            continues_text=isinstance(body, Completion),
             picker=picker if grammar is None else GuidedPicker(picker, grammar, self._tokenizer),
             top=top,
         )

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from ..generation.row import TokenScore
+from transformers import PreTrainedTokenizerBase
+
+from ..generation.request import TokenScore
 from .engine import Event, Job
 from .schemas import Chat, Completion
 
@@ -21,7 +23,9 @@ _IMPOSSIBLE = -9999.0  # JSON has no -inf.
 class Reply:
     """Turns each event into one choice's increment. The whole reply is the sum of these."""
 
-    def __init__(self, body: Chat | Completion, jobs: Sequence[Job], model_name: str, tokenizer: Any) -> None:
+    def __init__(
+        self, body: Chat | Completion, jobs: Sequence[Job], model_name: str, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         self._body = body
         self._jobs = jobs
         self._tokenizer = tokenizer

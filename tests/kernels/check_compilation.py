@@ -10,8 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from inf_llm.kernels.attention import Geometry
-from inf_llm.kernels.attention_triton import LAUNCH_OPTIONS, attention_kernel, attention_options
 from inf_llm.kernels.mass_triton import mass_kernel, mass_options
+from inf_llm.kernels.spans_triton import LAUNCH_OPTIONS, attention_kernel, attention_options
 
 NAMES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 # The tiles are tuned on Triton 3.9. A CUDA build of torch brings its own release, which may spill a few registers.
@@ -47,16 +47,22 @@ def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
         ("keys", "values"), "*i8" if int8 else NAMES[dtype]
     )
     types |= dict(
-        key_scales="*fp32", value_scales="*fp32", table="*i64", rows="*i64", lse="*fp32", scale="fp32", softcap="fp32"
+        key_scales="*fp32",
+        value_scales="*fp32",
+        table="*i64",
+        extents="*i64",
+        lse="*fp32",
+        scale="fp32",
+        softcap="fp32",
     )
     types["out"] = "*fp32" if few_queries else NAMES[dtype]
-    assert_compiles_well(
-        attention_kernel, types, attention_options(geometry, 64, dtype, int8, few_queries, arch), arch, tmp_path
-    )
+    for mixes in (True, False) if head_dim == 128 and not int8 else (True,):
+        options = attention_options(geometry, 64, dtype, int8, few_queries, mixes, arch)
+        assert_compiles_well(attention_kernel, types, options, arch, tmp_path)
 
 
 def test_block_mass(head_dim, dtype, int8, few_queries, arch, tmp_path):
     types = dict(keys="*i8", low="*fp32", step="*fp32") if int8 else dict(keys="*u8", low="*fp16", step="*fp16")
-    types |= dict(q=NAMES[dtype], slots="*i64", out="*fp32", softcap="fp32")
+    types |= dict(q=NAMES[dtype], slots="*i64", counts="*i64", out="*fp32", softcap="fp32")
     options = mass_options(64, head_dim, dtype, 0 if int8 else 4, int8, head_dim == 256, few_queries)
-    assert_compiles_well(mass_kernel, types, options, arch, tmp_path)
+    assert_compiles_well(mass_kernel, types, options | {"G": 8}, arch, tmp_path)

@@ -5,10 +5,11 @@ import torch
 from tiny import SMALL, left_pad, make_model, random_ids
 
 from inf_llm import patch_hf
-from inf_llm.attention.allocators import in_memory
-from inf_llm.kernels import attention, attention_triton, mass, mass_triton
+from inf_llm.cache.allocators import in_memory
+from inf_llm.kernels import attention, mass, mass_triton, spans, spans_triton
 from inf_llm.kernels.index import KeyIndex
-from inf_llm.kernels.pages import Pages, Span
+from inf_llm.kernels.inputs import Inputs
+from inf_llm.kernels.pages import Pages
 from inf_llm.kernels.rope import Rope
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -17,10 +18,14 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 def poisoned_pages(heads, page_size, head_dim, stored, capacity):
     pages = Pages((heads, page_size, head_dim), stored, in_memory(DEVICE))
-    pages.grow(capacity)
+    pages.resize(capacity, ())
     for plane in pages.planes:
         plane.fill_(torch.nan if plane.is_floating_point() else 127)
     return pages
+
+
+def places(slots, page_size):
+    return (slots[..., None] * page_size + torch.arange(page_size, device=DEVICE)).flatten(-2)
 
 
 def random(*shape, dtype):
@@ -45,17 +50,21 @@ def test_attention(head_dim, group, page_size, dtype, stored, extra, rows):
     torch.manual_seed(0)
     rope = Rope(100 ** -torch.linspace(0, 1, head_dim // 2))
     geometry = attention.Geometry(2 * group, 2, head_dim, rope, head_dim**-0.5, **extra)
-    pages, spans, skip = poisoned_pages(2, page_size, head_dim, stored, 200), [], 3
-    free = torch.stack([torch.randperm(200) for _ in range(2)]).to(DEVICE)
-    for _, length in rows:
-        table, free = free.tensor_split([-(-(skip + length) // page_size)], 1)
-        pages.write(table, skip, pages.encode(*random(2, 2, length, head_dim, dtype=dtype)))
-        spans.append(Span(table, skip, length))
-    queries = [random(2 * group, size, head_dim, dtype=dtype) for size, _ in rows]
-    actual, expected = (
-        module.attend_spans(queries, spans, pages, geometry) for module in (attention_triton, attention)
-    )
-    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
+    pages, (sizes, lengths), skip = poisoned_pages(2, page_size, head_dim, stored, 400), zip(*rows, strict=True), 3
+    table = torch.stack([torch.randperm(400) for _ in range(2)])[
+        :, : len(rows) * -(-(skip + max(lengths)) // page_size)
+    ]
+    table = table.view(2, len(rows), -1).transpose(0, 1).contiguous().to(DEVICE)
+    for slots, length in zip(table, lengths, strict=True):
+        tokens = pages.encode(*random(2, 2, length, head_dim, dtype=dtype))
+        pages.write(places(slots, page_size)[:, skip : skip + length], tokens)
+    q = random(sum(sizes), 2 * group, head_dim, dtype=dtype)
+    exact, padded = (Inputs(DEVICE, each).spans(sizes, lengths, skip, table, page_size) for each in (None, {}))
+    for name in ("attend_spans", "span_mass")[: 1 if geometry.window else 2]:  # A sliding layer looks nothing up.
+        expected = getattr(spans, name)(q, table, exact, pages, geometry)
+        for module in (spans_triton, spans) if max(sizes) == 1 else (spans_triton,):
+            actual = getattr(module, name)(q, table, padded, pages, geometry)
+            torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -75,21 +84,23 @@ def test_block_mass(head_dim, page_size, dtype, source, softcap, num_queries):
     slots, keys = torch.randperm(40)[:19].to(DEVICE), random(2, 19 * page_size, head_dim, dtype=dtype)
     if isinstance(source, int):
         source = KeyIndex((2, page_size, head_dim), source, in_memory(DEVICE))
-        source.grow(40)
+        source.resize(40, ())
         source.planes[1].fill_(torch.nan)
         source.write(slots, keys)
     else:
         source = poisoned_pages(2, page_size, head_dim, source, 40)
-        source.write(slots.tolist(), 0, source.encode(keys, keys))
-    q = random(2, num_queries, head_dim, dtype=dtype) * head_dim**-0.5
-    actual, expected = (module.block_mass(q, source, slots, softcap) for module in (mass_triton, mass))
-    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
+        source.write(places(slots, page_size), source.encode(keys, keys))
+    q = random(2, 2, num_queries, head_dim, dtype=dtype) * head_dim**-0.5
+    blocks = Inputs(DEVICE).blocks([slots.tolist(), slots[3:8].tolist()])
+    actual, expected = (module.block_mass(q, source, blocks, softcap) for module in (mass_triton, mass))
+    for row, count in enumerate([19, 5]):
+        torch.testing.assert_close(actual[row, ..., :count], expected[row, ..., :count], atol=TOLERANCE[dtype], rtol=0)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", dict(offload=True, max_cached_block=4)), ("gemma2", {})])
 def test_a_whole_model(family, settings, monkeypatch):
     launches = []
-    for kernel in (attention_triton.attention_kernel, mass_triton.mass_kernel):
+    for kernel in (spans_triton.attention_kernel, mass_triton.mass_kernel):
         monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, kernel=kernel, **__: launches.append(kernel)])
     batch = {name: x.to(DEVICE) for name, x in left_pad([random_ids(100), random_ids(21, 1)]).items()}
     options = dict(max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)

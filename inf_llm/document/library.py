@@ -5,25 +5,36 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..document.document import Document, heads_of, join_documents, load_document
-from ..document.indexer import Indexer, check_text
-from ..document.passages import Source
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..generation.running_batch import Progress
 from ..storage.files import cache_folder
-from .terminal import note, token_progress
-from .text_files import TextFile
+from ..storage.text_files import TextFile
+from .document import Document, load_document
+from .index import Index
+from .indexer import Indexer, check_text
+from .passages import Source
 
 _LONG_READ = 20_000  # Characters.
 _EXCERPT = 160
 
 
 @dataclass(frozen=True)
-class Shelved:
+class Reporter:
+    """How a front end shows a remark, and the progress of a long read."""
+
+    note: Callable[[str], None]
+    progress: Callable[[], AbstractContextManager[Progress]]
+
+
+@dataclass(frozen=True)
+class Entry:
     name: str
     length: int
     is_pdf: bool
@@ -34,7 +45,7 @@ class Library:
     """`document` has the text of `files`, end to end."""
 
     document: Document
-    files: Sequence[Shelved]
+    files: Sequence[Entry]
 
     def __post_init__(self) -> None:
         if sum(file.length for file in self.files) != len(self.document.text) or any(
@@ -72,22 +83,31 @@ def describe(citations: Sequence[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def shelve(model: Any, tokenizer: Any, files: Sequence[TextFile], keep: bool, onto: Library | None = None) -> Library:
+def index_files(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    files: Sequence[TextFile],
+    keep: bool,
+    reporter: Reporter,
+    onto: Library | None = None,
+) -> Library:
     """Index the files, or with `keep` load the indexes of those that have not changed."""
     check_text("".join(file.text for file in files))
-    indexer = Indexer(model, tokenizer, heads_of(onto.document) if onto else None)
+    indexer = Indexer(model, tokenizer, onto.document.heads if onto else None)
     paths = [_index_path(file, indexer) for file in files]
     documents = [
-        _load_if_current(path, file, indexer, model, tokenizer) if keep else None
+        _load_if_current(path, file, indexer, model, tokenizer, reporter) if keep else None
         for path, file in zip(paths, files, strict=True)
     ]
     unread = "".join(file.text for file, document in zip(files, documents, strict=True) if document is None)
     if len(unread) > _LONG_READ:
-        tokens, seconds, size = indexer.foretell(unread)
+        tokens, seconds, size = indexer.estimate_cost(unread)
         duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-        note(f"reading about {tokens:,} tokens will take about {duration}, and {size / 1e6:,.0f} MB for the index")
+        reporter.note(
+            f"reading about {tokens:,} tokens will take about {duration}, and {size / 1e6:,.0f} MB for the index"
+        )
     done = 0
-    with token_progress("reading", delay=0.5) as progress:
+    with reporter.progress() as progress:
         for i, file in enumerate(files):
             if documents[i] is None:
                 # Later files are not yet tokenized, so their size is judged by this one's.
@@ -97,10 +117,11 @@ def shelve(model: Any, tokenizer: Any, files: Sequence[TextFile], keep: bool, on
                 documents[i] = document = Document(model, tokenizer, indexer.heads, indexer.read(file.text, report))
                 done += len(file.text)
                 if keep:
-                    _keep(document, paths[i])
-    parts = [part for part in (onto and onto.document, *documents) if part]
-    shelved = [Shelved(file.name, len(file.text), file.is_pdf) for file in files]
-    return Library(join_documents(parts), [*(onto.files if onto else ()), *shelved])
+                    _keep(document, paths[i], reporter)
+    indexes = [part.index for part in (onto and onto.document, *documents) if part]
+    entries = [Entry(file.name, len(file.text), file.is_pdf) for file in files]
+    index = Index.join(indexes) if len(indexes) > 1 else indexes[0]
+    return Library(Document(model, tokenizer, indexer.heads, index), [*(onto.files if onto else ()), *entries])
 
 
 def _index_path(file: TextFile, indexer: Indexer) -> Path:
@@ -109,17 +130,24 @@ def _index_path(file: TextFile, indexer: Indexer) -> Path:
     return cache_folder() / "documents" / f"{name}-{indexer.fingerprint.key}.safetensors"
 
 
-def _load_if_current(path: Path, file: TextFile, indexer: Indexer, model: Any, tokenizer: Any) -> Document | None:
+def _load_if_current(
+    path: Path,
+    file: TextFile,
+    indexer: Indexer,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    reporter: Reporter,
+) -> Document | None:
     with suppress(OSError, ValueError):
         document = load_document(path, model, tokenizer, indexer.fingerprint)
-        if document.text == file.text and heads_of(document) == indexer.heads:
+        if document.text == file.text and document.heads == indexer.heads:
             return document
-        note(f"{file.name} has changed since it was last read")
+        reporter.note(f"{file.name} has changed since it was last read")
     return None
 
 
-def _keep(document: Document, path: Path) -> None:
+def _keep(document: Document, path: Path, reporter: Reporter) -> None:
     try:
         document.save(path)
     except OSError as error:
-        note(f"inf-llm: the index cannot be kept: {error}")
+        reporter.note(f"the index cannot be kept: {error}")

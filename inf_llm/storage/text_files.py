@@ -10,8 +10,8 @@ from io import BytesIO
 from pathlib import Path
 
 from ..extras import require
-from ..storage.charsets import NotTextError, decode
-from ..storage.files import read_bytes
+from .charsets import NotTextError, decode
+from .files import read_bytes
 
 logger = logging.getLogger("inf_llm")
 

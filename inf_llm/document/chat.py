@@ -7,7 +7,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..document.document import MAX_QUESTION_CHARS, export_document, restore_document, with_passages
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from ..generation.context import Context
 from ..generation.context_file import OtherSettingsError, export_context, restore_context
 from ..generation.conversation import Conversation
@@ -18,13 +19,21 @@ from ..hf.fingerprint import Fingerprint
 from ..storage.files import StrPath
 from ..storage.formats import CHAT
 from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
-from .library import Library, Shelved, describe, shelve
-from .terminal import note
-from .text_files import TextFile
+from ..storage.text_files import TextFile
+from .document import MAX_QUESTION_CHARS, export_document, restore_document, with_passages
+from .library import Entry, Library, Reporter, describe, index_files
 
 
 class ChatSession:
-    def __init__(self, model: Any, tokenizer: Any, system: str | None, chunk_size: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        system: str | None,
+        chunk_size: int,
+        reporter: Reporter,
+    ) -> None:
+        self._reporter = reporter
         self._model = model
         self._tokenizer = tokenizer
         self.conversation = Conversation(model, tokenizer, chunk_size)
@@ -33,7 +42,7 @@ class ChatSession:
         self.sources: list[list[dict[str, Any]]] = []  # One entry for each turn.
 
     def read(self, files: Sequence[TextFile], keep: bool) -> None:
-        self.library = shelve(self._model, self._tokenizer, files, keep, onto=self.library)
+        self.library = index_files(self._model, self._tokenizer, files, keep, self._reporter, onto=self.library)
 
     def reply(
         self, text: str, max_new_tokens: int, max_source_chars: int, picker: Picker, progress: Progress
@@ -94,11 +103,11 @@ class ChatSession:
                 document = restore_document(
                     self._model, self._tokenizer, (fields["document"], unnest("document", tensors))
                 )
-                library = Library(document, [Shelved(**file) for file in fields["files"]])
+                library = Library(document, [Entry(**file) for file in fields["files"]])
             try:
                 context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))
             except OtherSettingsError as error:
-                note(f"{path}: {error}, so the next turn reads the conversation again")
+                self._reporter.note(f"{path}: {error}, so the next turn reads the conversation again")
                 context = Context(self.conversation.runner.new_row())
         self.conversation.messages, self.conversation.context = messages, context
         self.library, self.sources = library, sources

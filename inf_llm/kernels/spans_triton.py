@@ -1,12 +1,10 @@
-"""Flash attention over spans, read straight from the pages and rotated on the fly. Its twin is attention.py.
+"""Flash attention over spans, read straight from the pages and rotated on the fly. Its twin is spans.py.
 
 Prefixes: i_ an index, o_ offsets, m_ a mask, p_ pointers, b_ a tile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention import Geometry
-from .pages import Pages, Span, to_device
+from .pages import Pages, Spans
+from .spans import join_splits
 
 _KEYS_PER_SPLIT = 512  # A decoding step has too few queries to fill a GPU, so its keys are split.
 _PREFILL_TILES = {  # By architecture and head size: (queries, keys).
@@ -42,24 +41,25 @@ def _rotated(
     return b_first * b_cos - b_second * b_sin, b_second * b_cos + b_first * b_sin
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity", "width", "skip", "window", "split_size"])
+@triton.jit(do_not_specialize=["tokens", "capacity", "span_stride", "head_stride", "skip", "window", "split_size"])
 def attention_kernel(
-    q: tl.tensor,  # [H, tokens, D]: all rows' queries, end to end
+    q: tl.tensor,  # [tokens, H, D]: all spans' queries, end to end
     keys: tl.tensor,  # [G, capacity, S, D]
     values: tl.tensor,
     key_scales: tl.tensor,  # [G, capacity, S], if SCALED
     value_scales: tl.tensor,
     cos: tl.tensor,  # [positions, D]
     sin: tl.tensor,
-    table: tl.tensor,  # [G, width]: all rows' slots, end to end
-    rows: tl.tensor,  # [B, 4]: first query, queries, first slot, keys
-    out: tl.tensor,  # [splits, H, tokens, D]
-    lse: tl.tensor,  # [splits, H, tokens]
+    table: tl.tensor,  # [E, G, P]
+    extents: tl.tensor,  # [E, 3]: first query, queries, keys
+    out: tl.tensor,  # [splits, tokens, H, D], if MIXES
+    lse: tl.tensor,  # [splits, tokens, H]
     scale: tl.tensor,
     softcap: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
-    width: tl.tensor,
+    span_stride: tl.tensor,
+    head_stride: tl.tensor,
     skip: tl.tensor,
     window: tl.tensor,
     split_size: tl.tensor,
@@ -72,21 +72,22 @@ def attention_kernel(
     TILE_K: tl.constexpr,
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
+    MIXES: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
     """A program serves a tile of (query, head) pairs of one KV head, so the heads of a group share each key load."""
     i_tile, i_split = tl.program_id(0), tl.program_id(2)
-    i_row, i_group = tl.program_id(1) // G, (tl.program_id(1) % G).to(tl.int64)
-    num_queries = tl.load(rows + 4 * i_row + 1).to(tl.int32)
-    num_keys = tl.load(rows + 4 * i_row + 3).to(tl.int32)
+    i_span, i_group = tl.program_id(1) // G, (tl.program_id(1) % G).to(tl.int64)
+    num_queries = tl.load(extents + 3 * i_span + 1).to(tl.int32)
+    num_keys = tl.load(extents + 3 * i_span + 2).to(tl.int32)
     if i_tile * TILE_Q >= num_queries * GROUP:
         return
-    p_table = table + i_group * width + tl.load(rows + 4 * i_row + 2)
+    p_table = table + i_span * span_stride + i_group * head_stride
     past = num_keys - num_queries
 
     o_pair = i_tile * TILE_Q + tl.arange(0, TILE_Q)
     o_position = past + o_pair // GROUP
-    o_q = (i_group * GROUP + o_pair % GROUP) * tokens + tl.load(rows + 4 * i_row) + o_pair // GROUP
+    o_q = ((tl.load(extents + 3 * i_span) + o_pair // GROUP) * G + i_group) * GROUP + o_pair % GROUP
     o_half, o_d = tl.arange(0, TILE_D // 2), tl.arange(0, TILE_D)
     m_q, m_half, m_d = o_position < num_keys, o_half < D // 2, o_d < D
     o_angle = o_position.to(tl.int64)[:, None] * D + o_half[None, :]
@@ -119,15 +120,17 @@ def attention_kernel(
         b_next = tl.maximum(b_peak, tl.max(b_z, 1))
         b_fade, b_weight = tl.exp(b_peak - b_next), tl.exp(b_z - b_next[:, None])
         b_peak, b_total = b_next, b_total * b_fade + tl.sum(b_weight, 1)
-        b_v = tl.load(values + o_token[:, None] * D + o_d[None, :], mask=m_key[:, None] & m_d[None, :], other=0.0)
-        if SCALED:
-            b_v = b_v.to(tl.float32) * tl.load(value_scales + o_token, mask=m_key, other=0.0)[:, None]
-        b_out = tl.dot(b_weight.to(DOT), b_v.to(DOT), b_out * b_fade[:, None], input_precision="tf32x3")
+        if MIXES:
+            b_v = tl.load(values + o_token[:, None] * D + o_d[None, :], mask=m_key[:, None] & m_d[None, :], other=0.0)
+            if SCALED:
+                b_v = b_v.to(tl.float32) * tl.load(value_scales + o_token, mask=m_key, other=0.0)[:, None]
+            b_out = tl.dot(b_weight.to(DOT), b_v.to(DOT), b_out * b_fade[:, None], input_precision="tf32x3")
 
     b_total = tl.maximum(b_total, 1e-30)
     o_out = i_split.to(tl.int64) * G * GROUP * tokens + o_q
-    b_out = (b_out / b_total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + o_out[:, None] * D + o_d[None, :], b_out, mask=m_q[:, None] & m_d[None, :])
+    if MIXES:
+        b_mixed = (b_out / b_total[:, None]).to(out.dtype.element_ty)
+        tl.store(out + o_out[:, None] * D + o_d[None, :], b_mixed, mask=m_q[:, None] & m_d[None, :])
     tl.store(lse + o_out, b_peak + tl.log(b_total), mask=m_q)
 
 
@@ -143,7 +146,7 @@ def tile_channels(head_dim: int) -> int:
 
 
 def attention_options(
-    geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, arch: int
+    geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, mixes: bool, arch: int
 ) -> dict[str, Any]:
     """Tiles that neither spill registers nor pass 99 KB of shared memory."""
     channels = tile_channels(geometry.head_dim)
@@ -161,34 +164,40 @@ def attention_options(
         "TILE_K": tile_k,
         "SCALED": scaled,
         "CAPPED": geometry.softcap is not None,
+        "MIXES": mixes,
         "DOT": dot_type(dtype),
         "num_warps": warps,
         **LAUNCH_OPTIONS,
     }
 
 
-def attend_spans(queries: Sequence[Tensor], spans: Sequence[Span], pages: Pages, geometry: Geometry) -> list[Tensor]:
-    """Each row's un-rotated queries [H, L, D] against its span -> [H, L, D] per row, in one launch."""
-    q, table = torch.cat(list(queries), 1).contiguous(), torch.cat([span.table for span in spans], 1).contiguous()
-    sizes, lengths = [x.shape[1] for x in queries], [span.length for span in spans]
-    first_slots = accumulate((span.table.shape[1] for span in spans), initial=0)
-    rows = to_device(
-        list(map(list, zip(accumulate(sizes, initial=0), sizes, first_slots, lengths, strict=False))), q.device
-    )
+def attend_spans(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
+    """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
+    return join_splits(*_launch(q, table, spans, pages, geometry, mixes=True)).to(q.dtype)
 
-    group, longest = geometry.heads // geometry.kv_heads, max(lengths)
-    decoding = max(sizes) * group <= 16
-    split_size = _KEYS_PER_SPLIT if decoding else longest
+
+def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
+    """log sum exp(q.k) over the keys that each query sees -> fp32 [sum(sizes), H]."""
+    return _launch(q, table, spans, pages, geometry, mixes=False)[1].logsumexp(0)
+
+
+def _launch(
+    q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, mixes: bool
+) -> tuple[Tensor, Tensor]:
+    """The output and the log of its normaliser, for each split of the keys."""
+    pairs, longest = max(spans.sizes) * geometry.heads // geometry.kv_heads, max(spans.lengths)
+    split_size = _KEYS_PER_SPLIT if pairs <= 16 else longest
     splits = triton.cdiv(longest, split_size)
-    out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32)
-    lse = q.new_empty(out.shape[:-1], dtype=torch.float32)
+    lse = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
+    out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32) if mixes else lse
     keys, values, *scales = pages.planes
     arch = 10 * torch.cuda.get_device_capability(q.device)[0] if q.is_cuda else 80
-    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), decoding, arch)
-    grid = triton.cdiv(max(sizes) * group, options["TILE_Q"]), len(spans) * geometry.kv_heads, splits
-    tensors = q, keys, values, *(scales or (lse, lse)), *geometry.rope.tables(longest, q), table, rows, out, lse
-    numbers = q.shape[1], pages.capacity, table.shape[1], spans[0].skip, geometry.window or longest, split_size
+    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), pairs <= 16, mixes, arch)
+    grid = triton.cdiv(pairs, options["TILE_Q"]), len(table) * geometry.kv_heads, splits
+    stored = keys, values, *(scales or (lse, lse)), *geometry.rope.tables(longest, q)
+    tensors = q.contiguous(), *stored, table, spans.extents.to(q.device), out, lse
+    strides = table.expand(-1, geometry.kv_heads, -1).stride()[:2]
+    numbers = len(q), pages.capacity, *strides, spans.skip, geometry.window or longest, split_size
     with torch.cuda.device_of(q):
         attention_kernel[grid](*tensors, float(geometry.scale), float(geometry.softcap or 0), *numbers, **options)
-    merged = out[0] if splits == 1 else (out * lse.softmax(0)[..., None]).sum(0).to(q.dtype)
-    return list(merged.split(sizes, 1))
+    return out, lse

@@ -1,0 +1,144 @@
+"""One pass in the layers that keep pages. Planned once, it lets a layer write, look up and attend."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, zip_longest
+
+import torch
+from torch import Tensor
+
+from ..cache.layer import Writes
+from ..cache.page_table import PageTable, extend
+from ..cache.pool import Pool
+from ..kernels.inputs import Inputs
+from ..kernels.pages import to_device
+from ..lookup.base import Ballot, Lookup, Notes, Span
+
+_BLOCKS_PER_WAVE, _SPANS_PER_WAVE = 2**14, 32  # For one row. They bound the memory of a lookup's scores.
+
+
+class PagedPlan:
+    """A LayerPlan. Each row brings its page table, selection and notes."""
+
+    def __init__(
+        self,
+        rows: Sequence[tuple[PageTable, Tensor | None, Notes]],
+        spans: Sequence[Sequence[Span]],
+        lookup: type[Lookup],
+        width: int,
+        upcoming: int,
+        inputs: Inputs,
+    ) -> None:
+        tables, self._selections, notes = zip(*rows, strict=True)
+        self._pool, columns = tables[0].pool, inputs.rows(len(rows)) * width
+        places = extend(tables, [sum([span.size for span in own]) for own in spans], upcoming)
+        self._writes = _writes(places, width, self._pool, inputs)
+        self._waves = [_Wave(runs, self._selections, columns, inputs) for runs in _waves(spans, self._pool)]
+        self._lookup = lookup(notes, [wave.ballot for wave in self._waves if wave.ballot], inputs)
+        self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.voters}
+
+    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        layer = self._pool.layer(number, v.device, v.dtype)
+        (rows, heads, width, head_dim), arrange, ballots = q.shape, layer.geometry.rope.arrange, 0
+        q = arrange(q.to(v.dtype)).transpose(1, 2).flatten(0, 1)
+        k, v = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1) for x in (arrange(k.to(v.dtype)), v))
+        layer.write(self._writes, layer.pages.encode(k, v))
+        out = None
+        for wave in self._waves:
+            table = wave.tables[layer.place]
+            if wave.ballot:
+                with torch.no_grad():
+                    table[wave.electing, :, wave.selected] = self._lookup.elect(layer, ballots, q).to(table.device)
+                ballots += 1
+            columns = None if wave.columns is None else wave.columns.to(q.device)
+            own = q if columns is None else q.index_select(0, columns)
+            result = self._lookup.attend(layer, own, layer.fetch(table, wave.label), wave.spans, wave.members)
+            if columns is None:
+                return result.reshape(rows, width, heads, head_dim)
+            out = (torch.zeros_like(q) if out is None else out).index_put_((columns,), result)
+        return (torch.zeros_like(q) if out is None else out).reshape(rows, width, heads, head_dim)
+
+    def outcome(self, row: int) -> tuple[Tensor | None, Notes]:
+        """A row's selection and notes, after the last layer."""
+        if row not in self._last:
+            return self._selections[row], self._lookup.notes(row)
+        wave, i = self._last[row]
+        return wave.tables[:, i, :, wave.selected].clone(), self._lookup.notes(row)
+
+
+class _Wave:
+    """Spans that look up together and then attend together. `tables` [layers, E, G or 1, P] has their slots."""
+
+    def __init__(self, runs: list[list[Span]], selections: Sequence[Tensor | None], width: int, inputs: Inputs) -> None:
+        self.members = members = [span for run in runs for span in run]
+        if inputs.is_padded:
+            members += [replace(members[0], voters=(), column=column) for column in range(len(members), width)]
+        first, config = members[0].table, members[0].table.pool.config
+        layers, size = list(first.pool.geometries.values()), config.block_size
+        columns = [column for span in members for column in range(span.column, span.column + span.size)]
+        self.columns = None if columns == list(range(width)) else inputs.add(columns)
+        self.selected = slice(first.sink_pages, first.sink_pages + config.topk)
+
+        ends = [(s.table, s.view.first_block, s.start + s.size, config.topk * s.view.retrieves) for s in members]
+        slots = [table.near(first_block, end, gap) for table, first_block, end, gap in ends]
+        self.label = [(span.view, own[-1]) for span, own in zip(members, slots, strict=True)]
+        tables = inputs.table(slots)
+        if any([span.view.retrieves for span in members]):
+            tables = tables.repeat(len(layers), 1, layers[0].kv_heads, 1)
+            kept = {i: selections[s.row] for i, s in enumerate(members) if s.view.retrieves and not s.voters}
+            if kept := {i: selection for i, selection in kept.items() if selection is not None}:
+                tables[:, to_device(list(kept), inputs.device), :, self.selected] = torch.stack(list(kept.values()), 1)
+        self.tables = inputs.add(tables).expand(len(layers), -1, -1, -1)
+        lengths = [end - (first_block - gap) * size for _, first_block, end, gap in ends]
+        self.spans = inputs.spans([span.size for span in members], lengths, first.skip, tables, size)
+
+        self.ballot = _ballot(runs, inputs)
+        if self.ballot:
+            place = {span.column: i for i, span in enumerate(members)}
+            self.electing = inputs.add([place[span.column] for run in self.ballot for span in run])
+
+
+def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Span]]]:
+    """Each wave has some rows' next spans. A row's elections stay in order, and a wave's have the same voters."""
+
+    def voters(span: Span) -> Sequence[int]:
+        return span.voters or range(1)
+
+    def runs(own: Sequence[Span]) -> list[list[Span]]:
+        if len(own) <= 1 or pool.resident is not None or pool.config.uses_far_keys:
+            return [[span] for span in own]
+        work = max(span.view.first_block * len(span.voters) for span in own)
+        most, alike = (
+            min(_BLOCKS_PER_WAVE // (work + 1) + 1, _SPANS_PER_WAVE),
+            [list(g) for _, g in groupby(own, voters)],
+        )
+        return [group[i : i + most] for group in alike for i in range(0, len(group), most)]
+
+    for turn in zip_longest(*map(runs, spans)):
+        by_voters = defaultdict(list)
+        for run in filter(None, turn):
+            by_voters[voters(run[0])].append(run)
+        yield from by_voters.values()
+
+
+def _ballot(runs: list[list[Span]], inputs: Inputs) -> Ballot:
+    """The runs' elections, made a rectangle by holding some again, which changes nothing."""
+    ballot = [own for own in ([span for span in run if span.voters] for run in runs) if own]
+    if not ballot:
+        return ballot
+    most = max(map(len, ballot))
+    ballot = [own + [replace(own[-1], age=0) for _ in range(most - len(own))] for own in ballot]
+    return ballot + ballot[:1] * (inputs.rows(len(ballot)) - len(ballot))
+
+
+def _writes(places: list[list[int]], width: int, pool: Pool, inputs: Inputs) -> Writes:
+    size, rows = pool.config.block_size, inputs.rows(len(places))
+    columns = [place for own in places + [[]] * (rows - len(places)) for place in [0] * (width - len(own)) + own]
+    filled = [place // size for own in places for place in own if place % size == size - 1] if pool.is_indexed else []
+    filled += filled[:1] * (rows - len(filled)) * inputs.is_padded
+    touched = list({place // size: None for place in columns})
+    continued = {own[0] // size for own in places if own and own[0] % size}
+    return Writes(inputs.add(columns), touched, continued, inputs.add(filled) if filled else None)

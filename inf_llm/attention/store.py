@@ -1,0 +1,60 @@
+"""The memory that a batch's rows and their forks share."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..cache.footprint import Footprint, footprint, require_room
+from ..cache.pool import Pool
+from ..config import AttentionConfig
+from ..kernels.attention import Geometry
+
+_WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model as its cache sees it. `model_id` tells the model whose keys these are from any other."""
+
+    model_id: int
+    layers: Sequence[Geometry]
+    devices: Sequence[torch.device]
+    dtype: torch.dtype
+
+
+class Store:
+    """A pool for each kind of layer. A layer that slides by design keeps its window, with no sinks and no retrieval."""
+
+    def __init__(self, layout: Layout, config: AttentionConfig, kept: bool = True) -> None:
+        self.layout, self.config = layout, config
+        kinds: defaultdict[tuple[int | None, int], dict[int, Geometry]] = defaultdict(dict)
+        for number, geometry in enumerate(layout.layers):
+            kinds[geometry.window, geometry.kv_heads][number] = geometry
+        self.pools = []
+        for (window, _), layers in kinds.items():
+            own = config if window is None else replace(config, type="stream-llm", n_init=0, n_local=window, topk=0)
+            self.pools.append(Pool(layers, own, layout.devices, layout.dtype, kept))
+        self.kind_of = {number: kind for kind, pool in enumerate(self.pools) for number in pool.geometries}
+
+    def require_made_by(self, model_id: int, config: AttentionConfig) -> None:
+        if (self.layout.model_id, self.config) != (model_id, config):
+            raise ValueError("this cache was filled by another model, or under other patch_hf settings")
+
+    def footprint(self, lengths: Sequence[int]) -> Footprint:
+        devices = self.layout.devices
+        layers = ((layer, pool.config, devices[i]) for pool in self.pools for i, layer in pool.geometries.items())
+        return footprint(layers, self.layout.dtype, lengths)
+
+    def require_room(self, lengths: Sequence[int]) -> None:
+        """Refuse to read rows of these lengths if their cache cannot fit."""
+        if sum(lengths) >= _WORTH_CHECKING:
+            needed = Counter(self.footprint(lengths))
+            for pool in self.pools:  # On a GPU, free slots are memory that we already hold.
+                for layer in (layer for layer in pool.layers.values() if layer.device.type == "cuda"):
+                    needed[layer.device] -= len(pool.slots.free) * layer.page_bytes * (layer.overflow is None)
+            remedy = f"read fewer than {sum(lengths):,} tokens at once, or set block_dtype=int8 or offload_dir"
+            require_room(needed, remedy)

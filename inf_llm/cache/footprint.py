@@ -1,0 +1,115 @@
+"""Where a cache lives, what it costs, and whether this machine has that much."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..config import AttentionConfig
+from ..kernels.attention import Geometry
+from ..machine import device_memory, free_disk_space, free_host_memory
+from .allocators import HOST
+
+Footprint = Mapping[torch.device | str, int]  # Bytes by device, or by folder.
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes of keys, values and index, by where they live. For a model on the CPU, `device` is 0."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+
+    @classmethod
+    def of(cls, sizes: Footprint) -> MemoryEstimate:
+        host, disk = sizes.get(HOST, 0), sum(size for where, size in sizes.items() if isinstance(where, str))
+        return cls(sum(sizes.values()) - host - disk, host, disk)
+
+    @property
+    def total(self) -> int:
+        return self.device + self.host + self.disk
+
+
+def is_offloaded(config: AttentionConfig, device: torch.device) -> bool:
+    """Whether all pages live outside the device. Only retrieval leaves most pages unread."""
+    return config.topk > 0 and bool(config.offload or (config.offload_dir is not None and device.type != "cpu"))
+
+
+def may_overflow(config: AttentionConfig, device: torch.device) -> bool:
+    """Whether pages stay on the device while they fit, and go to the host after that."""
+    return config.topk > 0 and config.offload is None and config.offload_dir is None and device.type == "cuda"
+
+
+def index_bits(config: AttentionConfig, device: torch.device) -> int:
+    """The width of the keys that lookups scan; 0 for the stored keys. It must not depend on what fits the device."""
+    if config.topk == 0 or config.lookup != "mass":
+        return 0
+    if is_offloaded(config, device) or may_overflow(config, device):
+        return config.index_bits or 4
+    return 4 * (config.offload_dir is not None) if config.index_bits is None else config.index_bits
+
+
+def storage_dtype(config: AttentionConfig, dtype: torch.dtype) -> torch.dtype:
+    return dtype if config.block_dtype is None else getattr(torch, config.block_dtype)
+
+
+def frames_needed(config: AttentionConfig) -> int:
+    """For one row: its cached blocks, and its sinks, window and step, each of which may straddle a page."""
+    cached = 2 * config.topk if config.max_cached_block is None else max(config.max_cached_block, config.topk)
+    return cached + (config.n_init + config.n_local + config.exc_block_size) // config.block_size + 4
+
+
+def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
+    """Of keys and values, and of their index."""
+    stored, bits, channels = storage_dtype(config, dtype), index_bits(config, device), layer.kv_heads * layer.head_dim
+    per_token = 2 * (channels * stored.itemsize + 4 * layer.kv_heads * (stored == torch.int8))
+    return config.block_size * per_token, bits and channels * (config.block_size * bits // 8 + 4)
+
+
+def footprint(
+    layers: Iterable[tuple[Geometry, AttentionConfig, torch.device]], dtype: torch.dtype, lengths: Sequence[int]
+) -> Footprint:
+    """The cache of rows with these lengths."""
+    sizes: Counter[torch.device | str] = Counter()
+    movable: Counter[torch.device] = Counter()
+    for geometry, config, device in layers:
+        (stored, index), size = page_bytes(geometry, config, device, dtype), config.block_size
+        tokens = sum(length if config.keeps_blocks else min(length, config.budget + size) for length in lengths)
+        home = HOST if is_offloaded(config, device) else device
+        sizes[config.offload_dir if config.offload_dir and config.topk else home] += tokens * stored // size
+        sizes[device] += tokens * index // size
+        if is_offloaded(config, device):
+            sizes[device] += sum(min(-(-length // size), frames_needed(config)) for length in lengths) * stored
+        if may_overflow(config, device):
+            movable[device] += tokens * stored // size
+        if config.topk and config.lookup == "paper":
+            sizes[device] += tokens // size * geometry.heads * geometry.head_dim * dtype.itemsize
+    for device, size in movable.items():
+        moved = min(size, max(sizes[device] - device_room(device), 0))
+        sizes.update({device: -moved, HOST: moved})
+    return sizes
+
+
+def device_room(device: torch.device) -> int:
+    """The bytes that pages may still take. An eighth of a GPU is left for activations and lookups."""
+    free, total = device_memory(device)
+    return free - total // 8
+
+
+def require_room(needed: Footprint, remedy: str) -> None:
+    """Raise MemoryError now, instead of being killed an hour into the read."""
+    for where, size in needed.items():
+        if isinstance(where, str):
+            what, free = f"space in {where}", free_disk_space(where)
+        elif where.type == "cuda":
+            what, free = f"GPU memory on {where}", device_memory(where)[0]
+        else:
+            what, free = "RAM", free_host_memory()
+        if size > free:
+            raise MemoryError(
+                f"this needs {size / 2**30:.1f} GiB of {what}, and {free / 2**30:.1f} GiB is free; {remedy}"
+            )

@@ -1,0 +1,96 @@
+"""One layer's pages: its keys and values, their index, and what overflows the device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..config import AttentionConfig
+from ..kernels.attention import Geometry
+from ..kernels.index import KeyIndex
+from ..kernels.pages import Pages, gather, to_device
+from .allocators import HOST, give_back, in_folder, in_memory
+from .footprint import index_bits, is_offloaded, page_bytes, storage_dtype
+from .overflow import Overflow
+
+_PAGES_AT_ONCE = 16  # When whole rows are copied in or out, so that an overflow needs few frames.
+
+
+@dataclass(frozen=True)
+class Writes:
+    """Token t goes to `places[t]`. The pages `touched` held nothing unless `continued`; those `filled` are now full."""
+
+    places: Tensor
+    touched: Sequence[int]
+    continued: Collection[int]
+    filled: Tensor | None
+
+
+class PagedLayer:
+    """`place` is its number among its pool's layers."""
+
+    def __init__(
+        self, place: int, geometry: Geometry, config: AttentionConfig, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.place, self.geometry, self.config, self.device, self.dtype = place, geometry, config, device, dtype
+        self.page_bytes = sum(page_bytes(geometry, config, device, dtype))
+        shape, bits = (geometry.kv_heads, config.block_size, geometry.head_dim), index_bits(config, device)
+        folder = config.offload_dir if config.topk else None
+        self._outside = in_folder(folder) if folder else in_memory(HOST, config.pin_memory and device.type == "cuda")
+        allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
+        self.pages = Pages(shape, storage_dtype(config, dtype), allocate)
+        self.index = KeyIndex(shape, bits, in_memory(device)) if bits else None
+        self.overflow: Overflow | None = None
+
+    def resize(self, capacity: int, resident: int | None, in_use: Sequence[slice]) -> None:
+        if resident is None:
+            self.overflow = None
+            self.pages.resize(capacity, in_use)
+        else:
+            self.overflow = self.overflow or Overflow(self.pages, resident, self.config, self._outside)
+            self.overflow.cover(capacity)
+        if self.index:
+            self.index.resize(capacity, in_use)
+
+    def give_back(self, slots: slice) -> None:
+        if self.overflow:
+            self.overflow.give_back(slots)
+        for plane in (self.index.planes if self.index else []) + ([] if self.overflow else self.pages.planes):
+            give_back(plane, slots)
+
+    def write(self, writes: Writes, encoded: Sequence[Tensor]) -> None:
+        """Store tokens [G, T, ...], as `Pages.encode` gives them, and index the pages that they fill."""
+        places, overflow, size = writes.places.to(self.device), self.overflow, self.config.block_size
+        if overflow:
+            overflow.admit_for_writing(writes.touched, writes.continued)
+            places = overflow.locate(places // size) * size + places % size
+        self.pages.write(places, encoded)
+        if self.index and writes.filled is not None:
+            filled = writes.filled.to(self.device)
+            address = self.pages.address(overflow.locate(filled) if overflow else filled)
+            self.index.write(filled, self.pages.keys(address, self.dtype))
+
+    def fetch(self, table: Tensor, label: object = None) -> Tensor:
+        """Where the slots [E, G or 1, P] lie in `pages`, until the next fetch or write. A label names the slots."""
+        table = table.to(self.device)
+        return self.overflow.fetch(table, label) if self.overflow else table
+
+    def export(self, slots: Sequence[int], device: torch.device) -> list[Tensor]:
+        """What each plane holds in these pages, [G, P * S, ...]."""
+        parts = []
+        for start in range(0, len(slots), _PAGES_AT_ONCE):
+            address = self.pages.address(self.fetch(to_device([[slots[start : start + _PAGES_AT_ONCE]]], self.device)))
+            parts.append([gather(plane, address[0]).to(device) for plane in self.pages.planes])
+        return [torch.cat(of_plane, 1) for of_plane in zip(*parts, strict=True)]
+
+    def restore(self, slots: Sequence[int], planes: Sequence[Tensor]) -> None:
+        """Fill whole pages with what `export` gave."""
+        size = self.config.block_size
+        for start in range(0, len(slots), _PAGES_AT_ONCE):
+            some = slots[start : start + _PAGES_AT_ONCE]
+            places = to_device([slot * size + offset for slot in some for offset in range(size)], self.device)
+            tokens = [plane[:, start * size : start * size + len(places)].to(self.device) for plane in planes]
+            self.write(Writes(places, some, (), to_device(some, self.device)), tokens)

@@ -1,0 +1,113 @@
+"""The pages of all layers that attend alike, shared by the rows of a batch and by their forks."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ..config import AttentionConfig
+from ..kernels.attention import Geometry
+from .footprint import device_room, frames_needed, index_bits, is_offloaded, may_overflow, page_bytes
+from .layer import PagedLayer
+from .slots import SLAB, Slots
+
+_WORTH_SHRINKING = 16 * SLAB
+
+
+class Pool:
+    """A slot means the same place in every layer. Slots below `resident` stay on the device; None means all.
+
+    Read and write inside `with pool:`, since forks of one cache may run in different threads. A pool that is not
+    `kept` serves one pass, and holds a layer's pages only while that layer runs.
+    """
+
+    def __init__(
+        self,
+        geometries: Mapping[int, Geometry],
+        config: AttentionConfig,
+        devices: Sequence[torch.device],
+        dtype: torch.dtype,
+        kept: bool,
+    ) -> None:
+        self.geometries, self.config, self.slots = geometries, config, Slots()
+        self.layers: dict[int, PagedLayer] = {}
+        self.resident = 1 if kept and is_offloaded(config, devices[0]) else None
+        self._may_overflow = kept and may_overflow(config, devices[0])
+        self.moves = 0  # How often the layers' tensors have moved.
+        self._kept = kept
+        self.is_indexed = any(index_bits(config, device) for device in set(devices))
+        self._page_bytes: Counter[torch.device] = Counter()
+        for number, geometry in geometries.items():
+            self._page_bytes[devices[number]] += sum(page_bytes(geometry, config, devices[number], dtype))
+        self._lock, self._depth = threading.RLock(), 0
+        self._released: deque[Sequence[int]] = deque()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            while self._depth == 1 and self._released:
+                self._give_back(self.slots.release(self._released.popleft()))
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def layer(self, number: int, device: torch.device, dtype: torch.dtype) -> PagedLayer:
+        """Made at first use, when its device and dtype are known for certain."""
+        if (layer := self.layers.get(number)) is None:
+            place = list(self.geometries).index(number)
+            layer = PagedLayer(place, self.geometries[number], self.config, device, dtype)
+            layer.resize(self.slots.capacity, self.resident, ())
+            if self._kept:
+                self.layers[number] = layer
+        elif (layer.device, layer.dtype) != (device, dtype):
+            raise ValueError(
+                f"this cache holds {layer.dtype} on {layer.device}, but the model gives {dtype} on {device}"
+            )
+        return layer
+
+    def reserve(self, count: int, rows: int = 1) -> None:
+        """Make room for `count` more pages. Only this and `release` move a layer's tensors."""
+        old, missing = self.slots.capacity, count - len(self.slots.free)
+        if missing <= 0:
+            return
+        capacity = old + max(missing, old // 4)
+        if self._may_overflow and self.resident is None:
+            fits = old + min(device_room(device) // size for device, size in self._page_bytes.items())
+            if old + missing > fits:
+                self.resident = max(fits - rows * frames_needed(self.config), old)
+            else:
+                capacity = min(capacity, fits)
+        self._resize(capacity)
+
+    def release(self, slots: Sequence[int]) -> None:
+        """Safe in a finaliser, which may run at any time: if the pool is in use, its user does the work on leaving."""
+        self._released.append(slots)
+        if self._lock.acquire(blocking=False):
+            self._depth += 1
+            self.__exit__()
+
+    def _give_back(self, slabs: list[slice]) -> None:
+        for slab in slabs:
+            for layer in self.layers.values():
+                layer.give_back(slab)
+        if slabs and self.slots.capacity > _WORTH_SHRINKING:
+            needed = self.slots.slabs_in_use()[-1].stop
+            if needed <= self.slots.capacity // 2:
+                if self._may_overflow and needed <= (self.resident or 0):
+                    self.resident = None
+                self._resize(needed)
+
+    def _resize(self, capacity: int) -> None:
+        in_use, capacity = self.slots.slabs_in_use(), capacity + -capacity % SLAB
+        self.moves += 1
+        if capacity < self.slots.capacity:  # In this order, no slot is without memory if an allocation fails.
+            self.slots.resize(capacity)
+        for layer in self.layers.values():
+            layer.resize(capacity, self.resident, in_use)
+        self.slots.resize(capacity)

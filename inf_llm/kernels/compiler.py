@@ -1,0 +1,34 @@
+"""Compiles our C kernels for this processor, at first use."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+logger = logging.getLogger("inf_llm")
+
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+
+
+@functools.cache
+def compiled(source: str, **sizes: int) -> Callable[[bytes], object] | None:
+    """The file's `run`, which takes a packed Call; None if there is no C compiler with OpenMP.
+
+    Compiling takes under a second, so nothing is kept that another processor might load.
+    """
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *(f"-D{name}={n}" for name, n in sizes.items())]
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            paths = str(Path(__file__).with_name(source)), "-o", str(Path(folder) / "kernel.so")
+            subprocess.run([*command, *paths, "-lm"], check=True, capture_output=True)
+            return ctypes.CDLL(paths[-1]).run
+    except (OSError, subprocess.CalledProcessError) as error:
+        logger.info("%s cannot be compiled, so PyTorch's kernels run in its place: %s", source, error)
+        return None

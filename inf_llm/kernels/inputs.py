@@ -1,0 +1,57 @@
+"""The tensors that a pass takes from the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from .pages import Blocks, Spans, to_device
+
+Buffers = dict[tuple[int, torch.Size, torch.dtype], Tensor]
+
+
+class Inputs:
+    """With `buffers`, sizes are rounded up and every tensor keeps its address.
+
+    Two passes with equal `keys` then run the same operators on the same memory, so one can be replayed for the other.
+    """
+
+    def __init__(self, device: torch.device, buffers: Buffers | None = None) -> None:
+        self.device = device
+        self.is_padded = buffers is not None
+        self.keys: list[tuple[int, torch.Size, torch.dtype]] = []
+        self._buffers = buffers
+
+    def add(self, numbers: Sequence[object] | Tensor) -> Tensor:
+        x = to_device(numbers, self.device)
+        if self._buffers is None:
+            return x
+        self.keys.append(key := (len(self.keys), x.shape, x.dtype))
+        if key not in self._buffers:
+            self._buffers[key] = torch.empty_like(x, memory_format=torch.contiguous_format)
+        return self._buffers[key].copy_(x)
+
+    def rows(self, count: int) -> int:
+        return 1 << (count - 1).bit_length() if self.is_padded else count
+
+    def width(self, count: int, multiple: int) -> int:
+        return count + -count % multiple if self.is_padded else count
+
+    def table(self, slots: Sequence[list[int]]) -> Tensor:
+        """[E, 1, P], filled up with slot 0. It is not yet an input."""
+        width = self.width(max(map(len, slots)), 16)
+        return to_device([row + [0] * (width - len(row)) for row in slots], self.device)[:, None]
+
+    def spans(self, sizes: list[int], lengths: list[int], skip: int, table: Tensor, page_size: int) -> Spans:
+        extents = self.add(list(zip(accumulate(sizes, initial=0), sizes, lengths, strict=False)))
+        bounds = [table.shape[-1] * page_size - skip] * len(sizes) if self.is_padded else lengths
+        return Spans(sizes, bounds, skip, extents, self.is_padded)
+
+    def blocks(self, slots: Sequence[list[int]]) -> Blocks:
+        counts = list(map(len, slots))
+        width = self.width(max(counts), 256)
+        table = self.add([row + row[-1:] * (width - len(row)) for row in slots])
+        return Blocks(table, self.add(counts), [width] * len(slots) if self.is_padded else counts)

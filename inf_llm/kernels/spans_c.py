@@ -1,0 +1,55 @@
+"""Launches spans.c. Its twin is spans.py."""
+
+from __future__ import annotations
+
+import struct
+
+import torch
+from torch import Tensor
+
+from . import spans as twin
+from .attention import Geometry
+from .compiler import compiled
+from .pages import Pages, Spans
+
+_STORED = (torch.float32, torch.bfloat16, torch.int8)
+_KEYS_PER_SPLIT = 512  # A decoding step has too few queries to occupy every thread, so its keys are split.
+
+
+def attend_spans(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
+    """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
+    # A row's first step is the stock model's own call, which keeps the stock logits to their last digits.
+    if spans.sizes == spans.lengths or not (result := _launch(q, table, spans, pages, geometry, mixes=True)):
+        return twin.attend_spans(q, table, spans, pages, geometry)
+    return twin.join_splits(*result).to(q.dtype)
+
+
+def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
+    """log sum exp(q.k) over the keys that each query sees -> fp32 [sum(sizes), H]."""
+    result = _launch(q, table, spans, pages, geometry, mixes=False)
+    return result[1].logsumexp(0) if result else twin.span_mass(q, table, spans, pages, geometry)
+
+
+def _launch(
+    q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, mixes: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The output and the log of its normaliser, for each split of the keys; None for what the kernel does not serve."""
+    group, size, longest = geometry.heads // geometry.kv_heads, max(spans.sizes), max(spans.lengths)
+    # For many queries in half precision, a processor's matrix units beat fp32 arithmetic.
+    is_served = geometry.softcap is None and geometry.head_dim % 8 == 0 and (size == 1 or q.dtype == torch.float32)
+    sizes = {"G": geometry.kv_heads, "GROUP": group, "S": pages.page_size, "D": geometry.head_dim}
+    if not (
+        kernel := is_served and pages.dtype in _STORED and compiled("spans.c", **sizes, BYTES=pages.dtype.itemsize)
+    ):
+        return None
+    split_size = _KEYS_PER_SPLIT if size == 1 else longest
+    splits, q = -(-longest // split_size), q.float().contiguous()
+    lse = q.new_empty((splits, *q.shape[:2]))
+    out = q.new_empty((splits, *q.shape)) if mixes else lse
+    tensors = *(pages.planes * 2)[:4], q, *geometry.rope.tables(longest, q), table, spans.extents
+    pointers = *map(Tensor.data_ptr, tensors), out.data_ptr() * mixes, lse.data_ptr()
+    strides = table.stride(0), table.stride(1) * (table.shape[1] > 1)
+    counts = table.shape[0], q.shape[0], size * group, pages.capacity, *strides
+    keys = spans.skip, geometry.window or longest, splits, split_size
+    kernel(struct.pack("11P11qd", *pointers, *counts, *keys, torch.get_num_threads(), geometry.scale))  # A Call.
+    return out, lse

@@ -1,0 +1,1 @@
+"""Which blocks a step retrieves."""

@@ -1,0 +1,94 @@
+"""What a lookup is given, and what it must do."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from ..cache.layer import PagedLayer
+from ..cache.page_table import PageTable
+from ..config import AttentionConfig
+from ..kernels.backend import choose_backend
+from ..kernels.inputs import Inputs
+from ..kernels.pages import Spans
+
+# What a lookup keeps for a row between passes: by name, a tensor for each layer. They are replaced, never changed.
+Notes = Mapping[str, Tensor | Sequence[Tensor]]
+
+
+class Role(Enum):
+    BULK = auto()  # The body of a prompt.
+    QUESTION = auto()  # The end of a prompt.
+    CAUSAL = auto()  # Decoding and scoring: no query influences what an earlier one sees.
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """The sinks, elected blocks if it `retrieves`, and all tokens from `first_block` on.
+
+    Causal steps keep it until the row is `expires` tokens long.
+    """
+
+    first_block: int
+    retrieves: bool
+    expires: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """`size` tokens of one of a pass's rows, from its token `start` and the pass's query `column` on, with one view.
+
+    If it has `voters`, its queries at those offsets elect the view's blocks. `age` counts the tokens from the last
+    voter of the election before to its own last; None means that earlier votes are forgotten.
+    """
+
+    row: int
+    table: PageTable
+    column: int
+    start: int
+    size: int
+    view: View
+    voters: Sequence[int] = ()
+    age: int | None = None
+
+
+Ballot = Sequence[Sequence[Span]]  # [R][M]: some rows' next elections, in order, all with the same voters.
+
+
+class Lookup(ABC):
+    """Serves one pass, in which it holds `ballots` for all layers in turn. `notes` are its rows' notes so far."""
+
+    @abstractmethod
+    def __init__(self, notes: Sequence[Notes], ballots: Sequence[Ballot], inputs: Inputs) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def voters(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
+        """Which queries of a step elect; none if the step retrieves nothing."""
+
+    @abstractmethod
+    def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
+        """Score blocks with the pass's un-rotated queries [B * L, H, D]. Returns the winners' slots, [R * M, G, K]."""
+
+    def attend(self, layer: PagedLayer, q: Tensor, table: Tensor, spans: Spans, members: Sequence[Span]) -> Tensor:
+        """A lookup that indexes new blocks by the attention that they get does that here."""
+        return choose_backend(layer.config.fattn, q).attend_spans(q, table, spans, layer.pages, layer.geometry)
+
+    @abstractmethod
+    def notes(self, row: int) -> Notes:
+        """After the last layer."""
+
+
+def rank_key(scores: Tensor, bits: int) -> Tensor:
+    """Distinct integers that order fp32 scores [..., N] by their leading `bits`, and ties by recency.
+
+    Rounding noise differs between batch shapes; at full precision it would decide between identical blocks.
+    """
+    count = scores.shape[-1]
+    magnitude = (scores.abs().view(torch.int32) >> 24 - bits).long()
+    return torch.where(scores < 0, -magnitude, magnitude) * count + torch.arange(count, device=scores.device)

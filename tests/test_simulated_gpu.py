@@ -1,0 +1,240 @@
+"""The GPU path, on a simulated device. The same model on the CPU is the oracle."""
+
+import threading
+from importlib.resources import files
+
+import pytest
+import torch
+import yaml
+from simulated_gpu import CUDA, SimulatedGpu, has_tag
+from tiny import SMALL, assert_same, cache_kwarg, left_pad, make_model, random_ids
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import DynamicCache
+
+from inf_llm import Document, GreedySearch, estimate_memory, patch_hf
+from inf_llm.generation.conversation import Conversation
+from inf_llm.generation.pickers import Sampler, greedy
+from inf_llm.generation.request import Request
+from inf_llm.generation.running_batch import RunningBatch
+from inf_llm.hf.loading import resolve_device
+from inf_llm.hf.runner import Runner
+from inf_llm.kernels import backend
+from inf_llm.run_config import RunConfig
+from inf_llm.server.engine import Engine, Job, Limits
+
+ROWS = [random_ids(300), random_ids(9, 1), random_ids(141, 2)]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return SimulatedGpu(monkeypatch)
+
+
+def on_cpu(family="llama", **settings):
+    return patch_hf(make_model(family), **{**SMALL, "index_bits": 4, "fattn": False, **settings})
+
+
+def on_gpu(gpu, family="llama", **settings):
+    model = gpu.load(make_model(family))
+    with gpu:
+        return patch_hf(model, **{**SMALL, "fattn": False, **settings})
+
+
+def decode(model, tokenizer, picker=lambda: greedy, on_step=lambda: None, new_tokens=(70, 90, 50)):
+    """Each step's logits. The rows join at different times, so they look up at different times."""
+    batch, logits = RunningBatch(Runner(model), tokenizer), []
+    for ids, count in zip(ROWS, new_tokens, strict=True):
+        batch.add([Request(prompt=ids, max_new_tokens=count, min_new_tokens=count, picker=picker())])
+        for _ in range(3):
+            batch.step()
+    while batch.rows:
+        rows = batch.rows
+        batch.step()
+        on_step()
+        logits += [row.logits for row in rows]
+    return torch.stack(logits).cpu()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {}), ("gemma3_text", dict(block_dtype="int8")), ("qwen3", dict(type="origin"))],
+    ids=str,
+)
+def test_replayed_steps_give_the_next_tokens_and_wait_only_for_them(gpu, tokenizer, family, settings):
+    model, waits = on_gpu(gpu, family, **settings), []
+    with gpu:
+        actual = decode(model, tokenizer, on_step=lambda: (waits.append(list(gpu.waits)), gpu.waits.clear()))
+    torch.testing.assert_close(
+        actual, decode(on_cpu(family, **settings), tokenizer), atol=1e-2 * ("block_dtype" in settings) + 1e-4, rtol=0
+    )
+    assert waits[1:] == [["tolist"]] * (len(waits) - 1)
+    assert gpu.replays > 0.75 * len(waits) > 4 * len(gpu.graphs)
+
+
+def test_sampling_stays_on_the_device(gpu, tokenizer):
+    def picker():
+        return Sampler(0.8, 0.9, 50, seed=1, frequency_penalty=0.1, repetition_penalty=1.1, prompt=[5, 6])
+
+    model, waits = on_gpu(gpu), []
+    with gpu:
+        actual = decode(model, tokenizer, picker, lambda: waits.append(len(gpu.waits)), (20, 20, 20))
+    assert_same(actual, decode(on_cpu(), tokenizer, picker, new_tokens=(20, 20, 20)))
+    assert waits == list(range(waits[0], waits[0] + len(waits)))
+
+
+def test_a_direct_call_never_waits(gpu):
+    model, cache = on_gpu(gpu), DynamicCache()
+    with gpu:
+        ids = torch.tensor([random_ids(150, seed) for seed in range(2)]).to(CUDA)
+        gpu.waits.clear()
+        for piece in (ids[:, :120], *ids[:, 120:].split(1, 1)):
+            model(piece, **cache_kwarg(model, cache))
+    assert gpu.waits == []
+
+
+def waiting_hook(module, args):
+    args[0].sum().item()
+
+
+@pytest.mark.parametrize(
+    ("settings", "hook", "lines"), [(dict(graphs=False), None, 0), (dict(repr_topk=2), None, 1), ({}, waiting_hook, 1)]
+)
+def test_without_graphs(gpu, tokenizer, caplog, settings, hook, lines):
+    model = on_gpu(gpu, **settings)
+    if hook:
+        model.model.layers[1].register_forward_pre_hook(hook)
+    options = dict(input_ids=ROWS, max_new_tokens=6)
+    with gpu:
+        replies = [GreedySearch(model, tokenizer).generate(**options) for _ in range(2)]
+    assert replies == [GreedySearch(on_cpu(**settings), tokenizer).generate(**options)] * 2
+    assert (gpu.graphs, caplog.text.count("without CUDA graphs")) == ([], lines)
+
+
+def test_the_chat_and_the_server_replay_graphs(gpu, tokenizer, monkeypatch):
+    model, done = on_gpu(gpu), threading.Event()
+    with gpu:
+        reply = "".join(Conversation(model, tokenizer, 64).reply("Hello " * 20, 8))
+        runner = Runner(model)
+    assert reply == "".join(Conversation(on_cpu(), tokenizer, 64).reply("Hello " * 20, 8))
+    replays, work = gpu.replays, Engine._work
+
+    def work_on_gpu(engine):
+        with gpu:
+            work(engine)
+
+    monkeypatch.setattr(Engine, "_work", work_on_gpu)
+    with gpu:
+        engine = Engine(runner, tokenizer, Limits(4, 4, 1000, 1000, 2**20), 64)
+    request = Request(prompt=ROWS[0], max_new_tokens=8, min_new_tokens=8)
+    engine.submit([Job(0, request, lambda event: event.piece.finish_reason and done.set())])
+    assert done.wait(60)
+    engine.stop()
+    assert gpu.replays > replays > 0
+
+
+@pytest.mark.parametrize("room", [2**30, 20 * 10_000, 0], ids=["fits", "overflows", "full"])
+def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
+    gpu.memory = 2**27 + room, 2**30
+    model, cache = on_gpu(gpu), DynamicCache()
+    options = dict(max_new_tokens=20, num_beams=2, output_logits=True, return_dict_in_generate=True)
+    with gpu:
+        batch = {name: x.to(CUDA) for name, x in left_pad(ROWS).items()}
+        actual = torch.stack(model.generate(**batch, **options, **cache_kwarg(model, cache)).logits).cpu()
+        estimate = estimate_memory(model, 900)
+    assert_same(actual, torch.stack(on_cpu().generate(**left_pad(ROWS), **options).logits))
+    layer = cache.layers[0].state.rows[0].store.pools[0].layers[0]
+    slabs = [plane for slab in layer.overflow.slabs.values() for plane in slab] if layer.overflow else []
+    assert all(has_tag(plane, "pinned") for plane in slabs) and all(map(has_tag, layer.pages.planes))
+    assert bool(slabs) == bool(estimate.host) == (room < 2**30)
+    assert estimate.device == min(estimate.total, max(room, 900 * 64))
+
+
+def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer):
+    gpu.memory = 2**27 + 300 * 4608, 2**30  # Room for 300 pages.
+    searcher = GreedySearch(on_gpu(gpu), tokenizer)
+    with gpu:
+        start = searcher.prefill("A")
+        pool, long = start.cache.store.pools[0], searcher.prefill(input_ids=random_ids(3000), context=start)
+        assert pool.resident == 16 + 300 - 18
+        actual = searcher.score(["and more"], context=long)
+        del long
+        assert (pool.resident, pool.layers[0].overflow) == (None, None)
+    plain = GreedySearch(on_cpu(), tokenizer)
+    long = plain.prefill(input_ids=random_ids(3000), context=plain.prefill("A"))
+    assert_same(actual, plain.score(["and more"], context=long))
+
+
+def test_offloaded_blocks_are_waited_for_only_when_the_view_changes(gpu):
+    model, cache, waited = on_gpu(gpu, offload=True), DynamicCache(), 0
+    with gpu:
+        ids = torch.tensor([random_ids(664)]).to(CUDA)
+        for piece in (*ids[:, :600].split(100, 1), *ids[:, 600:].split(1, 1)):
+            gpu.waits.clear()
+            model(piece, **cache_kwarg(model, cache))
+            waited += bool(gpu.waits) and piece.shape[1] == 1
+    assert 0 < waited <= 64 / 16 + 64 / 8
+
+
+def test_stored_files_cross_between_devices(gpu, tokenizer, tmp_path):
+    text, plain = "a long text to read. " * 11, GreedySearch(on_cpu(), tokenizer)
+    plain.save_context(plain.prefill(text), tmp_path / "context")
+    searcher = GreedySearch(on_gpu(gpu, pin_memory=False, offload=True), tokenizer)
+    assert (Runner(searcher.model, {}).config.offload, Runner(searcher.model, {}).config.pin_memory) == (True, False)
+    with gpu:
+        searcher.save_context(searcher.load_context(tmp_path / "context"), tmp_path / "context")
+        actual = searcher.score(["more"], context=searcher.load_context(tmp_path / "context"))
+        (answer,) = Document.read(searcher.model, tokenizer, text).ask("What?", 2)
+    assert_same(actual, plain.score(["more"], context=plain.prefill(text)))
+    assert answer.text == Document.read(on_cpu(offload=True), tokenizer, text).ask("What?", 2)[0].text
+
+
+def test_each_gpu_must_have_room(gpu, monkeypatch):
+    store = Runner(on_cpu(offload=False)).new_row().store
+    store.layout.devices[:] = torch.device("cuda:0"), torch.device("cuda:1")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if device.index == 0 else 2**10, 2**30))
+    with pytest.raises(MemoryError, match="GPU memory on cuda:1"):
+        store.require_room([5000])
+
+
+def test_kernels_that_cannot_be_launched_give_way_unless_they_were_asked_for(gpu, monkeypatch, caplog):
+    def launch(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(backend, "_triton", lambda *_: backend.Backend(launch, launch, launch))
+    monkeypatch.setattr(backend, "_fused_if_possible", backend._fused_if_possible.__wrapped__)
+    with gpu:
+        q = torch.zeros(1, 1, 16, device=CUDA)
+        assert backend.choose_backend(None, q) is backend.TORCH
+        with pytest.raises(ValueError, match="C compiler"):
+            backend.choose_backend(True, q)
+    assert "C compiler" in caplog.text
+
+
+def test_apples_gpu_is_chosen_and_has_every_operator_that_we_use(tokenizer, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert resolve_device(RunConfig()) == "mps"
+    used = set()
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            dtype = getattr(args[0], "dtype", None) if args else None
+            assert dtype != torch.float64 and not ("scatter_reduce" in func.name() and dtype == torch.long)
+            used.add(func.name().removeprefix("aten::"))
+            return func(*args, **(kwargs or {}))
+
+    for settings in ({}, dict(block_dtype="int8", bulk_probes=2, offload=True), dict(repr_topk=2)):
+        model = on_cpu(**settings)
+        with Operators():
+            decode(model, tokenizer, lambda: Sampler(top_p=0.9, repetition_penalty=1.1), new_tokens=(20, 20, 20))
+    listed = yaml.load((files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text(), yaml.CSafeLoader)
+    entries = {entry["func"].partition("(")[0]: entry for entry in listed}
+
+    def has_kernel(entry):
+        keys = " ".join(entry.get("dispatch", {}))
+        if "structured_delegate" in entry:
+            return "MPS" in keys.replace(",", " ").split() or has_kernel(entries[entry["structured_delegate"]])
+        return not keys or "Composite" in keys or "MPS" in keys.replace(",", " ").split()
+
+    assert len(used) > 50
+    assert [name for name in used if not has_kernel(entries[name])] == []

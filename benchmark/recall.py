@@ -9,7 +9,7 @@ import argparse
 import random
 from pathlib import Path
 
-from records import add_output_argument, write_record
+from records import add_model_arguments, write_record
 
 from inf_llm import GreedySearch
 from inf_llm.evaluation.probes import sentences_of, take_tokens
@@ -51,12 +51,10 @@ TEXT_IN_PROMPT = 128  # Tokens of the text's end that are read together with eac
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--config", default="smollm2")
     parser.add_argument("--haystack", type=Path, help="(default: generated filler)")
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--seed", type=int, default=0)
-    add_output_argument(parser, "recall")
+    add_model_arguments(parser, "recall")
     args = parser.parse_args()
     run, rng = load_run_config(args.config, args.overrides), random.Random(args.seed)
     tokenizer, model = load_tokenizer(run), load_model(run)

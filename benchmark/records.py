@@ -13,6 +13,16 @@ from inf_llm.run_config import RunConfig
 from inf_llm.storage.json_files import Journal, json_line
 
 
+def numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",") if number]
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--config", default="smollm2")
+    add_output_argument(parser, name)
+
+
 def add_output_argument(parser: argparse.ArgumentParser, name: str) -> None:
     default = Path("runs") / f"{name}.jsonl"
     parser.add_argument("--out", type=Path, default=default, help="records are appended here (default: %(default)s)")

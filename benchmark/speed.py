@@ -11,19 +11,23 @@ import statistics
 import threading
 import time
 from dataclasses import replace
-from typing import Any
+from itertools import product
 
 import psutil
 import torch
-from records import add_output_argument, write_record
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+from records import add_model_arguments, numbers, write_record
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedModel
 
 from inf_llm import cache_stats, patch_hf, unpatch_hf
+from inf_llm.attention.scheduler import Reading, causal_steps, pass_of
+from inf_llm.hf.graphs import Graphs
 from inf_llm.hf.hooks import cache_keyword, find_decoder
 from inf_llm.hf.loading import load_model, resolve_device
+from inf_llm.hf.runner import Runner
 from inf_llm.run_config import RunConfig, load_run_config
 
 SPELLS, SPELL = 3, 32  # Decoding is the median of spells, each long enough to include its lookups.
+LLAMA_3_SETTINGS = {"n_init": 128, "n_local": 4096, "block_size": 64, "topk": 32}
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -53,19 +57,44 @@ class PeakMemory:
             self._peak = max(self._peak, process.memory_info().rss)
             time.sleep(0.02)
 
+    def current(self) -> int:
+        is_gpu = self._device.type == "cuda"
+        return (
+            torch.cuda.memory_allocated(self._device) if is_gpu else psutil.Process().memory_info().rss
+        ) - self._start
+
     def read(self) -> int:
         return (
             torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else self._peak
         ) - self._start
 
 
-def build(run: RunConfig, random_layers: int | None) -> Any:
+def build(run: RunConfig, random_layers: int | None) -> PreTrainedModel:
     if random_layers is None:
         return load_model(run)
     with torch.device(resolve_device(run).replace("auto", "cuda")):
         config = LlamaConfig(num_hidden_layers=random_layers, **LLAMA_3_8B)
         model = AutoModelForCausalLM.from_config(config, dtype=run.dtype or "bfloat16")
-    return patch_hf(model.eval(), **run.settings)
+    return patch_hf(model.eval(), **LLAMA_3_SETTINGS | dict(run.settings))
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def running_batch_step(model: PreTrainedModel, cache: DynamicCache, with_graphs: bool) -> float:
+    """Seconds for a decoding step as the searcher and the server run it, with the picked ids read back."""
+    runner, rows = Runner(model), [row.fork() for row in cache.layers[0].state.rows]
+    graphs, tokens, spells = Graphs(model, rows[0].store) if with_graphs else None, [[0]] * len(rows), []
+    for _ in range(SPELLS + 2):  # The first two record the graphs.
+        began = now()
+        for _ in range(SPELL):
+            work = pass_of([Reading(row).add(causal_steps(1, runner.config)) for row in rows])
+            tokens = runner.logits(work, tokens, [1] * len(rows), graphs).argmax(-1, keepdim=True).tolist()
+        spells.append(now() - began)
+    return statistics.median(spells[2:]) / SPELL
 
 
 @torch.no_grad()
@@ -77,12 +106,10 @@ def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, 
     keyword, memory = cache_keyword(find_decoder(model)), PeakMemory(model.device)
 
     def read(cache: DynamicCache, start: int, stop: int, step: int, rows: int = batch_size) -> float:
-        began = time.perf_counter()
+        began = now()
         for piece in ids[:rows, start:stop].split(step, 1):
             model(piece, logits_to_keep=1, **{keyword: cache})
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
+        return now() - began
 
     # On a GPU the warm-up must pass the budget, so that every kernel is compiled.
     cache, warm_up = DynamicCache(), min(length, 8192 if model.device.type == "cuda" else 64)
@@ -104,34 +131,33 @@ def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, 
         "stored_bytes": stored,
         "peak_bytes_above_weights": memory.read(),
     }
-    if batch_size > 1:  # The batch and a lone row take turns, so that a drift in the machine's speed hits both.
+    if system != "stock" and model.device.type == "cuda":
+        for name, with_graphs in (("decode_ms_without_graphs", False), ("decode_ms_with_graphs", True)):
+            figures[name] = round(1000 * running_batch_step(model, cache, with_graphs), 2)
+    if (
+        batch_size > 1 and model.device.type == "cpu"
+    ):  # The batch and a lone row take turns, so that a drift in the machine's speed hits both.
         alone = DynamicCache()
         read(alone, 0, length, length, rows=1)
         gains = [read(alone, at, at + SPELL, 1, rows=1) / read(cache, at, at + SPELL, 1) for at in starts[SPELLS:]]
         figures["decode_gain_over_one_row"] = round(batch_size * statistics.median(gains), 2)
+    alone = cache = None
+    figures["bytes_above_weights_afterwards"] = memory.current()
     name = run.path if args.random_llama is None else f"Llama-3-8B shape, {args.random_llama} layers, random weights"
     write_record(args.out, replace(run, path=name), model.device, figures)
 
 
-def numbers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",") if number]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--config", default="smollm2")
     parser.add_argument("--lengths", type=numbers, default="2000,4096,16384,65536,131072")
     parser.add_argument("--stock-up-to", type=int, default=16384, help="the longest context for the stock model")
-    parser.add_argument("--batch-sizes", type=numbers, default="8", help="beyond 1, at --batch-length")
-    parser.add_argument("--batch-length", type=int, default=4096)
+    parser.add_argument("--batch-sizes", type=numbers, default="8", help="beyond 1, at --batch-lengths")
+    parser.add_argument("--batch-lengths", "--batch-length", type=numbers, default="4096")
     parser.add_argument("--random-llama", type=int, metavar="LAYERS", help="a Llama-3-8B shape; downloads nothing")
-    add_output_argument(parser, "speed")
+    add_model_arguments(parser, "speed")
     args = parser.parse_args()
-    run = load_run_config(args.config, args.overrides)
-    cases = sorted(
-        [*((length, 1) for length in args.lengths), *((args.batch_length, size) for size in args.batch_sizes)]
-    )
+    run = load_run_config(args.config, args.overrides) if args.config or args.overrides else RunConfig()
+    cases = sorted([*((length, 1) for length in args.lengths), *product(args.batch_lengths, args.batch_sizes)])
     for length, batch_size in cases:
         for system in ["inf_llm", *["stock"] * (length <= args.stock_up_to)]:
             process = multiprocessing.get_context("spawn").Process(

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
 from .config import ACCEPTED, CHUNK_SIZE, check_settings, reject_unknown, require_count
 from .storage.files import read_text
 
@@ -51,6 +49,8 @@ class RunConfig:
 
 def load_run_config(source: str | None = None, overrides: Sequence[str] = (), **loading: Any) -> RunConfig:
     """`source` is a file or the name of a shipped config. `loading` holds flags such as `path`, which win."""
+    from omegaconf import DictConfig, OmegaConf
+
     text = read_text(find_config(source), limit=_MAX_CONFIG_BYTES) if source else "{}"
     try:
         base = OmegaConf.create(text)

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Runs the GPU tests, then the benchmark on a Llama-3-8B shape with random weights. Downloads nothing: it uses the
-# active Python, which needs a CUDA build of torch, inf_llm's dependencies, pytest and hypothesis.
+# active Python, which needs a CUDA build of torch, transformers, accelerate, pytest and hypothesis.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH=$PWD HF_HUB_OFFLINE=1
 python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this needs a CUDA device")'
 python -m pytest -q tests/kernels/check_results.py tests/test_cuda.py
-python benchmark/speed.py --config llama-3 --random-llama 32 --lengths 16384,131072 --stock-up-to 131072 \
-  --batch-sizes "" --out "${1:-runs/gpu.jsonl}"
+python benchmark/speed.py --config "" --random-llama 32 --lengths 4096,32768,131072 --stock-up-to 131072 \
+  --batch-sizes 8 --batch-lengths 4096,16384 --out "${1:-runs/gpu.jsonl}"

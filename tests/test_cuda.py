@@ -11,12 +11,12 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 @pytest.mark.parametrize("fattn", [False, True])
 @pytest.mark.parametrize(
-    "settings", [dict(offload=True), dict(offload=False), dict(repr_topk=2), dict(type="stream-llm")], ids=str
+    "settings", [{}, dict(offload=True), dict(offload=False), dict(repr_topk=2), dict(type="stream-llm")], ids=str
 )
 def test_scores_equal_the_cpus(tokenizer, settings, fattn):
     rows, scores = [random_ids(300), random_ids(40, 1)], []
     for device in ("cpu", "cuda"):
-        model = patch_hf(make_model().to(device), **SMALL, **settings, fattn=fattn and device == "cuda")
+        model = patch_hf(make_model().to(device), **SMALL, **settings, index_bits=4, fattn=fattn and device == "cuda")
         scores.append(GreedySearch(model, tokenizer).score(input_ids=rows, start=[270, 5]))
     torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
 
@@ -28,6 +28,18 @@ def test_half_precision_is_finite(dtype, fattn):
     batch = {name: x.cuda() for name, x in left_pad([random_ids(300), random_ids(1)]).items()}
     output = model.generate(**batch, max_new_tokens=20, output_logits=True, return_dict_in_generate=True)
     assert torch.stack(output.logits).isfinite().all()
+
+
+@pytest.mark.parametrize("fattn", [False, True])
+def test_graphs_give_the_same_tokens(tokenizer, fattn, caplog, monkeypatch):
+    replays, replay, replies = [], torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    for graphs in (False, True):
+        searcher = GreedySearch(patch_hf(make_model().cuda(), **SMALL, fattn=fattn, graphs=graphs), tokenizer)
+        replies.append(searcher.generate(input_ids=[random_ids(n, n) for n in (300, 9, 141)], max_new_tokens=70))
+        assert bool(replays) == graphs
+    assert replies[0] == replies[1]
+    assert "without CUDA graphs" not in caplog.text
 
 
 def test_stored_files_cross_from_the_cpu(tokenizer, tmp_path):

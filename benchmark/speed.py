@@ -27,7 +27,7 @@ from inf_llm.hf.runner import Runner
 from inf_llm.run_config import RunConfig, load_run_config
 
 SPELLS, SPELL = 3, 32  # Decoding is the median of spells, each long enough to include its lookups.
-LLAMA_3_SETTINGS = {"n_init": 128, "n_local": 4096, "block_size": 64, "topk": 32}
+LLAMA_3_SETTINGS = {"n_init": 128, "n_local": 4096, "block_size": 64, "topk": 32, "exc_block_size": 1024}
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,

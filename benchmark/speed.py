@@ -19,7 +19,7 @@ from records import add_model_arguments, numbers, write_record
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedModel
 
 from inf_llm import cache_stats, patch_hf, unpatch_hf
-from inf_llm.attention.scheduler import Reading, causal_steps, pass_of
+from inf_llm.attention.scheduler import Reading, pass_of
 from inf_llm.hf.graphs import Graphs
 from inf_llm.hf.hooks import cache_keyword, find_decoder
 from inf_llm.hf.loading import load_model, resolve_device
@@ -91,7 +91,7 @@ def running_batch_step(model: PreTrainedModel, cache: DynamicCache, with_graphs:
     for _ in range(SPELLS + 2):  # The first two record the graphs.
         began = now()
         for _ in range(SPELL):
-            work = pass_of([Reading(row).add(causal_steps(1, runner.config)) for row in rows])
+            work = pass_of([Reading(row).add_causal(ids, 1) for row, ids in zip(rows, tokens, strict=True)])
             tokens = runner.logits(work, tokens, [1] * len(rows), graphs).argmax(-1, keepdim=True).tolist()
         spells.append(now() - began)
     return statistics.median(spells[2:]) / SPELL

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .attention.row_cache import ContextManager
     from .document.document import Document
     from .generation.searcher import GreedySearch
+    from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.cache import cache_stats
-    from .hf.patch import estimate_memory, patch_hf, patch_settings, unpatch_hf
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,10 +32,10 @@ _HOMES = {
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
     "cache_stats": "hf.cache",
-    "estimate_memory": "hf.patch",
-    "patch_hf": "hf.patch",
-    "patch_settings": "hf.patch",
-    "unpatch_hf": "hf.patch",
+    "estimate_memory": "hf.api",
+    "patch_hf": "hf.api",
+    "patch_settings": "hf.api",
+    "unpatch_hf": "hf.api",
 }
 
 

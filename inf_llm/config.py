@@ -16,11 +16,14 @@ CHUNK_SIZE = 1024  # Tokens in one pass, by default.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
     "lookup": ("mass", "paper"),
+    "memory": ("full", "index"),
     "cache_strategy": ("lru", "lru-s", "fifo"),
     "block_dtype": ("bfloat16", "int8"),
     "index_bits": (0, 2, 4),
 }
 _MINIMUM = {
+    "budget": 2,
+    "reread": 0,
     "n_init": 0,
     "n_local": 1,
     "block_size": 1,
@@ -32,6 +35,7 @@ _MINIMUM = {
     "max_cached_block": 0,
     "index_bits": 0,
 }
+_MAX_REREAD = 2048  # By default.
 _POSITIVE = ("base", "distance_scale")
 _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 
@@ -56,6 +60,8 @@ class AttentionConfig:
     block_size: int
     topk: int
     exc_block_size: int
+    reread: int = 0
+    memory: str = "full"
     bulk_probes: int = 0
     lookup_interval: int = 16
     repr_topk: int = 4
@@ -89,8 +95,24 @@ class AttentionConfig:
         return self.type == "infinite-lm" or (self.type == "inf-llm" and self.lookup == "paper")
 
     @property
+    def retrieves(self) -> bool:
+        """Whether stored keys and values come back into view."""
+        return self.topk > 0 and self.memory == "full"
+
+    @property
     def keeps_blocks(self) -> bool:
-        return self.type == "origin" or self.topk > 0
+        return self.type == "origin" or self.retrieves
+
+    @property
+    def passage_pages(self) -> int:
+        return self.reread // self.block_size
+
+    def page_start(self, token: int) -> int:
+        return token - (token - self.n_init) % self.block_size
+
+    def next_election(self, length: int) -> int:
+        """When an answer elects passages again: at the start of a page, a window after the last time."""
+        return self.page_start(length + self.n_local + self.block_size - 1)
 
     def blocks_at(self, length: int) -> int:
         """Whole blocks that have left the window of a row this long."""
@@ -107,11 +129,14 @@ class AttentionConfig:
             given["topk"] = 0
         elif given.get("lookup") == "paper":
             given.setdefault("lookup_interval", 1)
+        if (budget := given.pop("budget", None)) is not None:
+            _divide(budget, given)
         block_size = given.setdefault("block_size", _clamp(window // 32, 1, 32))
         given.setdefault("n_init", min(window // 32, 64))
         given.setdefault("n_local", _clamp(window // 4, 1, 4096))
         spare = window - given["n_init"] - given["n_local"] - block_size
         given.setdefault("topk", max(min(window // 4, 4096, spare // 2) // block_size, 1))
+        given["reread"] = _fit_reread(given)
         step = _clamp(window // 8, 1, 512)
         config = cls(**{"exc_block_size": step, **given})
         if config.type == "origin":
@@ -131,14 +156,14 @@ class AttentionConfig:
         raise ValueError(
             f"n_init + n_local + (topk + 1) * block_size + exc_block_size = {config.n_init} + {config.n_local} + "
             f"{config.topk + 1} * {block_size} + {config.exc_block_size} = {config.reach} positions, beyond the "
-            f"model's trained window of {window}; lower topk or n_local"
+            f"model's trained window of {window}; lower {'topk or n_local' if budget is None else 'budget'}"
         )
 
 
 SETTINGS = tuple(field.name for field in fields(AttentionConfig))
 # These say where and how fast things run. Beyond rounding, they do not change a result.
 PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory", "fattn", "graphs", "onednn")
-ACCEPTED = (*SETTINGS, *_LOADER_KEYS, *_WITHOUT_EFFECT)
+ACCEPTED = (*SETTINGS, "budget", *_LOADER_KEYS, *_WITHOUT_EFFECT)
 
 
 def check_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,7 +174,7 @@ def check_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in settings.items() if value is not None}
     for name in sorted(given.keys() & _WITHOUT_EFFECT):
         logger.warning("%s has no effect: %s", name, _WITHOUT_EFFECT[name])
-    given = {name: value for name, value in given.items() if name in SETTINGS}
+    given = {name: value for name, value in given.items() if name in (*SETTINGS, "budget")}
     if given.get("type") == "inf_llm":
         given["type"] = "inf-llm"
     for name, value in given.items():
@@ -185,6 +210,35 @@ def _check_value(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive number, not {value!r}")
     if name == "score_decay" and not (is_number and 0 <= value <= 1):
         raise ValueError(f"score_decay must be between 0 and 1, not {value!r}")
+
+
+def _divide(budget: int, given: dict[str, Any]) -> None:
+    """A few sinks; of the rest, half for blocks and half for the window. Sizes that are given stand."""
+    block_size = given.setdefault("block_size", _clamp(budget // 16, 1, 32))
+    rest = budget - given.setdefault("n_init", min(budget // 32, 64))
+    topk = given.setdefault("topk", (rest - given.get("n_local", rest // 2)) // block_size)
+    left = rest - topk * block_size
+    if topk < 0 or left < 1 or not 0 <= left - given.setdefault("n_local", left) < block_size:
+        sizes = ", ".join(
+            f"{name}={given[name]}" for name in ("n_init", "n_local", "topk", "block_size") if name in given
+        )
+        raise ValueError(f"budget={budget} is not n_init + n_local + topk * block_size, with {sizes}")
+
+
+def _fit_reread(given: Mapping[str, Any]) -> int:
+    size, topk, is_index = given["block_size"], given["topk"], given.get("memory") == "index"
+    reread: int = given.get("reread", min(topk * 3 // 4 or topk * is_index, max(_MAX_REREAD // size, 1)) * size)
+    if not topk or given.get("lookup") == "paper":
+        reread = 0
+    if reread and not size <= reread <= topk * size:
+        raise ValueError(
+            f"reread must be 0, or from block_size to topk * block_size ({size} to {topk * size}), not {reread}"
+        )
+    if is_index and not reread:
+        raise ValueError(
+            "memory=index answers from passages read again, so it needs type=inf-llm, lookup=mass and reread"
+        )
+    return reread
 
 
 def _clamp(value: int, low: int, high: int) -> int:

@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .generation.context import Context
-from .generation.prompts import encode_raw
 from .generation.request import Request
 from .generation.running_batch import RunningBatch
-from .hf.patch import patch_hf
+from .hf.api import patch_hf
 from .hf.runner import Runner
+from .hf.tokens import encode_raw
 
 __all__ = ["GreedySearch", "patch_hf"]
 

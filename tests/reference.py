@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import AttentionInterface
@@ -43,25 +45,40 @@ def coarse(score, bits=8):
     return math.ldexp(math.trunc(mantissa * 2**bits), exponent)
 
 
-def mass_votes(q, k, t, count, c):
+@dataclass
+class Row:
+    """Where a row's tokens, and the passages that it sees before token `cut`, lie among all that were ever read."""
+
+    tokens: Sequence[int]
+    passages: Sequence[int] = ()
+    cut: int = 0
+
+    def seen(self, c, count, retrieved, stop):
+        first = c.n_init + count * c.block_size
+        cut = max(self.cut, first)
+        before, after = [*range(min(c.n_init, stop)), *retrieved, *range(first, min(cut, stop))], range(cut, stop)
+        return [*(self.tokens[t] for t in before), *self.passages, *(self.tokens[t] for t in after)]
+
+
+def mass_votes(q, k, row, t, count, c):
     """The votes of the query at t."""
     group, votes = len(q) // len(k), torch.zeros(len(k), count, dtype=torch.float64)
+    near, blocks = row.seen(c, count, [], t + 1), [[row.tokens[j] for j in block(c, n)] for n in range(count)]
     for h in range(len(q)):
-        near = [*range(c.n_init), *range(c.n_init + count * c.block_size, t + 1)]
-        z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, t], len(near) - 1)
-        far = torch.stack([(k[h // group, block(c, n)] @ rotate(q[h, t], c.n_local)).exp().sum() for n in range(count)])
+        z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, near[-1]], len(near) - 1)
+        far = torch.stack([(k[h // group, own] @ rotate(q[h, near[-1]], c.n_local)).exp().sum() for own in blocks])
         votes[h // group] += (far / (far.sum() + z.exp().sum())) ** 2
     return votes
 
 
-def elect(votes, c):
+def elect(votes, topk):
     lifted = [
-        max(vote * 0.85 ** abs(n - m) for m, vote in enumerate(votes) if abs(n - m) <= c.topk // 2)
+        max(vote * 0.85 ** abs(n - m) for m, vote in enumerate(votes) if abs(n - m) <= topk // 2)
         for n in range(len(votes))
     ]
     ranking = sorted(range(len(votes)), key=lambda n: (coarse(lifted[n]), n))
     runs = []
-    for n in sorted(ranking[-c.topk :]):
+    for n in sorted(ranking[-topk:]):
         if runs and runs[-1][-1] == n - 1:
             runs[-1].append(n)
         else:
@@ -70,30 +87,39 @@ def elect(votes, c):
 
 
 def mass_attention(q, k, v, steps, c, tally):
+    """A step may bring its Row. One whose role is "passages" reads that row's."""
     out, group, cast = torch.zeros_like(q), len(q) // len(k), {}
-    for start, stop, role in steps:
+    for number, (start, stop, role, *row) in enumerate(steps):
+        row = row[0] if row else Row(range(stop))
         if role != "same view":
             count = max(start - c.n_init - c.n_local, 0) // c.block_size
-            chosen = [range(count) if count <= c.topk else []] * len(k)
+            topk = c.topk - c.reread // c.block_size * bool(row.passages)
+            is_whole = count <= topk and role != "passages" and not (row.passages and c.memory == "index")
+            chosen = [range(count) if is_whole else []] * len(k)
             size, probes = stop - start, min(c.bulk_probes, stop - start)
             queries = (
                 [start + (i + 1) * size // probes - 1 for i in range(probes)] if role == "bulk" else range(start, stop)
             )
-            if count > c.topk > 0 and queries:
-                cast |= {t: mass_votes(q, k, t, count, c) for t in queries}
+            if count > topk > 0 and queries and c.memory == "full":
+                cast |= {t: mass_votes(q, k, row, t, count, c) for t in queries}
                 fresh = torch.zeros(len(k), count, dtype=torch.float64)
                 for t, votes in cast.items():
                     known = votes.shape[1]
                     fresh[:, :known] = fresh[:, :known].maximum(votes * 0.5 ** ((queries[-1] - t) / 32))
                 cast = {} if role == "bulk" else cast
-                tally[start] = tally.get(start, 0) + fresh.mean(0)
-                chosen = [elect((of_head + tally[start]).tolist(), c) for of_head in fresh]
+                tally[number] = tally.get(number, 0) + fresh.mean(0)
+                chosen = [elect((of_head + tally[number]).tolist(), topk) for of_head in fresh]
         for h in range(len(q)):
-            for t in range(start, stop):
-                retrieved = [j for n in chosen[h // group] for j in block(c, n)]
-                seen = [*range(min(c.n_init, t + 1)), *retrieved, *range(c.n_init + count * c.block_size, t + 1)]
-                z = rotate(k[h // group, seen], range(len(seen))) @ rotate(q[h, t], len(seen) - 1)
-                out[h, t] = z.softmax(0) @ v[h // group, seen]
+            retrieved = [j for n in chosen[h // group] for j in block(c, n)]
+            views = [row.seen(c, count, retrieved, t + 1) for t in range(start, stop)]
+            if role == "passages":
+                views = [
+                    replace(row, passages=row.passages[: i + 1]).seen(c, count, [], stop)
+                    for i in range(len(row.passages))
+                ]
+            for seen in views:
+                z = rotate(k[h // group, seen], range(len(seen))) @ rotate(q[h, seen[-1]], len(seen) - 1)
+                out[h, seen[-1]] = z.softmax(0) @ v[h // group, seen]
     return out
 
 
@@ -124,6 +150,29 @@ def reference_logits(stock, ids, config, prompt_length=None):
     prompt_length = len(ids) if prompt_length is None else prompt_length
     steps = prompt_steps(prompt_length, config)
     steps += causal_steps(prompt_length, len(ids), config, prompt_length - 1 if prompt_length else None)
+    return logits_by_steps(stock, ids, config, steps)
+
+
+def rereading_logits(stock, ids, c, prompt_length, elected):
+    """As `reference_logits`, for a prompt past the budget. `elected` has each election's ids, in turn."""
+    after = min(64, c.n_local // 2, c.topk * c.block_size // 2)
+    cut = prompt_length - after - (prompt_length - after - c.n_init) % c.block_size
+    read, tokens, end = ids[:cut], list(range(cut)), prompt_length
+    steps = [(t, min(t + c.exc_block_size, cut), "bulk", Row(tokens)) for t in range(0, cut, c.exc_block_size)]
+    for passages in elected:
+        row = Row(tokens, range(len(read), len(read) + len(passages)), cut)
+        stop = min(end + c.n_local + -(end + c.n_local - c.n_init) % c.block_size, len(ids))
+        tokens += range(row.passages.stop, row.passages.stop + stop - cut)
+        read += [*passages, *ids[cut:stop]]
+        closing = [(cut + a, cut + b, role) for a, b, role in prompt_steps(end - cut, c)]
+        answer = causal_steps(end, stop, replace(c, n_init=0, n_local=0, topk=-1), end - 1 if closing else None)
+        steps += [(*step, row) for step in [(cut, cut, "passages"), *closing, *answer]]
+        cut = end = stop
+    assert cut == len(ids), "an election is missing"
+    return logits_by_steps(stock, read, c, steps)[tokens]
+
+
+def logits_by_steps(stock, ids, config, steps):
     method, tally = far_attention if config.uses_far_keys else mass_attention, {}
 
     def attention(module, q, k, v, attention_mask, scaling, **_):

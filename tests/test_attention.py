@@ -23,10 +23,11 @@ MODES = {
     "stream-llm": dict(type="stream-llm"),
     "infinite-lm": dict(type="infinite-lm"),
 }
+REREADING = {"reread": dict(reread=None), "index": dict(reread=None, memory="index")}
 
 
 def patched(mode, family="llama", **extra):
-    return patch_hf(make_model(family), **{**SMALL, **MODES[mode], **extra})
+    return patch_hf(make_model(family), **{**SMALL, "reread": 0, **(MODES | REREADING)[mode], **extra})
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -39,16 +40,17 @@ def test_prompt_and_decoding_match_the_reference(stock, mode):
 
 
 @pytest.mark.parametrize("mode", ["mass", "paper", "stream-llm"])
-def test_a_forward_with_labels_is_causal(stock, mode):
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_a_forward_whose_logits_will_be_read_is_causal(stock, mode, has_labels):
     model, ids = patched(mode), random_ids(150)
-    actual = logits_of(model, ids, labels=torch.tensor([ids]))
+    actual = logits_of(model, ids, labels=torch.tensor([ids]) if has_labels else None)
     assert_same(actual, reference_logits(stock, ids, patch_settings(model), prompt_length=0))
 
 
 @given(
     lengths=st.lists(st.integers(1, 260), min_size=2, max_size=4),
     chunk_size=st.integers(1, 300),
-    mode=st.sampled_from(sorted(MODES)),
+    mode=st.sampled_from(sorted(MODES | REREADING)),
     family=st.sampled_from(["llama", "gemma3_text"]),
 )
 def test_each_row_equals_itself_alone_at_any_chunk_size(lengths, chunk_size, mode, family):
@@ -61,7 +63,8 @@ def test_each_row_equals_itself_alone_at_any_chunk_size(lengths, chunk_size, mod
     assert_same(together, torch.stack(alone))
 
 
-def test_a_long_batch_is_read_in_bounded_passes_with_little_padding(model, monkeypatch):
+def test_a_long_batch_is_read_in_bounded_passes_with_little_padding(monkeypatch):
+    model = patched("mass")
     monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 64)
     lengths, sizes = [900, 0, 5, 300, 7, 20, 20, 300], []
     model.model.layers[0].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[:2].numel()))
@@ -100,7 +103,7 @@ def test_tied_blocks_are_chosen_alike_in_every_batch(mode):
     assert_same(together[0, -240:], logits_of(model, repeated))
 
 
-@pytest.mark.parametrize("mode", ["mass", "paper", "stream-llm"])
+@pytest.mark.parametrize("mode", ["mass", "paper", "stream-llm", *REREADING])
 def test_a_copied_cache_is_independent(mode):
     model, cache, unbroken = patched(mode), DynamicCache(), DynamicCache()
     for each in (cache, unbroken):

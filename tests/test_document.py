@@ -12,12 +12,14 @@ from tiny import logits_of, make_model, random_ids
 
 from inf_llm import Document, GreedySearch, patch_settings
 from inf_llm.cli import main
-from inf_llm.document import calibration, index
 from inf_llm.document.document import with_passages
-from inf_llm.document.passages import choose_passages
-from inf_llm.document.reader import Head, Reader
-from inf_llm.evaluation.bm25 import Bm25
 from inf_llm.filler import filler_sentences
+from inf_llm.hf import calibration, tokens
+from inf_llm.hf.reader import Reader
+from inf_llm.lookup import heads
+from inf_llm.lookup.heads import Head
+from inf_llm.lookup.passages import choose_passages
+from inf_llm.lookup.words import Words
 
 TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
@@ -47,18 +49,18 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
 
 
 def test_the_index_scores_as_plain_attention_does(stock, tokenizer, monkeypatch):
-    monkeypatch.setattr(index, "_SLAB", 64)
-    reader, (ids, starts) = Reader(stock, tokenizer), index.tokenize(tokenizer, TEXT)
-    keys, queries = torch.cat(list(reader.keys(ids, HEADS)), 1), torch.randn(1, 5, 16) / 4
-    built = index.Index.build(TEXT, starts, [keys], reader.index_shape(HEADS))
-    expected = torch.stack([block.sum(1).max() for block in (queries[0] @ keys[1].T).softmax(1).split(32, 1)])
+    monkeypatch.setattr(heads, "_KEYS_AT_ONCE", 64)
+    reader, (ids, _) = Reader(stock, tokenizer), tokens.tokenize(tokenizer, TEXT, 32)
+    keys = torch.cat([chunk for _, chunk in reader._observe([ids], [Head(1, 1)], of_keys=True)], 1)[0]
+    queries = torch.randn(3, 5, 16) / 4
+    expected = torch.stack([block.sum(1).max() for block in (queries[2] @ keys.T).softmax(1).split(32, 1)])
     assert len(ids) % 32
-    torch.testing.assert_close(built.attention(queries, 1)[0], expected, rtol=0.03, atol=0)
+    torch.testing.assert_close(reader.index(ids, HEADS).shares(queries)[2], expected, rtol=0.03, atol=0)
 
 
 def test_blocks_start_where_their_tokens_do(tokenizer, monkeypatch):
-    monkeypatch.setattr(index, "_PIECE", 100)
-    ids, starts = index.tokenize(tokenizer, TEXT)
+    monkeypatch.setattr(tokens, "_PIECE", 100)
+    ids, starts = tokens.tokenize(tokenizer, TEXT, 32)
     assert (tokenizer.decode(list(ids)), min(ids) >= 4) == (TEXT, True)
     assert starts == [len(TEXT.encode()[:at].decode(errors="ignore")) for at in range(0, len(ids), 32)]
 
@@ -84,8 +86,26 @@ def test_a_passage_is_widened_to_whole_sentences():
 
 def test_bm25_prefers_the_rare_word():
     blocks = ["the cat ", "the the ", "the dog ", "the the ", "the the ", "the 鲸鱼 ", "the the "]
-    words = Bm25("".join(blocks), [len("".join(blocks[:i])) for i in range(8)])
+    words = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(8)])
     assert [int(words.scores(question).argmax()) for question in ("The DOG?", "什么鲸")] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("filler", "fact", "question"),
+    [
+        ("北边的京戏", "他住在北京", "北京"),
+        ("そのひとは", "コーヒーだ", "コーヒーは"),
+        ("그 사람이 왔다", "부산에서 왔다", "부산은 어디"),
+        ("เขาไปตลาด", "แมวกินปลา", "แมวกินอะไร"),
+        ("वह कातिब है", "वह किताब है", "किताब"),
+        ("он был там", "видел Библиотеку", "БИБЛИОТЕКА"),
+        ("code 1234560", "code 1234567", "１２３４５６７"),
+    ],
+)
+def test_words_match_in_any_script(filler, fact, question):
+    blocks = [f"{filler} "] * 4 + [f"{fact} "] + [f"{filler} "] * 4
+    scores = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(10)]).scores(question)
+    assert scores[4] > max(scores[3], 2 * scores[0])
 
 
 def test_calibration_is_paid_once_for_each_model(stock, tokenizer, calibrations):
@@ -146,7 +166,7 @@ def test_ask_keeps_the_index_until_the_file_changes(ask, tmp_path, monkeypatch):
     first = ask(path, "Who?")
     assert "reading about 20,500 tokens will take" in first[2]
     with monkeypatch.context() as patch:
-        patch.setattr(Reader, "keys", None)
+        patch.setattr(Reader, "index", None)
         assert ask(path, "Who?")[:2] == first[:2]
     path.write_text("Something else.")
     _, out, err = ask(path, "Who?")

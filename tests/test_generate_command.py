@@ -32,10 +32,12 @@ def generate(tmp_path, model_dir):
 
 @pytest.mark.parametrize("batch_size", ["1", "2", "8"])
 def test_output_is_in_input_order_at_any_batch_size(generate, batch_size):
-    searcher = GreedySearch(patch_hf(make_model(max_position_embeddings=1024), topk=2), make_tokenizer())
+    model, tokenizer = make_model(max_position_embeddings=1024), make_tokenizer()
+    searcher = GreedySearch(patch_hf(model, topk=2, tokenizer=tokenizer), tokenizer)
     texts = searcher.generate([record.get("prompt") or record["messages"] for record in RECORDS], max_new_tokens=8)
     status, lines = generate("--batch-size", batch_size)
     assert {line.pop("finish_reason") for line in lines} <= {"length", "eos"}
+    assert any([line.pop("sources", None) for line in lines])
     assert (status, lines) == (0, [{**record, "text": text} for record, text in zip(RECORDS, texts, strict=True)])
 
 

@@ -45,7 +45,9 @@ def lines_run(work):
 @pytest.mark.parametrize("fattn", [False, None])
 def test_a_layer_does_the_same_for_eight_rows_as_for_two(fattn):
     def work(rows, layers):
-        model = patch_hf(make_model(num_hidden_layers=layers), **SMALL, fattn=fattn)
+        model = patch_hf(
+            make_model(num_hidden_layers=layers), **SMALL | dict(n_local=44), fattn=fattn
+        )  # No row reads again.
         cache, token = cache_kwarg(model, DynamicCache()), torch.full((rows, 1), 5)
         model(**left_pad([random_ids(200 + 3 * row, row) for row in range(rows)]), **cache)
         with Work() as counted:

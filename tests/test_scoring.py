@@ -30,7 +30,7 @@ def test_inside_the_budget_scores_are_the_stock_models(tokenizer, family):
 
 @pytest.mark.parametrize("settings", [{}, dict(repr_topk=2)], ids=str)
 def test_past_the_budget_scores_are_the_references(stock, tokenizer, settings):
-    model, ids = patch_hf(make_model(), **SMALL, **settings), random_ids(200)
+    model, ids = patch_hf(make_model(), **SMALL, **settings, reread=0), random_ids(200)
     expected = logprobs(reference_logits(stock, ids, patch_settings(model), prompt_length=130), ids, 130)
     assert_same(GreedySearch(model, tokenizer).score(input_ids=[ids], start=130), [expected])
 

@@ -155,11 +155,11 @@ def test_echo_gives_an_aligned_entry_for_each_token(api, stock, tokenizer, promp
 def test_scores_from_a_start_and_on_into_the_reply(api, searcher, tokenizer):
     ids = tokenizer.encode("a long context, " * 15)
     found = (
-        api.complete(ids, echo=True, logprobs=2, max_tokens=3, extra_body={"logprob_start_len": 235})
+        api.complete(ids, echo=True, logprobs=2, max_tokens=1, extra_body={"logprob_start_len": 235})
         .choices[0]
         .logprobs
     )
-    assert (len(found.tokens), found.token_logprobs[:235]) == (243, [None] * 235)
+    assert (len(found.tokens), found.token_logprobs[:235]) == (241, [None] * 235)
     assert_same(found.token_logprobs[235:240], searcher.score(input_ids=[ids], start=235)[0])
 
 
@@ -274,7 +274,11 @@ def test_work_ends_when_the_client_leaves(api, searcher, body, stream):
 def test_a_repeated_prefix_is_read_once(serve, settings):
     api, prefix = serve(settings), "a long and shared text. " * 30
     first, other, again = (api.complete(prefix + question) for question in ("Who?", "Why? Really?", "Who?"))
-    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, other, again)] == [0, 691, 691]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, other, again)] == [
+        0,
+        691 if settings else 699,
+        691,
+    ]
     assert first.choices == again.choices
     together = api.complete(["other " * 100 + ending for ending in "ab"])
     assert together.usage.prompt_tokens_details.cached_tokens == 601 - 33

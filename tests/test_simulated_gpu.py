@@ -82,13 +82,16 @@ def test_sampling_stays_on_the_device(gpu, tokenizer):
     assert waits == list(range(waits[0], waits[0] + len(waits)))
 
 
-def test_a_direct_call_never_waits(gpu):
-    model, cache = on_gpu(gpu), DynamicCache()
+@pytest.mark.parametrize("reread", [0, 24])
+def test_a_direct_call_waits_only_to_elect_passages(gpu, reread):
+    model, cache = on_gpu(gpu, reread=reread), DynamicCache()
     with gpu:
-        ids = torch.tensor([random_ids(150, seed) for seed in range(2)]).to(CUDA)
+        ids = torch.tensor([random_ids(148, seed) for seed in range(2)]).to(CUDA)
         gpu.waits.clear()
         for piece in (ids[:, :120], *ids[:, 120:].split(1, 1)):
             model(piece, **cache_kwarg(model, cache))
+            if reread and piece.shape[1] > 1:
+                gpu.waits.clear()
     assert gpu.waits == []
 
 
@@ -113,9 +116,9 @@ def test_without_graphs(gpu, tokenizer, caplog, settings, hook, lines):
 def test_the_chat_and_the_server_replay_graphs(gpu, tokenizer, monkeypatch):
     model, done = on_gpu(gpu), threading.Event()
     with gpu:
-        reply = "".join(Conversation(model, tokenizer, 64).reply("Hello " * 20, 8))
+        reply = "".join(Conversation(model, tokenizer, 64).reply("Hallo " * 20, 8))
         runner = Runner(model)
-    assert reply == "".join(Conversation(on_cpu(), tokenizer, 64).reply("Hello " * 20, 8))
+    assert reply == "".join(Conversation(on_cpu(), tokenizer, 64).reply("Hallo " * 20, 8))
     replays, work = gpu.replays, Engine._work
 
     def work_on_gpu(engine):

@@ -1,5 +1,6 @@
 """What a release stored must open in every later one, and what is broken must be refused."""
 
+import copy
 import json
 import resource
 import shutil
@@ -66,6 +67,24 @@ def test_chat_version_1(pair):
     assert session.conversation.tokens_read < 40 < held
 
 
+@pytest.mark.parametrize("memory", ["full", "index"])
+def test_context_and_chat_version_2(pair, memory):
+    expected = json.loads((SAMPLES / "expected-v2.json").read_text())[memory]
+    model = patch_hf(copy.deepcopy(pair[0]), **SMALL, memory=memory)
+    context = load("context", SAMPLES / f"context-v2-{memory}.safetensors", model, pair[1])
+    assert [[source.start, source.end] for source in context.stats().sources] == expected["sources"] != []
+    scores = GreedySearch(model, pair[1]).score([" And then"], context=context)[0]
+    assert scores == pytest.approx(expected["scores"], abs=1e-3)
+    chat = load("chat", SAMPLES / "chat-v2.safetensors", model, pair[1])
+    assert (len(chat.conversation.context) > 0, chat.sources[0][0]["file"]) == (memory == "full", "message 1")
+
+
+def test_version_1_goes_on_without_reading_again(pair):
+    searcher, context = GreedySearch(*pair), load("context", SAMPLES / "context-v1.safetensors", *pair)
+    assert searcher.prefill(EXPECTED["text"], context=context).stats().sources == ()
+    assert searcher.prefill(EXPECTED["text"] * 2).stats().sources
+
+
 def test_evaluation_run_version_1(tmp_path, monkeypatch):
     shutil.copytree(SAMPLES, tmp_path / "samples")
     monkeypatch.chdir(tmp_path / "samples")
@@ -123,9 +142,10 @@ def test_files_that_cannot_be_trusted(kind, pair, tmp_path):
 
 
 @settings(max_examples=100)
-@given(kind=st.sampled_from(KINDS), data=st.data())
-def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, kind, data):
-    with loading_tensors(SAMPLES / f"{kind}-v1.safetensors", FORMATS[kind]) as (fields, tensors):
+@given(sample=st.sampled_from([*(f"{kind}-v1" for kind in KINDS), "context-v2-full", "chat-v2"]), data=st.data())
+def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, sample, data):
+    kind = sample.partition("-")[0]
+    with loading_tensors(SAMPLES / f"{sample}.safetensors", FORMATS[kind]) as (fields, tensors):
         name = data.draw(st.sampled_from(sorted(tensors)))
     changes = [
         lambda x: x[:-1],

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from inf_llm.cli.terminal import printable
 from inf_llm.generation.detokenizer import Detokenizer
-from inf_llm.generation.prompts import encode_chat, encode_raw, encode_text
+from inf_llm.generation.prompts import encode_chat
+from inf_llm.hf.tokens import encode_raw, encode_text
 
 
 def sentencepiece_style():

@@ -161,7 +161,7 @@ def test_narrow_blocks_are_smaller_and_close(stock, block_dtype, bytes_per_token
     model, cache, ids = patch_hf(make_model(), **SMALL, block_dtype=block_dtype), DynamicCache(), random_ids(60)
     error = logits_of(model, ids, **cache_kwarg(model, cache)) - logits_of(stock, ids)
     assert 0 < error.abs().mean() < 0.03
-    assert cache_stats(cache)[0].bytes == 64 * bytes_per_token
+    assert cache_stats(cache)[0].bytes == 64 * bytes_per_token + 60 * 4  # And the ids.
 
 
 def test_the_estimate_says_where_the_bytes_go(tmp_path):

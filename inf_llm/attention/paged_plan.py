@@ -34,10 +34,11 @@ class PagedPlan:
     ) -> None:
         tables, self._selections, notes = zip(*rows, strict=True)
         self._pool, columns = tables[0].pool, inputs.rows(len(rows)) * width
-        places = extend(tables, [sum([span.size for span in own]) for own in spans], upcoming)
+        targets = [_target(table, own) for table, own in zip(tables, spans, strict=True)]
+        places = extend(targets, [sum([span.size for span in own]) for own in spans], upcoming)
         self._writes = _writes(places, width, self._pool, inputs)
         self._waves = [_Wave(runs, self._selections, columns, inputs) for runs in _waves(spans, self._pool)]
-        self._lookup = lookup(notes, [wave.ballot for wave in self._waves if wave.ballot], inputs)
+        self._lookup = lookup(notes, [ballot for wave in self._waves for ballot in wave.ballots], inputs)
         self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.voters}
 
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -49,9 +50,9 @@ class PagedPlan:
         out = None
         for wave in self._waves:
             table = wave.tables[layer.place]
-            if wave.ballot:
+            for electing, selected in wave.targets:
                 with torch.no_grad():
-                    table[wave.electing, :, wave.selected] = self._lookup.elect(layer, ballots, q).to(table.device)
+                    table[electing, :, selected] = self._lookup.elect(layer, ballots, q).to(table.device)
                 ballots += 1
             columns = None if wave.columns is None else wave.columns.to(q.device)
             own = q if columns is None else q.index_select(0, columns)
@@ -66,7 +67,7 @@ class PagedPlan:
         if row not in self._last:
             return self._selections[row], self._lookup.notes(row)
         wave, i = self._last[row]
-        return wave.tables[:, i, :, wave.selected].clone(), self._lookup.notes(row)
+        return wave.tables[:, i, :, _selected(wave.members[i])].clone(), self._lookup.notes(row)
 
 
 class _Wave:
@@ -80,25 +81,36 @@ class _Wave:
         layers, size = list(first.pool.geometries.values()), config.block_size
         columns = [column for span in members for column in range(span.column, span.column + span.size)]
         self.columns = None if columns == list(range(width)) else inputs.add(columns)
-        self.selected = slice(first.sink_pages, first.sink_pages + config.topk)
 
-        ends = [(s.table, s.view.first_block, s.start + s.size, config.topk * s.view.retrieves) for s in members]
-        slots = [table.near(first_block, end, gap) for table, first_block, end, gap in ends]
+        slots, lengths = zip(*[span.keys(span.size - 1, span.view.count) for span in members], strict=True)
         self.label = [(span.view, own[-1]) for span, own in zip(members, slots, strict=True)]
-        tables = inputs.table(slots)
-        if any([span.view.retrieves for span in members]):
+        tables, counts = inputs.table(slots), sorted({span.view.count for span in members} - {0})
+        if counts:
             tables = tables.repeat(len(layers), 1, layers[0].kv_heads, 1)
-            kept = {i: selections[s.row] for i, s in enumerate(members) if s.view.retrieves and not s.voters}
-            if kept := {i: selection for i, selection in kept.items() if selection is not None}:
-                tables[:, to_device(list(kept), inputs.device), :, self.selected] = torch.stack(list(kept.values()), 1)
+        for count in counts:
+            held = {i: selections[s.row] for i, s in enumerate(members) if s.view.count == count and not s.voters}
+            if kept := {i: x for i, x in held.items() if x is not None and x.shape[-1] == count}:
+                places = to_device(list(kept), inputs.device)
+                tables[:, places, :, _selected(members[min(kept)])] = torch.stack(list(kept.values()), 1)
         self.tables = inputs.add(tables).expand(len(layers), -1, -1, -1)
-        lengths = [end - (first_block - gap) * size for _, first_block, end, gap in ends]
-        self.spans = inputs.spans([span.size for span in members], lengths, first.skip, tables, size)
+        self.spans = inputs.spans([span.size for span in members], list(lengths), first.skip, tables, size)
 
-        self.ballot = _ballot(runs, inputs)
-        if self.ballot:
-            place = {span.column: i for i, span in enumerate(members)}
-            self.electing = inputs.add([place[span.column] for run in self.ballot for span in run])
+        place = {span.column: i for i, span in enumerate(members)}
+        self.ballots = [ballot for count in counts if (ballot := _ballot(runs, count, inputs))]
+        inputs.keys += [ballot[0][0].view.count for ballot in self.ballots]
+        self.targets = [
+            (inputs.add([place[span.column] for run in ballot for span in run]), _selected(ballot[0][0]))
+            for ballot in self.ballots
+        ]
+
+
+def _target(table: PageTable, spans: Sequence[Span]) -> PageTable:
+    return table.passages if table.passages and spans and spans[0].is_passage else table
+
+
+def _selected(span: Span) -> slice:
+    """Where its elected blocks are in its table."""
+    return slice(span.table.sink_pages, span.table.sink_pages + span.view.count)
 
 
 def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Span]]]:
@@ -124,9 +136,11 @@ def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Sp
         yield from by_voters.values()
 
 
-def _ballot(runs: list[list[Span]], inputs: Inputs) -> Ballot:
+def _ballot(runs: list[list[Span]], count: int, inputs: Inputs) -> Ballot:
     """The runs' elections, made a rectangle by holding some again, which changes nothing."""
-    ballot = [own for own in ([span for span in run if span.voters] for run in runs) if own]
+    ballot = [
+        own for own in ([span for span in run if span.voters and span.view.count == count] for run in runs) if own
+    ]
     if not ballot:
         return ballot
     most = max(map(len, ballot))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..cache.page_table import PageTable
@@ -35,8 +36,8 @@ class PagedState:
         self.notes: Notes = {}
         self._voted_at: int | None = None
         self._config = config = pool.config
+        self._indexed = 0 if config.topk else sys.maxsize  # Later blocks are not let go before their keys are taken.
         self._lookup: type[Lookup] = PaperLookup if config.uses_far_keys else MassLookup
-        # A step that starts before this sees every token at its true distance.
         self._exact_until = 0 if config.uses_far_keys else config.budget + config.block_size
         if config.type == "origin":
             self._exact_until = sys.maxsize
@@ -48,12 +49,13 @@ class PagedState:
     def blocks(self) -> tuple[int, int]:
         topk = self._config.topk
         stored = self._config.blocks_at(self.num_tokens) if topk else 0
-        return stored, topk * self.view.retrieves if self.view and self.view.first_block else min(stored, topk)
+        return stored, self.view.count if self.view and self.view.first_block else min(stored, topk)
 
     def nbytes(self, number: int) -> int:
         pool = self.table.pool
         summaries = self.notes["summaries"][pool.layers[number].place].nbytes if "summaries" in self.notes else 0
-        return len(self.table.slots) * pool.layers[number].page_bytes + summaries if self.num_tokens else 0
+        pages = len(self.table.slots) + len(self.table.passages.slots if self.table.passages else ())
+        return pages * pool.layers[number].page_bytes + summaries if self.num_tokens else 0
 
     @classmethod
     @contextmanager
@@ -70,7 +72,19 @@ class PagedState:
             for i, row in enumerate(rows):
                 row.selection, row.notes = plan.outcome(i)
                 if row.view and not row._config.keeps_blocks:
-                    row.table.drop_blocks(row.view.first_block)
+                    # A prompt's last tokens may have to be read again, after its passages.
+                    row.table.drop_blocks(min(row.view.first_block - row._config.passage_pages, row._indexed))
+
+    def keys(self, number: int, start: int, stop: int) -> Tensor:
+        with self.table.pool, torch.no_grad():
+            return self.table.pool.layers[number].keys(self.table.blocks(stop, start))
+
+    def mark_indexed(self, blocks: int) -> None:
+        self._indexed = blocks if self._config.topk else sys.maxsize
+
+    def forget_passages(self) -> None:
+        if self.table.passages:
+            self.table.passages = self.view = None
 
     def fork(self) -> PagedState:
         twin = copy.copy(self)
@@ -95,10 +109,13 @@ class PagedState:
 
     def _spans(self, row: int, steps: Sequence[Step], end_column: int) -> Iterator[Span]:
         """The steps as they run: joined while everything is in view, and causal ones cut where a lookup is due."""
+        if steps and steps[0].role is Role.PASSAGE:
+            yield from self._passage_spans(row, steps, end_column)
+            return
         start, size = self.num_tokens, 0
         joined: list[Step] = []
         for step in steps:
-            if step.role is not Role.CAUSAL and start + size < self._exact_until:
+            if step.role is not Role.CAUSAL and self._is_exact(start + size):
                 joined = [Step(size + step.size, Role.BULK)]
             elif joined and step.role is joined[-1].role is Role.CAUSAL:
                 joined[-1] = Step(joined[-1].size + step.size, Role.CAUSAL)
@@ -118,19 +135,36 @@ class PagedState:
                 start += span.size
                 yield span
 
+    def _passage_spans(self, row: int, steps: Sequence[Step], end_column: int) -> Iterator[Span]:
+        """They see the sinks, the window and each other."""
+        if self.table.passages is None:
+            self.table.passages, self.table.cut = PageTable(self.table.pool, has_sinks=False), self.num_tokens
+        self.view = view = View(self._first_block(self.num_tokens), 0, 0)
+        start, column = self.table.passages.length, end_column - sum(step.size for step in steps)
+        for step in steps:
+            yield Span(row, self.table, column, start, step.size, view, is_passage=True)
+            start, column = start + step.size, column + step.size
+
     def _open_view(self, row: int, column: int, start: int, step: Step) -> Span:
         voters: Sequence[int] = ()
-        config, age = self._config, None
+        config, age, first_block = self._config, None, self._first_block(start)
         if step.opens_prompt or step.role is Role.BULK:
             self._voted_at = None
-        first_block = config.blocks_at(start)
-        if first_block <= config.topk or config.type == "origin":
+        count = config.topk - config.passage_pages * bool(self.table.passages)
+        if self._is_exact(start) or (first_block <= count and config.keeps_blocks):
             first_block = 0
-        elif config.topk and (voters := self._lookup.voters(step.role, step.size, config)):
+        elif config.retrieves and count and (voters := self._lookup.voters(step.role, step.size, config)):
             age = None if self._voted_at is None else start + voters[-1] - self._voted_at
             self._voted_at = None if step.role is Role.BULK else start + voters[-1]
         interval = min(config.lookup_interval, config.exc_block_size)
         self.view = View(
-            first_block, bool(voters), self._exact_until if start < self._exact_until else start + interval
+            first_block, count * bool(voters), self._exact_until if self._is_exact(start) else start + interval
         )
         return Span(row, self.table, column, start, step.size, self.view, voters, age)
+
+    def _first_block(self, start: int) -> int:
+        return max(self._config.blocks_at(start), self.table.dropped)
+
+    def _is_exact(self, start: int) -> bool:
+        """Whether a step that starts here sees every token at its true distance."""
+        return start < self._exact_until and not (self.table.passages or self.table.dropped)

@@ -5,19 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from ..lookup.heads import HeadIndex, kv_heads, quantise
+from ..lookup.passages import Source
+from ..lookup.transcript import Finder, Transcript, index_block_size
 from .paged_state import PagedState
 from .state import LayerState, Stored
 from .store import Store
 
+_BLOCKS_AT_ONCE = 64
+
 
 @dataclass(frozen=True)
 class CacheStats:
-    """`tokens` read; blocks stored and last retrieved, in a layer that retrieves; `bytes` in all layers."""
+    """`tokens` read; blocks stored and last retrieved, in a layer that retrieves; `bytes` in all layers.
+
+    `sources` are the ranges of the row's tokens that were read again for its last prompt and the answer so far.
+    """
 
     tokens: int
     blocks_stored: int
     blocks_retrieved: int
     bytes: int
+    sources: tuple[Source, ...] = ()
 
     @property
     def bytes_per_token(self) -> float:
@@ -25,11 +36,15 @@ class CacheStats:
 
 
 class RowCache:
-    """A state for each kind of layer. Rows that share a `store` can run in one batch."""
+    """A state for each kind of layer. Rows that share a `store` can run in one batch.
+
+    A row with no `transcript` never reads again.
+    """
 
     def __init__(self, store: Store, states: Sequence[LayerState] = ()) -> None:
         self.store = store
         self.states = states or [PagedState(pool) for pool in store.pools]
+        self.transcript = Transcript() if store.config.reread else None
 
     @property
     def num_tokens(self) -> int:
@@ -41,10 +56,14 @@ class RowCache:
 
     def stats(self) -> CacheStats:
         stored, retrieved = max(state.blocks() for state in self.states)
-        return CacheStats(self.num_tokens, stored, retrieved, sum(each.nbytes for each in self.managers.values()))
+        size, sources = (self.transcript.nbytes, self.transcript.sources) if self.transcript else (0, ())
+        size += sum(manager.nbytes for manager in self.managers.values())
+        return CacheStats(self.num_tokens, stored, retrieved, size, sources)
 
     def fork(self) -> RowCache:
-        return RowCache(self.store, [state.fork() for state in self.states])
+        twin = RowCache(self.store, [state.fork() for state in self.states])
+        twin.transcript = self.transcript and self.transcript.fork()
+        return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> RowCache:
         return self.fork()
@@ -55,8 +74,40 @@ class RowCache:
     def truncate(self, length: int) -> None:
         if not self.can_truncate(length):
             raise ValueError(f"cannot truncate these {self.num_tokens} tokens to {length}; read them again instead")
+        if length < self.num_tokens:
+            self.forget_passages()
+            self.step_back(length)
+            if self.transcript:
+                self.transcript.keep_ids(length)
+
+    def forget_passages(self) -> None:
         for state in self.states:
+            state.forget_passages()
+        if self.transcript:
+            self.transcript.sources, self.transcript.question, self.transcript.due = (), range(0), None
+
+    def step_back(self, length: int) -> None:
+        """To before token `length` and any passages, in order to read on from there. The transcript keeps its ids."""
+        if self.transcript:
+            self.transcript.keep_blocks(self.store.config.blocks_at(length), self.store.config.block_size)
+        for state in self.states:
+            state.forget_passages()
             state.truncate(length)
+            state.mark_indexed(self.transcript.blocks if self.transcript else 0)
+
+    def index_blocks(self, finder: Finder, at_least: int) -> None:
+        """Add the blocks that have left the window to the transcript's index, if there are `at_least` that many."""
+        transcript, config, layers = self.transcript, self.store.config, self.store.layout.layers
+        if not transcript or (stop := config.blocks_at(self.num_tokens)) - transcript.blocks < at_least:
+            return
+        index = transcript.index or HeadIndex.empty(finder.heads, layers, index_block_size(config))
+        for start in range(transcript.blocks, stop if index.heads else 0, _BLOCKS_AT_ONCE):
+            end, heads = min(start + _BLOCKS_AT_ONCE, stop), kv_heads(index.heads, layers)
+            keys = [self.states[self.store.kind_of[at]].keys(at, start, end)[head].cpu() for at, head in heads]
+            index = index.with_parts(quantise(torch.stack(keys)))
+        transcript.index, transcript.blocks = index, stop
+        for state in self.states:
+            state.mark_indexed(stop)
 
     def export(self) -> list[Stored]:
         layers = {number: stored for state in self.states for number, stored in state.export().items()}

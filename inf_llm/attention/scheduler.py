@@ -1,29 +1,37 @@
-"""Cuts a row's tokens into steps, and turns rows and their steps into passes. A row's steps depend on it alone."""
+"""Turns rows and their unread tokens into passes."""
 
 from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..config import AttentionConfig
+from torch import Tensor
+
 from ..lookup.base import Role
+from ..lookup.election import elect_passages
+from ..lookup.transcript import Finder
 from .row_cache import RowCache
 from .state import Step
+from .steps import even_steps, prompt_steps
 
-# The steps that end a prompt, from its end backwards. The question is usually here.
-_CLOSING_SIZES = (1, 32, 96)
+Tokens = Sequence[int] | Tensor
+
+_AFTER_PASSAGES = 64  # At least these last tokens of a prompt follow its passages, if the window has room.
+_INDEXED_AT_ONCE = 32  # Blocks.
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """One row's share of a pass: `size` of its reading's tokens, from `start` on."""
+    """One row's share of a pass: `size` of its given tokens from `start` on, or else `ids` that it reads again."""
 
     reading: Reading
     start: int
     size: int
     steps: Sequence[Step]
+    ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -35,31 +43,127 @@ class Pass:
     upcoming: int = 0
 
 
-class Reading:
-    """The tokens that a row has been given: `done` are in a pass, and `unread` are not yet."""
+class _Election(NamedTuple):
+    """Passages go before token `cut`, and answer the tokens up to `end`."""
 
-    def __init__(self, row: RowCache) -> None:
+    cut: int
+    end: int
+    follows_prompt: bool
+    chunk_size: int
+
+
+class Reading:
+    """The tokens that a row has been given: `done` are in a pass, and `unread` are not yet.
+
+    With a `finder`, a row that has a transcript also reads passages again.
+    """
+
+    def __init__(self, row: RowCache, finder: Finder | None = None) -> None:
         self.row = row
         self.done = self.unread = 0
-        self.chunks: deque[Chunk] = deque()
+        self.body = 0  # The tokens of the prompt that come before its question and its passages.
+        self._config, self._start, self._queue = row.store.config, row.num_tokens, deque[Chunk | _Election]()
+        self._finder = finder if row.transcript else None
+        self._due = row.transcript.due if row.transcript else None
+        self._elections = 0
+
+    @property
+    def rereads_next(self) -> bool:
+        return bool(self._queue) and (isinstance(self._queue[0], _Election) or bool(self._queue[0].ids))
+
+    @property
+    def is_one_chunk(self) -> bool:
+        return len(self._queue) <= 1
+
+    def add_prompt(self, ids: Tokens, chunk_size: int, rereads: bool = True, parts_body: bool = False) -> Reading:
+        """Its last tokens decide what is retrieved. If it `parts_body`, no chunk has both the body and what follows."""
+        config, length = self._config, len(ids)
+        if length <= 1:
+            return self.add_causal(ids, chunk_size)
+        start, end = self._record(ids)
+        self.row.forget_passages()
+        self._due = None
+        after = min(_AFTER_PASSAGES, config.n_local // 2, config.topk * config.block_size // 2)
+        cut = config.page_start(max(end - max(after, 1), start))
+        if self._finder and rereads and config.blocks_at(end - 1) > config.topk and config.blocks_at(cut):
+            self.body = max(cut - start, 0)
+            self.add(even_steps(self.body, Role.BULK, config), chunk_size)._add_election(cut, end, True, chunk_size)
+            return self.add(prompt_steps(length - self.body, config), chunk_size)
+        steps = prompt_steps(length, config)
+        body = [step for step in steps if step.role is Role.BULK] if parts_body else []
+        self.body = sum(step.size for step in body)
+        return self.add(body, chunk_size).add(steps[len(body) :], chunk_size)
+
+    def add_causal(self, ids: Tokens, chunk_size: int) -> Reading:
+        """No token influences what an earlier one sees."""
+        config, (start, end) = self._config, self._record(ids)
+        if self._due is None and config.memory == "index":
+            self._due = config.page_start(config.budget + config.block_size)
+        while self._finder and self._due is not None and (at := max(self._due, start)) < end:
+            self.add(even_steps(at - start, Role.CAUSAL, config), chunk_size)
+            self._add_election(config.page_start(at), start := at, False, chunk_size)
+        return self.add(even_steps(end - start, Role.CAUSAL, config), chunk_size)
 
     def add(self, steps: Sequence[Step], chunk_size: int = sys.maxsize) -> Reading:
         """Queue whole steps, in chunks of at most `chunk_size` tokens unless one step is more."""
-        first = size = 0
-        for i, step in enumerate(steps, 1):
-            size += step.size
-            if i == len(steps) or size + steps[i].size > chunk_size:
-                self.chunks.append(Chunk(self, self.done + self.unread, size, steps[first:i]))
-                self.unread, first, size = self.unread + size, i, 0
+        for run, size in _runs(steps, chunk_size):
+            self._queue.append(Chunk(self, self.done + self.unread, size, run))
+            self.unread += size
         return self
+
+    def peek(self) -> Chunk:
+        """The next chunk. The row's earlier passes must have run."""
+        if self._finder and (self._elections or self._config.memory == "index"):
+            self.row.index_blocks(self._finder, at_least=_INDEXED_AT_ONCE)
+        if self._queue and isinstance(election := self._queue[0], _Election):
+            self._queue.popleft()
+            self._queue.extendleft(reversed(self._hold(election)))
+        chunk = self._queue[0] if self._queue else Chunk(self, self.done, 0, ())
+        assert isinstance(chunk, Chunk)
+        return chunk
+
+    def take(self) -> Chunk:
+        chunk = self.peek()
+        if self._queue:
+            given = 0 if self._queue.popleft() is chunk and chunk.ids else chunk.size
+            self.done, self.unread = self.done + given, self.unread - given
+        return chunk
+
+    def _record(self, ids: Tokens) -> tuple[int, int]:
+        start = self._start + self.done + self.unread
+        if self.row.transcript:
+            self.row.transcript.keep_ids(start)  # The row may be a fork of one that had more to read.
+            self.row.transcript.extend(ids)
+        return start, start + len(ids)
+
+    def _add_election(self, cut: int, end: int, follows_prompt: bool, chunk_size: int) -> None:
+        self._queue.append(_Election(cut, end, follows_prompt, chunk_size))
+        self._elections += 1
+        self._due = self._config.next_election(end)
+
+    def _hold(self, election: _Election) -> list[Chunk]:
+        """The passages, and then the row's tokens past the cut."""
+        row, config, (cut, end, follows_prompt, chunk_size) = self.row, self._config, election
+        assert row.transcript and self._finder
+        self._elections -= 1
+        again = row.transcript.ids[cut : row.num_tokens]
+        row.step_back(cut)
+        row.index_blocks(self._finder, at_least=1)
+        passages, chunks = elect_passages(row.transcript, self._finder, config, cut, end, follows_prompt), []
+        for ids, role in ((passages, Role.PASSAGE), (again, Role.QUESTION)):
+            done = 0
+            for run, size in _runs(even_steps(len(ids), role, config), chunk_size):
+                chunks.append(Chunk(self, self.done, size, run, ids[done : (done := done + size)]))
+        return chunks
 
 
 def next_pass(readings: Iterable[Reading], chunk_size: int) -> Pass:
     """The next chunks of the rows nearest their end: as many as fit `chunk_size` tokens with little padding."""
-    waiting = sorted((reading for reading in readings if reading.chunks), key=lambda reading: reading.unread)
+    waiting = sorted((reading for reading in readings if reading.unread), key=lambda reading: reading.unread)
     count = widest = tokens = 0
     for reading in waiting:
-        widest, tokens = max(widest, reading.chunks[0].size), tokens + reading.chunks[0].size
+        size = reading.peek().size
+        widest, tokens = max(widest, size), tokens + size
         if count and widest * (count + 1) > min(chunk_size, 1.25 * tokens + 64):
             break
         count += 1
@@ -68,31 +172,14 @@ def next_pass(readings: Iterable[Reading], chunk_size: int) -> Pass:
 
 def pass_of(readings: Iterable[Reading], everyone: Iterable[Reading] = ()) -> Pass:
     """The next chunk of each of these rows, whatever that costs."""
-    chunks = [each.chunks.popleft() if each.chunks else Chunk(each, each.done, 0, ()) for each in readings]
-    for chunk in chunks:
-        chunk.reading.done += chunk.size
-        chunk.reading.unread -= chunk.size
+    chunks = [reading.take() for reading in readings]
     return Pass(chunks, max([1] + [chunk.size for chunk in chunks]), sum(reading.unread for reading in everyone))
 
 
-def prompt_steps(length: int, config: AttentionConfig) -> list[Step]:
-    """Counted from the right, so the ragged one comes first. A lone token is a decoding step."""
-    if length <= 1:
-        return causal_steps(length, config)
-    backwards: list[tuple[int, Role]] = []
-    while length:
-        closing = len(backwards) < len(_CLOSING_SIZES)
-        size = min(length, config.exc_block_size, _CLOSING_SIZES[len(backwards)] if closing else length)
-        backwards.append((size, Role.QUESTION if closing else Role.BULK))
-        length -= size
-    return [Step(size, role, opens_prompt=i == 0) for i, (size, role) in enumerate(reversed(backwards))]
-
-
-def causal_steps(length: int, config: AttentionConfig) -> list[Step]:
-    size = config.exc_block_size
-    return [Step(min(size, length - start), Role.CAUSAL) for start in range(0, length, size)]
-
-
-def closing_length(config: AttentionConfig) -> int:
-    """The tokens at the end of a prompt that count as its question."""
-    return sum(min(size, config.exc_block_size) for size in _CLOSING_SIZES)
+def _runs(steps: Sequence[Step], chunk_size: int) -> Iterator[tuple[Sequence[Step], int]]:
+    first = size = 0
+    for i, step in enumerate(steps, 1):
+        size += step.size
+        if i == len(steps) or size + steps[i].size > chunk_size:
+            yield steps[first:i], size
+            first, size = i, 0

@@ -45,6 +45,15 @@ class LayerState(Protocol):
         cls, rows: Sequence[Self], steps: Sequence[Sequence[Step]], width: int, upcoming: int, inputs: Inputs
     ) -> AbstractContextManager[LayerPlan]: ...
 
+    def keys(self, number: int, start: int, stop: int) -> Tensor:
+        """A layer's un-rotated keys for these blocks, fp32 [G, T, D]."""
+
+    def mark_indexed(self, blocks: int) -> None:
+        """The transcript has what it needs of the first `blocks`."""
+
+    def forget_passages(self) -> None:
+        """Steps in the role PASSAGE are no part of the row's history. This ends their effect on later steps."""
+
     def fork(self) -> Self: ...
 
     def can_truncate(self, length: int) -> bool: ...

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..cache.allocators import HOST
 from ..cache.footprint import Footprint, footprint, require_room
 from ..cache.pool import Pool
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
+from ..lookup.heads import max_kv_heads
 
 _WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
 
@@ -36,7 +38,9 @@ class Store:
             kinds[geometry.window, geometry.kv_heads][number] = geometry
         self.pools = []
         for (window, _), layers in kinds.items():
-            own = config if window is None else replace(config, type="stream-llm", n_init=0, n_local=window, topk=0)
+            # These few sinks lie outside the window. They only make the pools' pages start at the same tokens.
+            sliding = replace(config, type="stream-llm", n_init=config.n_init % config.block_size, topk=0)
+            own = config if window is None else replace(sliding, n_local=window)
             self.pools.append(Pool(layers, own, layout.devices, layout.dtype, kept))
         self.kind_of = {number: kind for kind, pool in enumerate(self.pools) for number in pool.geometries}
 
@@ -47,7 +51,11 @@ class Store:
     def footprint(self, lengths: Sequence[int]) -> Footprint:
         devices = self.layout.devices
         layers = ((layer, pool.config, devices[i]) for pool in self.pools for i, layer in pool.geometries.items())
-        return footprint(layers, self.layout.dtype, lengths)
+        sizes = Counter(footprint(layers, self.layout.dtype, lengths))
+        if self.config.memory == "index":  # Ids, and as many heads as calibration may choose.
+            head_dim = max(layer.head_dim for layer in self.layout.layers)
+            sizes[HOST] += sum(lengths) * (4 + max_kv_heads(head_dim) * (head_dim + 2))
+        return sizes
 
     def require_room(self, lengths: Sequence[int]) -> None:
         """Refuse to read rows of these lengths if their cache cannot fit."""
@@ -56,5 +64,6 @@ class Store:
             for pool in self.pools:  # On a GPU, free slots are memory that we already hold.
                 for layer in (layer for layer in pool.layers.values() if layer.device.type == "cuda"):
                     needed[layer.device] -= len(pool.slots.free) * layer.page_bytes * (layer.overflow is None)
-            remedy = f"read fewer than {sum(lengths):,} tokens at once, or set block_dtype=int8 or offload_dir"
+            remedy = f"read fewer than {sum(lengths):,} tokens at once"
+            remedy += ", or set memory=index, block_dtype=int8 or offload_dir" * (self.config.memory == "full")
             require_room(needed, remedy)

@@ -36,17 +36,17 @@ class MemoryEstimate:
 
 def is_offloaded(config: AttentionConfig, device: torch.device) -> bool:
     """Whether all pages live outside the device. Only retrieval leaves most pages unread."""
-    return config.topk > 0 and bool(config.offload or (config.offload_dir is not None and device.type != "cpu"))
+    return config.retrieves and bool(config.offload or (config.offload_dir is not None and device.type != "cpu"))
 
 
 def may_overflow(config: AttentionConfig, device: torch.device) -> bool:
     """Whether pages stay on the device while they fit, and go to the host after that."""
-    return config.topk > 0 and config.offload is None and config.offload_dir is None and device.type == "cuda"
+    return config.retrieves and config.offload is None and config.offload_dir is None and device.type == "cuda"
 
 
 def index_bits(config: AttentionConfig, device: torch.device) -> int:
     """The width of the keys that lookups scan; 0 for the stored keys. It must not depend on what fits the device."""
-    if config.topk == 0 or config.lookup != "mass":
+    if not config.retrieves or config.lookup != "mass":
         return 0
     if is_offloaded(config, device) or may_overflow(config, device):
         return config.index_bits or 4
@@ -78,9 +78,11 @@ def footprint(
     movable: Counter[torch.device] = Counter()
     for geometry, config, device in layers:
         (stored, index), size = page_bytes(geometry, config, device, dtype), config.block_size
-        tokens = sum(length if config.keeps_blocks else min(length, config.budget + size) for length in lengths)
+        tokens = sum(
+            length if config.keeps_blocks else min(length, config.budget + size + config.reread) for length in lengths
+        )
         home = HOST if is_offloaded(config, device) else device
-        sizes[config.offload_dir if config.offload_dir and config.topk else home] += tokens * stored // size
+        sizes[config.offload_dir if config.offload_dir and config.retrieves else home] += tokens * stored // size
         sizes[device] += tokens * index // size
         if is_offloaded(config, device):
             sizes[device] += sum(min(-(-length // size), frames_needed(config)) for length in lengths) * stored

@@ -38,7 +38,7 @@ class PagedLayer:
         self.place, self.geometry, self.config, self.device, self.dtype = place, geometry, config, device, dtype
         self.page_bytes = sum(page_bytes(geometry, config, device, dtype))
         shape, bits = (geometry.kv_heads, config.block_size, geometry.head_dim), index_bits(config, device)
-        folder = config.offload_dir if config.topk else None
+        folder = config.offload_dir if config.retrieves else None
         self._outside = in_folder(folder) if folder else in_memory(HOST, config.pin_memory and device.type == "cuda")
         allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
         self.pages = Pages(shape, storage_dtype(config, dtype), allocate)
@@ -77,6 +77,11 @@ class PagedLayer:
         """Where the slots [E, G or 1, P] lie in `pages`, until the next fetch or write. A label names the slots."""
         table = table.to(self.device)
         return self.overflow.fetch(table, label) if self.overflow else table
+
+    def keys(self, slots: Sequence[int]) -> Tensor:
+        """The keys in these pages, fp32 [G, P * S, D]."""
+        address = self.pages.address(self.fetch(to_device([[slots]], self.device)))
+        return self.pages.keys(address[0], torch.float32)
 
     def export(self, slots: Sequence[int], device: torch.device) -> list[Tensor]:
         """What each plane holds in these pages, [G, P * S, ...]."""

@@ -14,18 +14,21 @@ class PageTable:
     A page that is shared never changes: a table that has to write there takes a copy first.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, has_sinks: bool = True) -> None:
         self.pool = pool
         self.slots: list[int] = []
         self.length = 0
         self.dropped = 0  # Blocks let go, directly after the sinks.
         self._size = pool.config.block_size
-        self.skip = -pool.config.n_init % self._size
-        self.sink_pages = (pool.config.n_init + self.skip) // self._size
+        self.skip = -pool.config.n_init % self._size * has_sinks
+        self.sink_pages = (pool.config.n_init + self.skip) // self._size * has_sinks
+        self.passages: PageTable | None = None  # Transient pages, which are seen just before token `cut`.
+        self.cut = 0
         weakref.finalize(self, pool.release, self.slots).atexit = False
 
     def fork(self) -> PageTable:
-        twin = PageTable(self.pool)
+        twin = PageTable(self.pool, bool(self.sink_pages))
+        twin.passages, twin.cut = self.passages and self.passages.fork(), self.cut
         with self.pool:
             self.pool.slots.share(self.slots)
             twin.slots[:], twin.length, twin.dropped = self.slots, self.length, self.dropped
@@ -38,13 +41,17 @@ class PageTable:
     def pages_for(self, length: int) -> int:
         return -(-self.place(length) // self._size) if length else 0
 
-    def near(self, first_block: int, length: int, gap: int = 0) -> list[int]:
-        """The slots of the sinks, `gap` zeros, and the slots from `first_block` to the token before `length`."""
-        window = self.slots[self.sink_pages + first_block - self.dropped : self.pages_for(length)]
-        return self.slots[: self.sink_pages] + [0] * gap + window
+    def view(self, first_block: int, gap: int, length: int, transient: int) -> tuple[list[int], int]:
+        """Slots and their count of keys: sinks, `gap` blocks to come, the window up to `length`, `transient` tokens."""
+        first = self.sink_pages + first_block - self.dropped
+        window = self.slots[first : self.pages_for(length)]
+        if self.passages:
+            at = max(self.pages_for(self.cut) - first, 0)
+            window[at:at] = self.passages.slots[: self.passages.pages_for(transient)]
+        return self.slots[: self.sink_pages] + [0] * gap + window, length - (first_block - gap) * self._size + transient
 
-    def blocks(self, count: int) -> list[int]:
-        return self.slots[self.sink_pages : self.sink_pages + count]
+    def blocks(self, stop: int, start: int = 0) -> list[int]:
+        return self.slots[self.sink_pages + start - self.dropped : self.sink_pages + stop - self.dropped]
 
     def drop_blocks(self, count: int) -> None:
         """Let go of the row's first `count` blocks."""

@@ -34,7 +34,9 @@ def run(args: argparse.Namespace) -> None:
 
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    library = index_files(load_model(config), tokenizer, files, not args.no_cache, Reporter(note, reading_progress))
+    library = index_files(
+        load_model(config, tokenizer), tokenizer, files, not args.no_cache, Reporter(note, reading_progress)
+    )
     options = {"max_new_tokens": args.max_new_tokens, "max_source_chars": args.max_source_chars}
     if len(questions) == 1 and not args.json:
         stream = library.document.stream(questions[0], **options)

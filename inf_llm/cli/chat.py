@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
     session = ChatSession(
-        load_model(config), tokenizer, args.system, config.chunk_size, Reporter(note, reading_progress)
+        load_model(config, tokenizer), tokenizer, args.system, config.chunk_size, Reporter(note, reading_progress)
     )
     if args.load:
         session.load(args.load)

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         return load_tokenizer(config)
 
     def count_tokens(text: str) -> int:
-        from ..generation.prompts import encode_text
+        from ..hf.tokens import encode_text
 
         return len(encode_text(tokenizer(), text))
 

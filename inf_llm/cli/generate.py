@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from array import array
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _answer(records: list[Record], journal: Journal, config: RunConfig, args: argparse.Namespace) -> None:
     from ..generation.bulk import Outcome, run_requests
-    from ..generation.prompts import require_chat_template
+    from ..generation.prompts import given_texts, require_chat_template
     from ..generation.request import Request
     from ..generation.searcher import check_stops
     from ..hf.loading import load_model, load_tokenizer
@@ -65,11 +66,17 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
         try:
             ids, is_raw = _encode(record, tokenizer, config, args.max_new_tokens), record.fields.get("messages") is None
             requests.append(
-                Request(prompt=array("i", ids), max_new_tokens=args.max_new_tokens, stop=stops, continues_text=is_raw)
+                Request(
+                    prompt=array("i", ids),
+                    max_new_tokens=args.max_new_tokens,
+                    stop=stops,
+                    continues_text=is_raw,
+                    given=given_texts(record.fields["prompt" if is_raw else "messages"]),
+                )
             )
         except ValueError as error:
             requests.append(error.with_traceback(None))
-    runner = Runner(load_model(config))
+    runner = Runner(load_model(config, tokenizer))
     journal.repair()
     waiting: dict[int, Outcome] = {}
     written = 0
@@ -79,6 +86,8 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
             while written in waiting:
                 record, outcome = records[written], waiting.pop(written)
                 line = _given(record.fields) | {"text": outcome.text, "finish_reason": outcome.finish_reason}
+                if outcome.sources:
+                    line[_sources_field(record.fields)] = list(map(asdict, outcome.sources))
                 if outcome.error:
                     line["error"] = f"{record.where}: {outcome.error}"
                     note(line["error"])
@@ -87,8 +96,9 @@ def _answer(records: list[Record], journal: Journal, config: RunConfig, args: ar
 
 
 def _encode(record: Record, tokenizer: PreTrainedTokenizerBase, config: RunConfig, max_new_tokens: int) -> list[int]:
-    from ..generation.prompts import encode_chat, encode_raw
+    from ..generation.prompts import encode_chat
     from ..generation.truncation import fit_prompt
+    from ..hf.tokens import encode_raw
 
     prompt, messages = record.fields.get("prompt"), record.fields.get("messages")
     if record.problem:
@@ -103,10 +113,17 @@ def _encode(record: Record, tokenizer: PreTrainedTokenizerBase, config: RunConfi
 
 def _require_same_input(done: list[dict[str, Any]], records: list[Record], output: Path) -> None:
     for i, line in enumerate(done):
-        if i >= len(records) or "finish_reason" not in line or repr(_given(line)) != repr(_given(records[i].fields)):
+        fields = records[i].fields if i < len(records) else {}
+        repeated = {name: value for name, value in _given(line).items() if name != _sources_field(fields)}
+        if i >= len(records) or "finish_reason" not in line or repr(repeated) != repr(_given(fields)):
             raise ValueError(
                 f"record {i + 1} of {output} does not answer this input; remove it or choose another --output"
             )
+
+
+def _sources_field(fields: dict[str, Any]) -> str:
+    """A record's own field of that name stays."""
+    return next(name for n in range(len(fields) + 1) if (name := "_" * n + "sources") not in fields)
 
 
 def _given(fields: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         prefix_cache_bytes=args.prefix_cache_mb * 2**20,
     )
     tokenizer = load_tokenizer(config)
-    engine = Engine(Runner(load_model(config)), tokenizer, limits, config.chunk_size)
+    engine = Engine(Runner(load_model(config, tokenizer)), tokenizer, limits, config.chunk_size)
     try:
         app = create_app(engine, tokenizer, config.path, args.api_key, args.allow_origin)
         listener.listen()

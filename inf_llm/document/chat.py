@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..generation.citations import Citation
 from ..generation.context import Context
 from ..generation.context_file import OtherSettingsError, export_context, restore_context
 from ..generation.conversation import Conversation
@@ -61,7 +62,14 @@ class ChatSession:
             yield from self.conversation.reply(text, max_new_tokens, picker, progress)
         finally:
             if len(self.conversation.messages) > before:
-                self.sources.append(citations)
+                self.sources.append(citations + [self._cite(source) for source in self.conversation.sources])
+
+    def _cite(self, source: Citation) -> dict[str, Any]:
+        """As a library cites a file."""
+        fields, number = asdict(source), source.message or 0
+        del fields["message"]
+        line = self.conversation.messages[number]["content"].count("\n", 0, source.start) + 1
+        return {"file": f"message {number + 1}", "line": line, **fields}
 
     def undo(self) -> None:
         if not self.sources:

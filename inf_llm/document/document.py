@@ -13,14 +13,17 @@ from ..generation.prompts import encode_chat, require_chat_template
 from ..generation.request import Request
 from ..generation.running_batch import Progress, RunningBatch
 from ..hf.fingerprint import Fingerprint
+from ..hf.reader import Reader
 from ..hf.runner import Runner
+from ..hf.tokens import encode_text
+from ..lookup.heads import check_heads
+from ..lookup.passages import Source, choose_passages
+from ..lookup.relevance import relevance
 from ..storage.files import StrPath
 from ..storage.formats import DOCUMENT
 from ..storage.tensor_file import Contents, loading_tensors, save_tensors
 from .index import Index
 from .indexer import Indexer
-from .passages import Source, choose_passages
-from .reader import Head, Reader
 
 MAX_SOURCE_CHARS = 5000
 MAX_QUESTION_CHARS = 4000
@@ -46,12 +49,9 @@ class AnswerStream:
 class Document:
     """Made by `read` or `load`. The model may be patched or not, and is left as it was."""
 
-    def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, heads: list[Head], index: Index
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: Index) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self.heads = heads
         self.index = index
 
     @property
@@ -63,9 +63,7 @@ class Document:
         cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, *, progress: Progress | None = None
     ) -> Document:
         """Index `text`. The first read with a model also finds its retrieval heads, and caches them."""
-        indexer = Indexer(model, tokenizer)
-        index = indexer.read(text, progress)
-        return cls(model, tokenizer, indexer.heads, index)
+        return cls(model, tokenizer, Indexer(model, tokenizer).read(text, progress))
 
     def find(
         self, questions: str | Sequence[str], *, max_source_chars: int = MAX_SOURCE_CHARS
@@ -73,11 +71,10 @@ class Document:
         """For each question, the passages that `ask` would show the model, in the text's order."""
         require_count("max_source_chars", max_source_chars, 1)
         questions, index = _check_questions(questions), self.index
-        reader = Reader(self._model, self._tokenizer)
-        return [
-            tuple(choose_passages(index.text, index.edges, index.breaks, scores, max_source_chars))
-            for scores in reader.relevance(index, questions, self.heads)
-        ]
+        ids = [encode_text(self._tokenizer, question) for question in questions]
+        queries = Reader(self._model, self._tokenizer).queries(ids, index.keys.heads)
+        scores = (relevance(index.words.scores(q), index.keys, own) for q, own in zip(questions, queries, strict=True))
+        return [tuple(choose_passages(index.text, index.edges, index.breaks, own, max_source_chars)) for own in scores]
 
     def ask(
         self,
@@ -154,13 +151,12 @@ def load_document(
 
 
 def export_document(document: Document) -> Contents:
-    return {"heads": document.heads}, document.index.export()
+    return {"heads": document.index.keys.heads}, document.index.export()
 
 
 def restore_document(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, contents: Contents) -> Document:
-    reader = Reader(model, tokenizer)
-    heads = reader.check_heads(contents[0]["heads"])
-    return Document(model, tokenizer, heads, Index.restore(contents[1], reader.index_shape(heads)))
+    layers = Runner(model, {}).layers
+    return Document(model, tokenizer, Index.restore(contents[1], check_heads(contents[0]["heads"], layers), layers))
 
 
 def _check_questions(questions: str | Sequence[str]) -> list[str]:

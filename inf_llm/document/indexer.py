@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..cache.allocators import HOST
 from ..cache.footprint import require_room
-from ..generation.prompts import encode_text, require_unicode
 from ..generation.running_batch import Progress
+from ..hf.calibration import retrieval_heads
 from ..hf.fingerprint import Fingerprint
-from .calibration import retrieval_heads
-from .index import Index, tokenize
-from .reader import Head, Reader
+from ..hf.reader import BLOCK_SIZE, Reader
+from ..hf.tokens import encode_text, require_unicode, tokenize
+from ..lookup.heads import Head, kv_heads
+from .index import Index
 
 MAX_TEXT_CHARS = 2**26
 _TRIAL_TOKENS = 1024
@@ -24,7 +24,7 @@ _TRIAL_TOKENS = 1024
 
 class Indexer:
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, heads: list[Head] | None = None
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, heads: Sequence[Head] | None = None
     ) -> None:
         self.fingerprint = Fingerprint.of(model, tokenizer)
         self._reader = Reader(model, tokenizer)
@@ -32,35 +32,26 @@ class Indexer:
             self.heads = heads
 
     @functools.cached_property
-    def heads(self) -> list[Head]:
+    def heads(self) -> Sequence[Head]:
         return retrieval_heads(self._reader, self.fingerprint)
 
     def read(self, text: str, progress: Progress | None = None) -> Index:
         check_text(text)
-        ids, starts = tokenize(self._reader.tokenizer, text)
+        ids, starts = tokenize(self._reader.tokenizer, text, BLOCK_SIZE)
         require_room({HOST: self._bytes(len(ids))}, "split the text")
-
-        def chunks() -> Iterator[Tensor]:
-            done = 0
-            for keys in self._reader.keys(ids, self.heads):
-                done += keys.shape[1]
-                if progress:
-                    progress(done, len(ids))
-                yield keys
-
-        return Index.build(text, starts, chunks(), self._reader.index_shape(self.heads))
+        return Index(text, [*starts, len(text)], [0, len(text)], self._reader.index(ids, self.heads, progress))
 
     def estimate_cost(self, text: str) -> tuple[int, float, int]:
         """About how many tokens, seconds and bytes `read` will take, from a trial on a part of the text."""
         sample = text[len(text) // 3 :][: 2**16]
         ids, heads = encode_text(self._reader.tokenizer, sample), self.heads
         tokens, start = len(ids) * len(text) // len(sample), time.perf_counter()
-        list(self._reader.keys(ids[:_TRIAL_TOKENS], heads))
+        self._reader.index(ids[:_TRIAL_TOKENS], heads)
         return tokens, (time.perf_counter() - start) * tokens / max(len(ids[:_TRIAL_TOKENS]), 1), self._bytes(tokens)
 
     def _bytes(self, tokens: int) -> int:
-        kv_heads, head_dim = self._reader.index_shape(self.heads)
-        return tokens * kv_heads * (head_dim + 2)
+        layers = self._reader.runner.layers
+        return tokens * sum(layers[head.layer].head_dim + 2 for head in kv_heads(self.heads, layers))
 
 
 def check_text(text: str) -> None:

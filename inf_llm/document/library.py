@@ -14,12 +14,12 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..generation.running_batch import Progress
+from ..lookup.passages import Source
 from ..storage.files import cache_folder
 from ..storage.text_files import TextFile
 from .document import Document, load_document
 from .index import Index
 from .indexer import Indexer, check_text
-from .passages import Source
 
 _LONG_READ = 20_000  # Characters.
 _EXCERPT = 160
@@ -93,7 +93,7 @@ def index_files(
 ) -> Library:
     """Index the files, or with `keep` load the indexes of those that have not changed."""
     check_text("".join(file.text for file in files))
-    indexer = Indexer(model, tokenizer, onto.document.heads if onto else None)
+    indexer = Indexer(model, tokenizer, onto.document.index.keys.heads if onto else None)
     paths = [_index_path(file, indexer) for file in files]
     documents = [
         _load_if_current(path, file, indexer, model, tokenizer, reporter) if keep else None
@@ -114,14 +114,14 @@ def index_files(
                 def report(read: int, total: int, before: int = done, size: int = len(file.text)) -> None:
                     progress(before * total // size + read, len(unread) * total // size)
 
-                documents[i] = document = Document(model, tokenizer, indexer.heads, indexer.read(file.text, report))
+                documents[i] = document = Document(model, tokenizer, indexer.read(file.text, report))
                 done += len(file.text)
                 if keep:
                     _keep(document, paths[i], reporter)
     indexes = [part.index for part in (onto and onto.document, *documents) if part]
     entries = [Entry(file.name, len(file.text), file.is_pdf) for file in files]
     index = Index.join(indexes) if len(indexes) > 1 else indexes[0]
-    return Library(Document(model, tokenizer, indexer.heads, index), [*(onto.files if onto else ()), *entries])
+    return Library(Document(model, tokenizer, index), [*(onto.files if onto else ()), *entries])
 
 
 def _index_path(file: TextFile, indexer: Indexer) -> Path:
@@ -140,7 +140,7 @@ def _load_if_current(
 ) -> Document | None:
     with suppress(OSError, ValueError):
         document = load_document(path, model, tokenizer, indexer.fingerprint)
-        if document.text == file.text and document.heads == indexer.heads:
+        if document.text == file.text and document.index.keys.heads == indexer.heads:
             return document
         reporter.note(f"{file.name} has changed since it was last read")
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -24,7 +24,7 @@ from .plan import Assignment
 from .predictors import Predictor
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Evaluation:
     folder: RunFolder
     assignments: Sequence[Assignment]
@@ -38,6 +38,9 @@ class Evaluation:
 
     def execute(self, progress: Progress, on_line: Callable[[str, dict[str, Any]], None]) -> bool:
         """Returns whether the run is complete; if not, other processes are still at work."""
+        manifest = self.folder.manifest()
+        if manifest and "reread" not in manifest["config"].get("attention", {}) and "reread" not in self.run.settings:
+            self.run = replace(self.run, settings={**self.run.settings, "reread": 0})  # As the run began.
         with locked(self.folder.path / f"rank-{self.rank}"):
             self.folder.claim(self._config(), {work.task.name: work.describe() for work in self.assignments})
             pending = [(work, indices) for work in self.assignments if (indices := self._open_indices(work))]
@@ -58,7 +61,7 @@ class Evaluation:
         progress: Progress,
         on_line: Callable[[str, dict[str, Any]], None],
     ) -> None:
-        model = load_model(self.run)
+        model = load_model(self.run, self.tokenizer)
         predictor = Predictor(model, self.tokenizer, self.run, self.batch_size, self.method)
         process, start = self._describe_process(model), time.monotonic()
         meter = _Meter(

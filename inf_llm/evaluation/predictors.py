@@ -11,17 +11,17 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..document.document import MAX_QUESTION_CHARS, MAX_SOURCE_CHARS, Document, quote
-from ..document.index import tokenize
-from ..document.passages import Source, choose_passages
+from ..document.keywords import keyword_search
 from ..generation.bulk import run_requests
-from ..generation.prompts import common_start, encode_chat, encode_text, opening_ids
+from ..generation.prompts import common_start, encode_chat
 from ..generation.request import Request
 from ..generation.running_batch import Progress
 from ..generation.searcher import GreedySearch
 from ..generation.truncation import fit_prompt
 from ..hf.runner import Runner
+from ..hf.tokens import encode_text, opening_ids
+from ..lookup.passages import Source
 from ..run_config import RunConfig
-from .bm25 import Bm25
 from .plan import Assignment
 from .samples import Sample
 
@@ -67,8 +67,7 @@ class Predictor:
             return ()
         if self.method == "document":
             return Document.read(self.model, self.tokenizer, text).find(question)[0]
-        edges = [*tokenize(self.tokenizer, text)[1], len(text)]
-        return choose_passages(text, edges, [0, len(text)], Bm25(text, edges).scores(question), MAX_SOURCE_CHARS)
+        return keyword_search(self.tokenizer, text, [question], MAX_SOURCE_CHARS)[0]
 
     def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
         requests, cuts = zip(*(make_request(self.tokenizer, self.run, work, each) for each in samples), strict=True)
@@ -78,8 +77,10 @@ class Predictor:
         ):
             fields = {"pred": outcome.text, "finish_reason": outcome.finish_reason}
             length = len(requests[i].prompt) if isinstance(requests[i], Request) else 0
-            error = {"error": outcome.error} if outcome.error else {}
-            yield i, fields | {"token_length": length, "truncated": cuts[i]} | error
+            extra: dict[str, object] = {"error": outcome.error} if outcome.error else {}
+            if outcome.sources:
+                extra["sources"] = [[source.start, source.end] for source in outcome.sources]
+            yield i, fields | {"token_length": length, "truncated": cuts[i]} | extra
 
     def _perplexity(self, samples: Sequence[Sample], progress: Progress) -> Predictions:
         searcher = GreedySearch(self.model, self.tokenizer)
@@ -115,7 +116,7 @@ def make_request(
         ids = fit_prompt(whole, run, work.task.max_new_tokens, spare)
     except ValueError as error:
         return error.with_traceback(None), 0
-    request = Request(prompt=array("i", ids), max_new_tokens=work.task.max_new_tokens)  # A benchmark has many ids.
+    request = Request(prompt=array("i", ids), max_new_tokens=work.task.max_new_tokens, given=sample.slots["context"])
     if work.task.name == "samsum":  # As the official harness does, or the model would invent further dialogues.
         request = replace(request, stop_tokens=encode_text(tokenizer, "\n")[-1:], min_new_tokens=1)
     return request, len(whole) - len(ids)

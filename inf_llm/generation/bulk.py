@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.runner import Runner
+from .citations import Citation
 from .request import Request
 from .running_batch import Progress, RunningBatch
 
@@ -21,6 +22,7 @@ class Outcome:
     text: str = ""
     finish_reason: str = "error"
     error: str | None = None
+    sources: tuple[Citation, ...] = ()
 
 
 def run_requests(
@@ -47,7 +49,7 @@ def run_requests(
         for piece in batch.run(lambda read, _: progress(done + read, total)):
             texts[piece.row] += piece.text
             if piece.finish_reason:
-                yield indices[piece.row], Outcome(texts[piece.row], piece.finish_reason)
+                yield indices[piece.row], Outcome(texts[piece.row], piece.finish_reason, sources=piece.sources)
 
     def run_with_retries(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
         left = list(indices)

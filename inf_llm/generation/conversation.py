@@ -7,9 +7,10 @@ from collections.abc import Generator, Sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.runner import Runner
+from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
-from .prompts import Message, common_start, encode_chat, require_chat_template
+from .prompts import Message, common_start, encode_chat, given_texts, require_chat_template
 from .request import Request
 from .row import Row
 from .running_batch import Progress, RunningBatch
@@ -24,6 +25,7 @@ class Conversation:
         self.messages: list[Message] = []
         self.context = Context(self.runner.new_row())
         self.tokens_read = self.tokens_generated = 0  # In the latest turn.
+        self.sources: tuple[Citation, ...] = ()
         self._tokenizer = tokenizer
         self._chunk_size = chunk_size
 
@@ -43,7 +45,10 @@ class Conversation:
                 progress(total - row.unread, total)
             yield ""
         asked = row.context()
-        (row,) = batch.add([Request(context=asked, prompt=(), max_new_tokens=max_new_tokens, picker=picker)])
+        given = given_texts(messages)
+        (row,) = batch.add(
+            [Request(context=asked, prompt=(), max_new_tokens=max_new_tokens, picker=picker, given=given)]
+        )
         said = ""
         try:
             for piece in batch.run():
@@ -54,11 +59,11 @@ class Conversation:
         messages.append({"role": "assistant", "content": said})
         # The template, or tokenizing the reply afresh, may give other ids than those that were generated.
         batch, last = self._start_reading(
-            encode_chat(self._tokenizer, messages, reply=False), [row.context(), asked, self.context]
+            encode_chat(self._tokenizer, messages, reply=False), [row.context(), asked, self.context], reread=False
         )
         self.tokens_read, self.tokens_generated = total + last.unread, len(row.reply)
         list(batch.run())
-        self.messages, self.context = messages, last.context()
+        self.messages, self.context, self.sources = messages, last.context(), row.sources()
 
     def undo(self) -> None:
         """Take back the last message and its reply."""
@@ -67,7 +72,7 @@ class Conversation:
         ids = encode_chat(self._tokenizer, messages, reply=False) if has_turns else []
         self.messages, self.context = messages, self.context.head(common_start(self.context.ids, ids))
 
-    def _start_reading(self, ids: list[int], known: Sequence[Context]) -> tuple[RunningBatch, Row]:
+    def _start_reading(self, ids: list[int], known: Sequence[Context], reread: bool = True) -> tuple[RunningBatch, Row]:
         context = max((each.start_for(ids) for each in known), key=len)
         batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size, context)
-        return batch, batch.add([Request(prompt=ids[len(context) :])])[0]
+        return batch, batch.add([Request(prompt=ids[len(context) :], reread=reread)])[0]

@@ -1,16 +1,16 @@
-"""From users' text to ids. Special tokens count in raw prompts and templates, and nowhere else."""
+"""From chat messages to ids. Special tokens count in the template, and stay text in the messages."""
 
 from __future__ import annotations
 
-import copy
 import re
 import unicodedata
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..hf.tokens import encode_raw, encode_text
 
 Message = Mapping[str, str]
 
@@ -18,31 +18,11 @@ _ROLES = ("system", "user", "assistant")
 # A noncharacter, which Unicode reserves for such internal use, brackets the number of a shielded special token.
 _MARK = "\ufdd0"
 _SHIELDED = re.compile(f"{_MARK}(\\d+){_MARK}")
-_plain_tokenizers: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDictionary()
-
-
-def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, opens: bool = True) -> list[int]:
-    """Special tokens in `text` count. If it `opens` a sequence, it gets the tokenizer's BOS unless it has one."""
-    ids: list[int] = tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
-    start = opening_ids(tokenizer) if opens else []
-    return ids if ids[: len(start)] == start else start + ids
-
-
-def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """Special tokens in `text` are spelled out."""
-    ids: list[int] = plain_tokenizer(tokenizer).encode(require_unicode(text), add_special_tokens=False).ids
-    return ids
 
 
 def common_start(one: Sequence[int], other: Sequence[int]) -> int:
     """How many leading ids the two share."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-
-
-def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before a text."""
-    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    return list(whole[: whole.index(bare[0])]) if bare else []
 
 
 def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool = True) -> list[int]:
@@ -74,6 +54,10 @@ def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message],
         result += [] if token is None else [token]
         stretch = []
     return result
+
+
+def given_texts(prompt: str | Sequence[Message]) -> str | list[str]:
+    return prompt if isinstance(prompt, str) else [message["content"] for message in prompt]
 
 
 def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool) -> str:
@@ -135,28 +119,5 @@ def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return None if token is None else int(added[token])
 
 
-def plain_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Any:
-    """A private copy of the tokenizer's backend that matches no special tokens, pads nothing and cuts nothing."""
-    size, backend = _plain_tokenizers.get(tokenizer, (0, None))
-    added = len(tokenizer.added_tokens_decoder)  # len(tokenizer) would build the whole vocabulary.
-    if backend is None or size != added:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
-        backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        backend.encode_special_tokens = True
-        backend.no_padding()
-        backend.no_truncation()
-        _plain_tokenizers[tokenizer] = added, backend
-    return backend
-
-
 def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     return {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-
-
-def require_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode: a lone surrogate at character {error.start}") from error
-    return text

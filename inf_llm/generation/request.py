@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
 
@@ -15,7 +16,8 @@ class Request:
 
     A reply that `continues_text` keeps a leading space. With `top` set, generated tokens are scored too, and each score
     has that many alternatives. `on_body` is given the context just before the prompt's closing steps: the point from
-    which to ask something else.
+    which to ask something else. Sources are cited from what was `given`: a raw prompt or the messages' contents. A
+    prompt that asks nothing need not `reread`.
     """
 
     prompt: Sequence[int]
@@ -29,6 +31,8 @@ class Request:
     picker: Picker = greedy
     top: int | None = None
     on_body: Callable[[Context], None] | None = None
+    given: str | Sequence[str] | None = None
+    reread: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,13 @@ class TokenScore:
 
 @dataclass(frozen=True)
 class Piece:
-    """News of one row: `text` to append, and on its last piece why it ended: "eos", "stop" or "length"."""
+    """News of one row: `text` to append, and on its last piece why it ended: "eos", "stop" or "length".
+
+    The last piece also has the `sources` that were read again.
+    """
 
     row: int
     text: str
     token: int | None
     finish_reason: str | None = None
+    sources: tuple[Citation, ...] = ()

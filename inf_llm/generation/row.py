@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..attention.scheduler import Chunk, Reading, causal_steps, prompt_steps
+from ..attention.scheduler import Chunk, Reading
 from ..kernels.pages import to_device
-from ..lookup.base import Role
+from ..lookup.transcript import Finder
+from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
 from .request import Piece, Request, TokenScore
@@ -19,7 +20,7 @@ _SCORED_AT_ONCE = 256  # Positions of one row that go through the LM head togeth
 
 
 class Row:
-    def __init__(self, number: int, request: Request, context: Context, chunk_size: int) -> None:
+    def __init__(self, number: int, request: Request, context: Context, chunk_size: int, finder: Finder | None) -> None:
         if not request.prompt and context.logits is None:
             raise ValueError(f"prompt {number} is empty")
         self.number = number
@@ -28,22 +29,18 @@ class Row:
         self.scores: list[TokenScore] = []
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
-        self.reading = Reading(context.cache.fork())
-
-        config = context.cache.store.config
+        self.reading = Reading(context.cache.fork(), finder)
+        self._chunk_size = chunk_size
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
         self._earlier, self._ids = context.ids, [*request.prompt, *scored]
-        steps = prompt_steps(len(request.prompt), config)
-        body = [step for step in steps if step.role is Role.BULK] if request.on_body else []
-        self._body_length = self.reading.add(body, chunk_size).unread
-        self.reading.add(steps[len(body) :], chunk_size)
-        self.reading.add(causal_steps(len(scored), config), min(chunk_size, _SCORED_AT_ONCE))
+        self.reading.add_prompt(request.prompt, chunk_size, request.reread, parts_body=bool(request.on_body))
+        self.reading.add_causal(scored, min(chunk_size, _SCORED_AT_ONCE))
         if self.logits is not None:
             self._score(self.logits[None])
 
     def prepare_reply(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Collection[int]) -> None:
-        request = self.request
+        request, self._tokenizer = self.request, tokenizer
         self._end_tokens = {*end_tokens, *request.stop_tokens}
         before = (self._ids or self._earlier) if request.continues_text else ()
         self._detokenizer = Detokenizer(tokenizer, before, request.stop)
@@ -59,14 +56,18 @@ class Row:
 
     def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
         """A chunk's tokens, and how many of the last need logits."""
+        if chunk.ids:
+            return list(chunk.ids), 0
         stop, prompt_length = chunk.start + chunk.size, len(self.request.prompt)
         return self._ids[chunk.start : stop], chunk.size if chunk.start >= prompt_length else int(stop == prompt_length)
 
-    def advance(self, logits: Tensor) -> None:
+    def advance(self, chunk: Chunk, logits: Tensor) -> None:
         """Take the logits that `input_for` asked for."""
+        if chunk.ids:
+            return
         self.logits = logits[-1].clone() if len(logits) else None
         self._score(logits)
-        if self.request.on_body and self.reading.done == self._body_length:
+        if self.request.on_body and self.reading.done == self.reading.body:
             self.request.on_body(Context(self.reading.row.fork(), self.context().ids))
 
     def pick(self) -> Tensor:
@@ -96,8 +97,16 @@ class Row:
         text += self._detokenizer.flush() if self.finish_reason else ""
         self.finish_reason = "stop" if self._detokenizer.has_stopped else self.finish_reason
         if not self.finish_reason:
-            self.reading.add(causal_steps(1, self.reading.row.store.config))
-        return Piece(self.number, text, token, self.finish_reason)
+            self.reading.add_causal([token], self._chunk_size)
+        return Piece(self.number, text, token, self.finish_reason, self.sources() if self.finish_reason else ())
+
+    def sources(self) -> tuple[Citation, ...]:
+        transcript = self.reading.row.transcript
+        return (
+            cite(self._tokenizer, transcript.ids, transcript.sources, self.request.given)
+            if transcript and transcript.sources
+            else ()
+        )
 
     def _score(self, logits: Tensor) -> None:
         if tokens := self.request.scored[len(self.scores) : len(self.scores) + len(logits)]:

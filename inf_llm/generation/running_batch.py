@@ -51,7 +51,7 @@ class RunningBatch:
         for request in requests:
             check_ids([*request.prompt, *request.scored, *request.stop_tokens], self.runner.vocab_size)
             context = self.origin if request.context is None else request.context
-            rows.append(Row(next(self._numbers), request, context, self._chunk_size))
+            rows.append(Row(next(self._numbers), request, context, self._chunk_size, self.runner.finder))
             if request.max_new_tokens:
                 rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
         self.origin.cache.store.require_room([row.unread for row in self.rows + rows])
@@ -61,6 +61,8 @@ class RunningBatch:
     def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
         """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
         if decode and (replying := [row.reading for row in self.rows if row.reply]):
+            while due := [reading for reading in replying if reading.rereads_next]:
+                self._forward(next_pass(due, self._chunk_size), None)
             self._forward(pass_of(replying), self._graphs)
         if read and (reading := [row.reading for row in self.rows if row.unread]):
             self._forward(next_pass(reading, self._chunk_size), None)
@@ -89,8 +91,9 @@ class RunningBatch:
         by_reading = {row.reading: row for row in self.rows}
         rows = [by_reading[chunk.reading] for chunk in work.chunks]
         tokens, keep = zip(*map(Row.input_for, rows, work.chunks), strict=True)
-        for row, logits in zip(rows, self.runner.logits(work, tokens, keep, graphs).split(list(keep)), strict=True):
-            row.advance(logits)
+        logits = self.runner.logits(work, tokens, keep, graphs).split(list(keep))
+        for row, chunk, own in zip(rows, work.chunks, logits, strict=True):
+            row.advance(chunk, own)
 
 
 def check_ids(ids: Iterable[int], vocab_size: int) -> list[int]:

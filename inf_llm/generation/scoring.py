@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from .prompts import common_start, encode_raw
+from ..hf.tokens import encode_raw
+from .prompts import common_start
 
 Pairs = Sequence[tuple[str, str] | str]
 Split = tuple[list[int], list[int]]

@@ -11,12 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..config import CHUNK_SIZE, require_count
 from ..hf.fingerprint import Fingerprint
 from ..hf.runner import Runner
+from ..hf.tokens import encode_raw
 from ..storage.files import StrPath
 from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors
 from .context import Context
 from .context_file import export_context, restore_context
-from .prompts import Message, encode_chat, encode_raw
+from .prompts import Message, encode_chat, given_texts
 from .request import Piece, Request, TokenScore
 from .running_batch import Progress, RunningBatch, check_ids
 from .scoring import Pairs, split_at_starts, split_pairs
@@ -81,7 +82,10 @@ class GreedySearch:
         prompts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
         chats = {i for i, prompt in enumerate(prompts or ()) if not isinstance(prompt, str)}
         rows = self._encode(prompts, input_ids, batch)
-        batch.add([replace(request, prompt=ids, continues_text=i not in chats) for i, ids in enumerate(rows)])
+        given = list(map(given_texts, prompts)) if prompts and not batch.origin.ids else [None] * len(rows)
+        batch.add(
+            [replace(request, prompt=ids, continues_text=i not in chats, given=given[i]) for i, ids in enumerate(rows)]
+        )
         return batch.run(progress)
 
     def prefill(

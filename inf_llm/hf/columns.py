@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..attention.scheduler import Pass, Reading
@@ -14,8 +14,10 @@ from ..kernels.pages import to_device
 class Columns:
     """Hands out a pass's real tokens, padded on the left, and puts the last `keep` outputs back in their columns."""
 
-    def __init__(self, inputs: Tensor, mask: Tensor | None, readings: Sequence[Reading], keep: int) -> None:
-        self._inputs, self._width = inputs, inputs.shape[1]
+    def __init__(
+        self, inputs: Tensor, mask: Tensor | None, readings: Sequence[Reading], keep: int, embed: nn.Module
+    ) -> None:
+        self._inputs, self._width, self._embed = inputs, inputs.shape[1], embed
         real = [range(self._width)] * len(inputs) if mask is None else [own.nonzero()[:, 0].tolist() for own in mask]
         self._real = dict(zip(readings, enumerate(real), strict=True))
         self._keep = min(keep or self._width, self._width)
@@ -26,9 +28,15 @@ class Columns:
         for chunk in work.chunks:
             row, real = self._real[chunk.reading]
             rows.append([row] * work.width)
-            columns.append([-1] * (work.width - chunk.size) + list(real[chunk.start : chunk.start + chunk.size]))
+            own = [] if chunk.ids else list(real[chunk.start : chunk.start + chunk.size])
+            columns.append([-1] * (work.width - len(own)) + own)
         self._taken = to_device([rows, columns], self._inputs.device)
-        return self._inputs[self._taken[0], self._taken[1]]
+        piece = self._inputs[self._taken[0], self._taken[1]]
+        for i, chunk in enumerate(work.chunks):
+            if chunk.ids:  # What is read again has no columns.
+                ids = to_device(chunk.ids, piece.device)
+                piece[i, -chunk.size :] = ids if piece.ndim == 2 else self._embed(ids)
+        return piece
 
     def put(self, output: ModelOutput) -> None:
         for name, value in output.items():

@@ -11,7 +11,7 @@ from ..config import AttentionConfig
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from .anatomy import fit_settings
-from .patch import patch_hf
+from .api import patch_hf
 
 
 def resolve_settings(run: RunConfig) -> AttentionConfig:
@@ -26,7 +26,7 @@ def load_tokenizer(run: RunConfig) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(run: RunConfig) -> PreTrainedModel:
+def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> PreTrainedModel:
     """The patched model."""
     device = resolve_device(run)
     model = AutoModelForCausalLM.from_pretrained(
@@ -36,7 +36,7 @@ def load_model(run: RunConfig) -> PreTrainedModel:
         trust_remote_code=run.trust_remote_code,
         use_safetensors=True,
     )
-    return patch_hf(model, **run.settings)
+    return patch_hf(model, tokenizer=tokenizer, **run.settings)
 
 
 def resolve_device(run: RunConfig) -> str:

@@ -1,93 +1,32 @@
-"""patch_hf and unpatch_hf."""
+"""The changes that make a model a patched one."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin, PreTrainedModel
 
-from ..attention.store import Layout, Store
-from ..cache.footprint import MemoryEstimate, is_offloaded, may_overflow
-from ..config import AttentionConfig, check_settings, require_count
+from ..attention.store import Layout
+from ..config import AttentionConfig
 from ..kernels.linear import FEW_TOKENS, linear_forward, on_onednn, worth_moving
+from ..lookup.transcript import Finder
 from .anatomy import check_architecture, describe_layers, evaluating, fit_settings, input_device, probe_ids
 from .forward import OutputsWanted, PlannedCall, run_decoder
 from .hooks import NAME, Keywords, UnsupportedModelError, find_decoder, no_rotation, select_attention
 from .override import Override
 from .rope_probe import relative_error
 
-logger = logging.getLogger("inf_llm")
-Model = TypeVar("Model", bound=nn.Module)
-
 # The test suite holds these to the stock model. Any other has to match it on a short input when it is patched.
 TESTED_MODEL_TYPES = frozenset(
     "llama mistral mixtral qwen2 qwen3 qwen3_moe phi3 gemma2 gemma3_text olmo2 granite smollm3 glm4".split()
 )
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
-_TIER_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory")
-
-
-def patch_hf(
-    model: Model,
-    attn_type: str = "inf-llm",
-    attn_kwargs: Mapping[str, Any] | None = None,
-    base: float | None = None,
-    distance_scale: float | None = None,
-    **settings: Any,
-) -> Model:
-    """Give `model` attention over sinks, a local window and retrieved blocks. Works in place, and returns it.
-
-    Settings (docs/settings.md) default to values that fit the model's trained window. A second call replaces the
-    first. After an error the model is as it was.
-    """
-    given = {"type": attn_type, "base": base, "distance_scale": distance_scale, **(attn_kwargs or {}), **settings}
-    if attn_type not in ("inf-llm", "inf_llm", given["type"]):
-        raise ValueError(f"attn_type={attn_type!r} contradicts type={given['type']!r}")
-    given = check_settings(given)
-    previous = find_patch(model)
-    if previous:
-        previous.remove()
-    try:
-        patch = Patch(model, given)
-    except BaseException:
-        if previous:
-            previous.install()
-        raise
-    _unshare_configs(model)
-    patch.install()
-    _report_idle_settings(given, patch)
-    return model
-
-
-def unpatch_hf(model: Model) -> Model:
-    """Restore the stock attention, if the model is patched. Works in place, and returns it."""
-    if patch := find_patch(model):
-        patch.remove()
-    return model
-
-
-def patch_settings(model: nn.Module) -> AttentionConfig | None:
-    """The settings in force, defaults included; None if the model is not patched."""
-    patch = find_patch(model)
-    return patch.config if patch else None
-
-
-def estimate_memory(model: nn.Module, tokens: int, batch_size: int = 1) -> MemoryEstimate:
-    """The size of a patched model's cache after `tokens` tokens in each row."""
-    require_count("tokens", tokens, 0)
-    require_count("batch_size", batch_size, 1)
-    patch = find_patch(model)
-    if patch is None:
-        raise ValueError("the estimate depends on the settings; call patch_hf(model) first")
-    return MemoryEstimate.of(Store(patch.layout(), patch.config).footprint([tokens] * batch_size))
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -106,6 +45,7 @@ class Patch:
         self._stock_attention = self.decoder.config._attn_implementation
         self.layers = describe_layers(model, self.decoder, self.config, self._stock_attention)
         self._linears = worth_moving(model, self.config.onednn)
+        self.finder: Finder | None = None
         self._undo: list[Override | RemovableHandle] = []
         if self.decoder.config.model_type not in TESTED_MODEL_TYPES:
             self._compare_with_stock()
@@ -150,7 +90,10 @@ class Patch:
         if media := [name for name in _MEDIA_INPUTS if kwargs.get(name) is not None and len(kwargs[name])]:
             raise ValueError(f"a model patched with inf_llm reads text only, but got {media[0]}")
         keep = kwargs.get("logits_to_keep")
-        kwargs.setdefault(NAME, OutputsWanted(kwargs.get("labels") is not None, keep if isinstance(keep, int) else 0))
+        wanted = OutputsWanted(
+            kwargs.get("labels") is not None, keep if isinstance(keep, int) else 0, kwargs.get("input_ids")
+        )
+        kwargs.setdefault(NAME, wanted)
         with on_onednn(bool(self._linears) and self._may_move_linears(kwargs)):
             return forward(**kwargs)
 
@@ -176,7 +119,7 @@ class Patch:
         kwargs = _by_name(forward, args, kwargs)
         if isinstance(call := kwargs.get(NAME), PlannedCall):
             return call.run(forward, kwargs)
-        return run_decoder(self.decoder, forward, self.layout, self.config, kwargs)
+        return run_decoder(self.decoder, forward, self.layout, self.config, self.finder, kwargs)
 
     def _keep_cache(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Phi-3 would throw its cache away at the end of its short window."""
@@ -224,28 +167,3 @@ def _refuse_drafts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
     return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs if args else kwargs
-
-
-def _unshare_configs(model: nn.Module) -> None:
-    """Models built from one config object share it, and with it their attention implementation."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        if "config" in vars(module):
-            vars(module)["config"] = copy.deepcopy(module.config, memo)
-
-
-def _report_idle_settings(given: Mapping[str, Any], patch: Patch) -> None:
-    config, device = patch.config, input_device(patch.decoder)
-    reasons: dict[str, str] = {}
-    if device.type != "cuda":
-        reasons["graphs"] = "the model is not on a CUDA device"
-    if not (is_offloaded(config, device) or may_overflow(config, device)):
-        reasons |= dict.fromkeys(_TIER_SETTINGS, "blocks are not offloaded, so there is no device cache")
-    if config.uses_far_keys:
-        reasons["fattn"] = "the Triton kernels do not serve the paper's attention"
-    if config.lookup == "mass":
-        reasons["repr_topk"] = "only lookup=paper summarises blocks"
-    if config.type != "inf-llm":
-        reasons |= dict.fromkeys(("topk", "lookup", "repr_topk"), f"{config.type} retrieves no blocks")
-    for name in sorted(given.keys() & reasons.keys()):
-        logger.warning("%s has no effect: %s", name, reasons[name])

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from ..attention.plan import planned
 from ..attention.row_cache import RowCache
-from ..attention.scheduler import Pass, Reading, pass_of, prompt_steps
+from ..attention.scheduler import Pass, Reading, pass_of
+from ..attention.steps import prompt_steps
 from ..attention.store import Store
 from ..config import PLACEMENT_SETTINGS
 from ..kernels.inputs import Inputs
@@ -29,7 +30,8 @@ class _LastLayerReached(Exception):
 class Runner:
     """An unpatched model is patched for the length of each pass, with full attention.
 
-    `settings` take the place of the model's own, for this runner only; where things are kept and run stays as it is.
+    `settings` take the place of the model's own, for this runner only, which then never reads again. Where things
+    are kept and run stays as it is.
     """
 
     def __init__(self, model: PreTrainedModel, settings: Mapping[str, object] | None = None) -> None:
@@ -40,7 +42,8 @@ class Runner:
         self.decoder, self.layers, self.config = self._patch.decoder, self._patch.layers, self._patch.config
         if settings is not None:
             placement = {name: getattr(self.config, name) for name in (*PLACEMENT_SETTINGS, "offload", "offload_dir")}
-            self.config = fit_settings(self.decoder.config, {**placement, **settings})
+            self.config = fit_settings(self.decoder.config, {**placement, "reread": 0, **settings})
+        self.finder = self._patch.finder
         self.device = input_device(self.decoder)
         self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
 

@@ -22,7 +22,7 @@ class Inputs:
     def __init__(self, device: torch.device, buffers: Buffers | None = None) -> None:
         self.device = device
         self.is_padded = buffers is not None
-        self.keys: list[tuple[int, torch.Size, torch.dtype]] = []
+        self.keys: list[object] = []
         self._buffers = buffers
 
     def add(self, numbers: Sequence[object] | Tensor) -> Tensor:

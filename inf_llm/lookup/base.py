@@ -24,18 +24,19 @@ Notes = Mapping[str, Tensor | Sequence[Tensor]]
 class Role(Enum):
     BULK = auto()  # The body of a prompt.
     QUESTION = auto()  # The end of a prompt.
+    PASSAGE = auto()  # Read again, into transient pages.
     CAUSAL = auto()  # Decoding and scoring: no query influences what an earlier one sees.
 
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The sinks, elected blocks if it `retrieves`, and all tokens from `first_block` on.
+    """The sinks, `count` elected blocks, and all tokens from `first_block` on, with the row's passages among them.
 
     Causal steps keep it until the row is `expires` tokens long.
     """
 
     first_block: int
-    retrieves: bool
+    count: int
     expires: int
 
 
@@ -55,9 +56,17 @@ class Span:
     view: View
     voters: Sequence[int] = ()
     age: int | None = None
+    is_passage: bool = False  # Then `start` counts the passages' tokens.
+
+    def keys(self, offset: int, gap: int) -> tuple[list[int], int]:
+        """What its query at `offset` sees, as `PageTable.view` gives it."""
+        table, stop = self.table, self.start + offset + 1
+        if self.is_passage:
+            return table.view(self.view.first_block, gap, table.length, stop)
+        return table.view(self.view.first_block, gap, stop, table.passages.length if table.passages else 0)
 
 
-Ballot = Sequence[Sequence[Span]]  # [R][M]: some rows' next elections, in order, all with the same voters.
+Ballot = Sequence[Sequence[Span]]  # [R][M]: some rows' next elections, in order, with the same voters and count.
 
 
 class Lookup(ABC):

@@ -54,7 +54,7 @@ class MassLookup(Lookup):
         held[own.seats, :, : votes.shape[-1]] = latest
         # A few heads do a model's retrieval. Passing their votes up lets later layers see what they found.
         own.tallies[layer.place] = tally = votes.mean(1, keepdim=True) + own.tallies[layer.place - 1]
-        blocks = _winners(votes + tally, own.hidden, own.neighbours, layer.config.topk).transpose(1, 2)
+        blocks = _winners(votes + tally, own.hidden, own.neighbours, own.count).transpose(1, 2)
         return own.blocks.slots.gather(1, blocks.flatten(1)).view(-1, *blocks.shape[2:])
 
     def notes(self, row: int) -> Notes:
@@ -68,7 +68,8 @@ class _Ballot:
 
     def __init__(self, ballot: Ballot, seats: list[int], inputs: Inputs) -> None:
         spans, table, voters = [span for run in ballot for span in run], ballot[0][0].table, ballot[0][0].voters
-        size, reach = table.pool.config.block_size, table.pool.config.topk // 2
+        self.count, size = spans[0].view.count, table.pool.config.block_size
+        reach = self.count // 2
         self.shape = len(ballot), len(ballot[0]), len(voters)
         self.seats = inputs.add(seats)
         self.columns = inputs.add([span.column + voter for span in spans for voter in voters])
@@ -83,10 +84,11 @@ class _Ballot:
 
         # Sinks and window count in the normaliser, so a head that only looks nearby abstains.
         lasts = voters[-1:] if isinstance(voters, range) else voters  # Adjacent voters share a span.
-        ends = [(span.table, span.view.first_block, span.start + last + 1) for span in spans for last in lasts]
-        self.near_table = inputs.add(inputs.table([own.near(first, end) for own, first, end in ends]))
-        sizes, lengths = [len(voters) // len(lasts)] * len(ends), [end - first * size for _, first, end in ends]
-        self.near = inputs.spans(sizes, lengths, table.skip, self.near_table, size)
+        slots, lengths = zip(*[span.keys(last, 0) for span in spans for last in lasts], strict=True)
+        self.near_table = inputs.add(inputs.table(slots))
+        self.near = inputs.spans(
+            [len(voters) // len(lasts)] * len(slots), list(lengths), table.skip, self.near_table, size
+        )
 
 
 def _cast_votes(layer: PagedLayer, ballot: _Ballot, q: Tensor) -> Tensor:

@@ -129,9 +129,9 @@ class Engine:
     def _is_being_read(self, prompt: Sequence[int]) -> bool:
         """Whether a row has yet to read a long stretch that this prompt shares; waiting for it is cheaper."""
         return bool(self.limits.prefix_cache_bytes) and any(
-            common_start(job.request.prompt, prompt) > row.reading.row.num_tokens + self._chunk_size
+            common_start(job.request.prompt, prompt) > job.cached_tokens + self._chunk_size
             for row, job in self._running.items()
-            if row.unread
+            if row.reading.done < row.reading.body
         )
 
     def _step(self) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..generation.pickers import Picker, Sampler
-from ..generation.prompts import encode_chat, encode_raw
+from ..generation.prompts import encode_chat
 from ..generation.request import Request
 from ..generation.running_batch import check_ids
+from ..hf.tokens import encode_raw
 from .engine import Engine
 from .guided import GuidedPicker, find_grammar
 from .schemas import ApiError, Chat, Completion
@@ -83,6 +84,7 @@ class Intake:
             prompt=ids[:start],
             scored=ids[start:],
             max_new_tokens=self._max_new_tokens(body, len(ids)),
+            given=(),  # No sources are sent.
             stop=body.stop_strings,
             stop_tokens=check_ids(body.stop_token_ids, vocab_size),
             continues_text=isinstance(body, Completion),

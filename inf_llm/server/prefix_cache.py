@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..attention.scheduler import closing_length
+from ..attention.steps import closing_length
 from ..generation.context import Context
 from ..generation.prompts import common_start
 

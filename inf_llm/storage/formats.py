@@ -25,7 +25,7 @@ class Format:
 
 
 CALIBRATION = Format("inf_llm calibration", 1)
-CHAT = Format("inf_llm chat", 1)
-CONTEXT = Format("inf_llm context", 1)
+CHAT = Format("inf_llm chat", 2)
+CONTEXT = Format("inf_llm context", 2)
 DOCUMENT = Format("inf_llm document", 1)
 EVALUATION_RUN = Format("inf_llm evaluation run", 1)

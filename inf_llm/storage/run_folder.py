@@ -10,6 +10,8 @@ from .files import locked, write_text
 from .formats import EVALUATION_RUN
 from .json_files import Journal, json_line, read_json, write_json
 
+_BEFORE_REREADING = {"reread": 0, "memory": "full"}  # What a run that names neither was made with.
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -37,7 +39,8 @@ class RunFolder:
                 "tasks": {},
                 "processes": [],
             }
-            differences = list(_differences(manifest["config"], config, ""))
+            attention = _BEFORE_REREADING | dict(manifest["config"].get("attention") or {})
+            differences = list(_differences(manifest["config"] | {"attention": attention}, config, ""))
             for name, task in tasks.items():
                 if name in manifest["tasks"]:
                     differences += _differences(manifest["tasks"][name], task, f"{name}.")

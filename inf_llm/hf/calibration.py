@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 
 from ..filler import filler_sentences
-from ..hf.fingerprint import Fingerprint
+from ..lookup.heads import MAX_HEADS, Head, check_heads, kv_heads, max_kv_heads
 from ..storage.files import cache_folder
 from ..storage.formats import CALIBRATION
 from ..storage.json_files import read_json, write_json
-from .index import Index, tokenize
-from .reader import Head, Reader
+from .fingerprint import Fingerprint
+from .reader import BLOCK_SIZE, Reader
+from .tokens import encode_text, tokenize
 
 logger = logging.getLogger("inf_llm")
 
 _DEPTH = 0.55  # The share of the layers to look in: depth costs reading time, but only deeper heads match meaning.
-_MAX_HEADS = 6
-_BYTES_PER_TOKEN = 900
 _TOP = 4  # A head scores a hit if the fact is in this many of its best blocks.
 _STANDS_OUT = 0.25  # The hit rate of a retrieval head is well above this, and chance well below.
 
@@ -120,7 +119,7 @@ def retrieval_heads(reader: Reader, fingerprint: Fingerprint) -> list[Head]:
         stored = read_json(path)
         CALIBRATION.check(stored, path)
         fingerprint.require_same(stored["model"])
-        return reader.check_heads(stored["heads"])
+        return check_heads(stored["heads"], reader.runner.layers)
     except (OSError, ValueError, LookupError, TypeError):
         heads = calibrate(reader)
     try:
@@ -144,9 +143,9 @@ def calibrate(reader: Reader) -> list[Head]:
         )
         return candidates
     heads: list[Head] = []
-    room = max(_BYTES_PER_TOKEN // (layers[0].head_dim + 2), 1)
+    room = max_kv_heads(layers[shallow[0]].head_dim)
     for i in hits.argsort(descending=True, stable=True).tolist():
-        if len(heads) < _MAX_HEADS and len(reader.kv_heads([*heads, candidates[i]])) <= room:
+        if len(heads) < MAX_HEADS and len(kv_heads([*heads, candidates[i]], layers)) <= room:
             heads.append(candidates[i])
     return sorted(heads)
 
@@ -158,9 +157,9 @@ def examine(reader: Reader, heads: list[Head]) -> tuple[Tensor, Tensor]:
         text += " ".join(islice(sentences, 12)) + " "
         places.append((len(text), len(text) + len(fact) - 1))
         text += fact + " "
-    ids, starts = tokenize(reader.tokenizer, text)
-    index = Index.build(text, starts, reader.keys(ids, heads), reader.index_shape(heads))
-    shares = list(reader.attention(index, [question for _, *questions in _FACTS for question in questions], heads))
+    ids, starts = tokenize(reader.tokenizer, text, BLOCK_SIZE)
+    questions = [encode_text(reader.tokenizer, question) for _, *questions in _FACTS for question in questions]
+    shares = list(map(reader.index(ids, heads).shares, reader.queries(questions, heads)))
     is_right = torch.zeros(len(_FACTS), len(starts), dtype=torch.bool)
     for row, (first, last) in zip(is_right, places, strict=True):
         row[bisect_right(starts, first) - 1 : bisect_right(starts, last)] = True

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*\s+|[。！？][”’」』]*|\n\s*\n""")
+SENTENCE_END = re.compile(r"""[.!?؟।]["'”’)\]]*\s+|[。！？][”’」』]*|\n\s*\n""")
 _REACH = 160  # Characters by which a block may grow on each side, in search of a sentence's edge.
 _NEIGHBOUR_SHARE = 0.5  # An answer often stands just before or after the words that match.
 
@@ -57,8 +57,8 @@ def choose_passages(
 def _widen(text: str, start: int, end: int, low: int, high: int) -> tuple[int, int]:
     """To the edges of sentences, or failing that of words."""
     first, last = max(start - _REACH, low), min(end + _REACH, high)
-    before = [found.end() for found in _SENTENCE_END.finditer(text, first, min(start + 1, high))]
-    after = _SENTENCE_END.search(text, max(end - 1, start), last)
+    before = [found.end() for found in SENTENCE_END.finditer(text, first, min(start + 1, high))]
+    after = SENTENCE_END.search(text, max(end - 1, start), last)
     word_start = first if first == low else text.find(" ", first, start) + 1 or start
     word_end = last if last == high else text.rfind(" ", end, last) + 1 or end
     return before[-1] if before else word_start, after.end() if after else word_end

@@ -6,11 +6,13 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 EXTRAS = {
     "chat": ["prompt_toolkit>=3.0.43"],
-    "eval": ["jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
-    "pdf": ["pypdf>=5"],
-    "serve": ["fastapi>=0.115", "llguidance>=1.0", "uvicorn>=0.30"],
+    "documents": ["html-text>=0.7", "lxml>=5", "mammoth>=1.11", "pypdf[crypto]>=5"],
+    "eval": ["jieba>=0.42.1", "matplotlib>=3.8", "pyarrow>=15", "rouge_score>=0.1.2"],
+    "pdf": ["pypdf[crypto]>=5"],
+    "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
+EXTRAS["harness"] = ["lm_eval[api]>=0.4.9"]  # Large, and needed by no command.
 
 setup(
     name="inf_llm",
@@ -34,7 +36,8 @@ setup(
         "accelerate>=1.1",
         "omegaconf>=2.3",
         "triton; sys_platform == 'linux'",
-        "charset-normalizer>=3.3",
+        "chardet>=7.8",
+        "pathspec>=0.12",
         # The packages above bring these along; we import them too.
         "filelock",
         "huggingface_hub",

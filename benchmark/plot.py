@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inf_llm.evaluation.plots import label_log_axis, save_panels
+from inf_llm.figures import label_log_axis, line_style, save_panels
 from inf_llm.storage.json_files import Journal
 
 PANELS: list[tuple[str, Callable[[dict[str, Any]], float]]] = [
@@ -31,14 +31,19 @@ def main() -> None:
         series[", ".join([record["system"], *changed, *batch])][record["length"]] = record
 
     def draw(axes: Any, figure: Callable[[dict[str, Any]], float]) -> None:
-        for label, by_length in series.items():
-            axes.plot(sorted(by_length), [figure(by_length[length]) for length in sorted(by_length)], "o-", label=label)
+        for i, (label, by_length) in enumerate(series.items()):
+            axes.plot(
+                sorted(by_length),
+                [figure(by_length[length]) for length in sorted(by_length)],
+                label=label,
+                **line_style(i),
+            )
         axes.set(xscale="log", xlabel="context (tokens)")
         axes.set_ylim(bottom=0)
         label_log_axis(axes.xaxis, sorted({record["length"] for record in records}))
         axes.legend(fontsize=8)
 
-    print(save_panels(path.with_suffix(".png"), PANELS, draw))
+    save_panels([path.with_suffix(".png")], PANELS, draw)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object], rounds
 
 def stepper(runner: Runner, pages: int, ids: list[int]) -> Callable[[], object]:
     row = runner.new_row()
-    extend([row.states[0].table], [pages * runner.config.block_size], upcoming=16 * len(ids))
+    extend([row.paged[0].table], [pages * runner.config.block_size], upcoming=16 * len(ids))
 
     def step() -> object:
         return runner.logits(pass_of([Reading(row).add([Step(len(ids), Role.BULK)])]), [ids], [1])

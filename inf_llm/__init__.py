@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.cache import cache_stats
+    from .lookup.user import BlockLookup, register_lookup
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockLookup",
     "ContextManager",
     "Document",
     "GreedySearch",
@@ -25,9 +27,11 @@ __all__ = [
     "estimate_memory",
     "patch_hf",
     "patch_settings",
+    "register_lookup",
     "unpatch_hf",
 ]
 _HOMES = {
+    "BlockLookup": "lookup.user",
     "ContextManager": "attention.row_cache",
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
@@ -35,6 +39,7 @@ _HOMES = {
     "estimate_memory": "hf.api",
     "patch_hf": "hf.api",
     "patch_settings": "hf.api",
+    "register_lookup": "lookup.user",
     "unpatch_hf": "hf.api",
 }
 

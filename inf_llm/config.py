@@ -12,10 +12,11 @@ from typing import Any
 logger = logging.getLogger("inf_llm")
 
 CHUNK_SIZE = 1024  # Tokens in one pass, by default.
+LOOKUPS = ("mass", "paper")
+USER_LOOKUPS: dict[str, type] = {}
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
-    "lookup": ("mass", "paper"),
     "memory": ("full", "index"),
     "cache_strategy": ("lru", "lru-s", "fifo"),
     "block_dtype": ("bfloat16", "int8"),
@@ -204,6 +205,8 @@ def _check_value(name: str, value: Any) -> None:
         require_count(name, value, _MINIMUM[name])
     if name in _CHOICES and value not in _CHOICES[name]:
         raise ValueError(f"{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {value!r}")
+    if name == "lookup":
+        reject_unknown([str(value)], [*LOOKUPS, *USER_LOOKUPS], "lookup")
     if name in _SWITCHES and not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}")
     if name in _POSITIVE and not (is_number and value >= 1e-6):
@@ -227,14 +230,15 @@ def _divide(budget: int, given: dict[str, Any]) -> None:
 
 def _fit_reread(given: Mapping[str, Any]) -> int:
     size, topk, is_index = given["block_size"], given["topk"], given.get("memory") == "index"
-    reread: int = given.get("reread", min(topk * 3 // 4 or topk * is_index, max(_MAX_REREAD // size, 1)) * size)
+    pages = min(topk * 3 // 4 or topk * is_index, max(_MAX_REREAD // size, 1))
+    reread: int = given.get("reread", pages * size * (given.get("lookup") not in USER_LOOKUPS))  # It would hide theirs.
     if not topk or given.get("lookup") == "paper":
         reread = 0
     if reread and not size <= reread <= topk * size:
         raise ValueError(
             f"reread must be 0, or from block_size to topk * block_size ({size} to {topk * size}), not {reread}"
         )
-    if is_index and not reread:
+    if is_index and (not reread or given.get("lookup") in USER_LOOKUPS):
         raise ValueError(
             "memory=index answers from passages read again, so it needs type=inf-llm, lookup=mass and reread"
         )

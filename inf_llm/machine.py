@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import re
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,8 +25,10 @@ def describe_device(device: torch.device) -> str:
 
 
 def peak_memory() -> dict[str, int]:
-    """The most that this process has held, in bytes."""
-    if sys.platform == "win32":
+    """The most that this process has held, in bytes; on Linux and on GPUs, since `reset_peak_memory`."""
+    if sys.platform == "linux" and (found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        host = 1024 * int(found[1])
+    elif sys.platform == "win32":
         host = psutil.Process().memory_info().peak_wset
     else:
         import resource
@@ -32,6 +36,14 @@ def peak_memory() -> dict[str, int]:
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return {"peak_host_bytes": host, "peak_device_bytes": sum(map(torch.cuda.max_memory_allocated, devices))}
+
+
+def reset_peak_memory() -> None:
+    release_freed_memory()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    for device in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def free_host_memory() -> int:
@@ -44,6 +56,12 @@ def free_host_memory() -> int:
     if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         candidates.append(address_space - process.memory_info().vms)
     return max(min(candidates), 0)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a program has freed, unless it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def device_memory(device: torch.device) -> tuple[int, int]:

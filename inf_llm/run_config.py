@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,15 @@ from .storage.files import read_text
 logger = logging.getLogger("inf_llm")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LOADING_KEYS = ("path", "tokenizer_path", "dtype", "device", "chat_template", "trust_remote_code")
+_LOADING_KEYS = (
+    "path",
+    "tokenizer_path",
+    "dtype",
+    "device",
+    "chat_template",
+    "chat_template_kwargs",
+    "trust_remote_code",
+)
 _TOP_KEYS = ("model", "max_len", "truncation", "chunk_size", "conv_type")
 _MAX_CONFIG_BYTES = 2**16
 
@@ -26,6 +34,7 @@ class RunConfig:
     dtype: str | None = None
     device: str | None = None
     chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
     max_len: int | None = None
@@ -36,6 +45,10 @@ class RunConfig:
         for name in ("path", "tokenizer_path", "dtype", "device", "chat_template", "truncation"):
             if not isinstance(getattr(self, name), str | None):
                 raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
+        if not isinstance(self.chat_template_kwargs, Mapping):
+            raise ValueError(f"chat_template_kwargs must be a mapping, not {self.chat_template_kwargs!r}")
+        if self.path.lower().endswith((".gguf", "-gguf")) and not Path(self.path, "config.json").exists():
+            raise ValueError(f"{self.path} is in GGUF's format, and inf_llm needs a model with safetensors weights")
         if not isinstance(self.trust_remote_code, bool):
             raise ValueError(f"trust_remote_code must be true or false, not {self.trust_remote_code!r}")
         reject_unknown([self.dtype or "auto"], ("auto", "float32", "bfloat16", "float16"), "dtype")
@@ -45,6 +58,13 @@ class RunConfig:
             require_count("max_len", self.max_len, 1)
         elif self.truncation:
             raise ValueError(f"truncation={self.truncation} needs a max_len")
+
+    def resuming(self, stored: Mapping[str, Any] | None) -> RunConfig:
+        """A run that began before passages were read again goes on so."""
+        attention = stored and stored.get("attention")
+        if isinstance(attention, dict) and "reread" not in attention and "reread" not in self.settings:
+            return replace(self, settings={**self.settings, "reread": 0})
+        return self
 
 
 def load_run_config(source: str | None = None, overrides: Sequence[str] = (), **loading: Any) -> RunConfig:

@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .generation.context import Context
-from .generation.request import Request
+from .generation.request import Request, require_sound
 from .generation.running_batch import RunningBatch
 from .hf.api import patch_hf
 from .hf.runner import Runner
-from .hf.tokens import encode_raw
+from .hf.tokens import encode_raw, with_backend
 
 __all__ = ["GreedySearch", "patch_hf"]
 
@@ -22,7 +22,7 @@ class GreedySearch:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model.eval()
-        self.tokenizer = tokenizer
+        self.tokenizer = with_backend(tokenizer)
         self._context: Context | None = None
 
     def clear(self) -> None:
@@ -44,14 +44,14 @@ class GreedySearch:
                 raise ValueError("this searcher takes one row; inf_llm.GreedySearch takes batches")
             ids = input_ids.flatten().tolist()
         elif text is not None:
-            ids = encode_raw(self.tokenizer, text, opens=not self._context)
+            ids = encode_raw(self.tokenizer, text, self._context.ids if self._context else ())
         else:
             raise ValueError("give either text or input_ids")
         batch = RunningBatch(runner, self.tokenizer, chunk_size or max(len(ids), 1), self._context)
         ends = [token for token in extra_end_token_ids if token in range(runner.vocab_size)]
         (row,) = batch.add([Request(prompt=ids, max_new_tokens=max_length, stop_tokens=ends)])
         reply = ""
-        for piece in batch.run():
+        for piece in require_sound(batch.run()):
             reply += piece.text
             if output:
                 print(piece.text, end="\n" if piece.finish_reason else "", flush=True)

@@ -2,10 +2,10 @@
 # Runs lint, types and tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-use_environment ".[all]" ruff mypy import-linter pytest hypothesis peft openai
+use_environment ".[all,harness]" ruff mypy import-linter pytest pytest-xdist hypothesis peft openai mistral-common
 cd "$ROOT"
 ruff check .
 ruff format --check .
 mypy
 lint-imports --no-cache
-pytest -q "$@"
+OMP_NUM_THREADS=1 pytest -q --numprocesses logical --maxprocesses 4 "$@"

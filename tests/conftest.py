@@ -8,6 +8,7 @@ from tiny import SMALL, make_model, make_tokenizer
 
 from inf_llm import patch_hf
 
+pytest_plugins = ["serving"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile(

@@ -42,9 +42,9 @@ def test_attention(head_dim, group, page_size, stored, window, rows):
     q = 5 * torch.randn(sum(sizes), 2 * group, head_dim)
     args = q, table, Inputs(HOST).spans(sizes, lengths, skip, table, page_size), pages, geometry
     out, lse = spans_c._launch(*args, mixes=True)
-    assert_same(spans.join_splits(out, lse), spans.attend_spans(*args))
-    if window is None:  # A sliding layer looks nothing up.
-        assert_same(spans_c.span_mass(*args), spans.span_mass(*args))
+    for sink_logits in (None, 10 * torch.randn(2 * group)):
+        assert_same(spans.join_splits(out, lse, sink_logits), spans.attend_spans(*args, sink_logits))
+    assert_same(spans_c.span_mass(*args), spans.span_mass(*args))
 
 
 @needs_compiler

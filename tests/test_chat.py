@@ -27,9 +27,8 @@ def test_the_cache_holds_exactly_the_transcript_and_a_turn_costs_its_own_tokens(
     conversation = Conversation(patch_hf(make_model(), **SMALL, **settings), tokenizer, 64)
     for turn in range(5):
         ends_itself, before = turn % 2, len(conversation.context)
-        reply = "".join(
-            conversation.reply(f"message {turn} <|im_end|>", 9 + ends_itself, saying("an answer", ends_itself))
-        )
+        pieces = conversation.reply(f"message {turn} <|im_end|>", 9 + ends_itself, saying("an answer", ends_itself))
+        reply = "".join(piece.text for piece in pieces)
         assert reply == conversation.messages[-1]["content"] == "an answer"
         assert list(conversation.context.ids) == encode_chat(tokenizer, conversation.messages, reply=False)
         assert (
@@ -43,7 +42,7 @@ def test_inside_the_budget_a_turn_equals_reading_the_transcript_afresh(stock, to
     conversation, searcher = Conversation(stock, tokenizer, 64), GreedySearch(stock, tokenizer)
     for text in ("one", "two", "three"):
         expected = searcher.generate([[*conversation.messages, {"role": "user", "content": text}]], max_new_tokens=8)
-        assert ["".join(conversation.reply(text, 8))] == expected
+        assert ["".join(piece.text for piece in conversation.reply(text, 8))] == expected
 
 
 def test_a_template_that_rewrites_earlier_turns(model):
@@ -65,7 +64,7 @@ def test_closing_keeps_a_begun_reply_and_drops_an_unread_message(model, tokenize
     pieces.close()
     assert (conversation.messages, len(conversation.context)) == ([], 0)
     pieces = conversation.reply("hi", 9, saying("an answer", False))
-    assert next(piece for piece in pieces if piece) == "a"
+    assert next(piece.text for piece in pieces if piece.text) == "a"
     pieces.close()
     assert tokenizer.decode(conversation.context.ids).endswith("assistant\na<|im_end|>\n")
 

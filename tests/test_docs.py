@@ -12,17 +12,19 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("novel.txt").write_text("Ada found the letter in the attic.")
     code = "\n".join(examples(page))
     exec(compile(code, str(page), "exec"), {})
     assert REAL_MODEL in code
-    assert len(capsys.readouterr().out.splitlines()) >= len(re.findall(r"^print\(", code, re.MULTILINE)) > 0
+    out = capsys.readouterr().out
+    assert len(out.splitlines()) >= len(re.findall(r"^print\(", code, re.MULTILINE)) > 0
+    if page.name == "README.md":
+        assert re.search(r"Answer:[^\n]*Pdb.*Source:.*prompt is.{1,4}\(Pdb\)", out, re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -17,8 +17,9 @@ from inf_llm.filler import filler_sentences
 from inf_llm.hf import calibration, tokens
 from inf_llm.hf.reader import Reader
 from inf_llm.lookup import heads
-from inf_llm.lookup.heads import Head
+from inf_llm.lookup.heads import Head, HeadIndex
 from inf_llm.lookup.passages import choose_passages
+from inf_llm.lookup.relevance import relevance
 from inf_llm.lookup.words import Words
 
 TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))
@@ -87,7 +88,7 @@ def test_a_passage_is_widened_to_whole_sentences():
 def test_bm25_prefers_the_rare_word():
     blocks = ["the cat ", "the the ", "the dog ", "the the ", "the the ", "the 鲸鱼 ", "the the "]
     words = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(8)])
-    assert [int(words.scores(question).argmax()) for question in ("The DOG?", "什么鲸")] == [2, 5]
+    assert [int(words.match(question)[0].argmax()) for question in ("The DOG?", "什么鲸")] == [2, 5]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_bm25_prefers_the_rare_word():
 )
 def test_words_match_in_any_script(filler, fact, question):
     blocks = [f"{filler} "] * 4 + [f"{fact} "] + [f"{filler} "] * 4
-    scores = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(10)]).scores(question)
+    scores = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(10)]).match(question)[0]
     assert scores[4] > max(scores[3], 2 * scores[0])
 
 
@@ -194,7 +195,7 @@ def test_ask_reads_stdin_and_pdf(ask, tmp_path, monkeypatch):
 def test_as_a_method_of_eval(model_dir, tmp_path, method):
     (tmp_path / "hotpotqa.jsonl").write_text(json.dumps(dict(context=TEXT * 6, input="Which line?", answers=["7"])))
     flags = ["--model", model_dir, "--data", str(tmp_path), "--out", str(tmp_path / "run"), "--max-new-tokens", "2"]
-    assert main(["eval", *flags, "--method", method]) == 0
+    assert main(["eval", *flags, "--method", method, "--max-source-chars", "5000"]) == 0
     line = json.loads((tmp_path / "run/hotpotqa.jsonl").read_text())
     assert 4000 < sum(end - start for start, end in line["sources"]) <= 5000
     assert line["token_length"] < len((TEXT * 6).encode()) * 0.7
@@ -210,3 +211,14 @@ def test_a_real_model_finds_a_fact_in_other_words(real, monkeypatch):
     )
     assert "Quimby" in answers[0].text
     assert any("Quimby" in document.text[source.start : source.end] for source in answers[1].sources)
+
+
+def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
+    blocks = [f"The filler number {i} stands here. " for i in range(200)]
+    blocks[50] = "Some digits are lost in the snow. "
+    words = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(201)])
+    keys = torch.randint(-20, 20, (1, 200, 4), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    keys[0, 120] = 24
+    index, queries = HeadIndex([Head(0, 0)], [0], 1, ((keys, torch.full((1, 200), 0.05)),)), torch.ones(1, 1, 4)
+    questions = "Which digits open a safe?", "Which digits are lost in the snow?"
+    assert [int(relevance(words, question, index, queries).argmax()) for question in questions] == [120, 50]

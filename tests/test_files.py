@@ -21,6 +21,10 @@ CHINESE = "这本书讲述了一位老人在海上捕鱼的故事，他坚持了
         ("Zoë’s line", "cp1252"),
         ("Informação e educação são questões.", "cp1252"),
         ("你好", "gbk"),
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy. Nevím, co říct.", "cp1250"),
+        ("Привет, как дела?", "cp1251"),
+        ("名前,年齢\n田中,30\n鈴木,25\n", "cp932"),
+        ("\x1b[31mERROR\x1b[0m The job failed.\n" * 20, "utf-8"),
         (CHINESE * 3, "gbk"),
         ("Старик рыбачил один на своей лодке, и уже много дней он ничего не мог поймать. " * 3, "cp1251"),
         ("その老人は小さな船に乗って、ひとりで魚をとって暮らしていました。" * 3, "cp932"),
@@ -33,11 +37,11 @@ def test_ordinary_encodings(text, encoding):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"\x89PNG\0\0\0\0", "not a text file"), (CHINESE.encode() + b"\n\xff", "line 2: not valid utf-8")],
+    [(b"\x89PNG\0\0\0\0", "not a text file"), (CHINESE.encode() + b"\n\xff", "line 2: not valid")],
 )
 def test_what_is_not_text(data, message):
     with pytest.raises(ValueError, match=message):
-        decode(data, "file")
+        decode(data, "file", "utf-8" if "valid" in message else None)
 
 
 def test_the_size_limit(tmp_path):
@@ -100,7 +104,7 @@ def test_shipped_configs_fit_their_models(name):
     from inf_llm.config import AttentionConfig
 
     run = load_run_config(name)
-    fitted = AttentionConfig.fit(run.settings, 32768 if name.startswith(("mistral", "qwen")) else 8192)
+    fitted = AttentionConfig.fit(run.settings, 8192 if name.startswith(("llama", "smollm2")) else 32768)
     assert fitted.n_local == run.settings.get("n_local", fitted.n_local)
 
 

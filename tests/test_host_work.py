@@ -65,7 +65,7 @@ def test_a_prefill_step_does_the_same_however_many_pages_are_stored(model):
         cache, ids = DynamicCache(), torch.tensor([random_ids(64)])
         model(ids, **cache_kwarg(model, cache))
         (row,) = cache.layers[0].state.rows
-        extend([row.states[0].table], [8 * pages], upcoming=1000)
+        extend([row.paged[0].table], [8 * pages], upcoming=1000)
         bulk = [Step(16, Role.BULK)] * 4
         with Work() as counted:
             lines = lines_run(lambda: Runner(model).logits(pass_of([Reading(row).add(bulk)]), ids.tolist(), [0]))

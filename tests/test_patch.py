@@ -8,8 +8,9 @@ import torch
 import transformers
 from tiny import (
     FAMILIES,
+    LATENT,
     MIXED,
-    SHAPE,
+    NEWER,
     SMALL,
     assert_same,
     cache_kwarg,
@@ -17,13 +18,11 @@ from tiny import (
     logits_of,
     make_model,
     random_ids,
-    roughen,
 )
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, TextIteratorStreamer, pipeline
+from transformers import AutoModelForCausalLM, DynamicCache, TextIteratorStreamer, pipeline
 
 from inf_llm import cache_stats, estimate_memory, patch_hf, patch_settings, unpatch_hf
 from inf_llm.hf import forward
-from inf_llm.hf.patch import TESTED_MODEL_TYPES
 
 ROPES = {
     "linear": dict(factor=4.0),
@@ -47,19 +46,15 @@ def assert_equals_stock(stock, **settings):
     assert_same(model.generate(**BATCH, **options).logits, stock.generate(**BATCH, **options).logits)
 
 
-def test_the_families_called_tested_are():
-    assert set(FAMILIES) == TESTED_MODEL_TYPES
-
-
 @pytest.mark.parametrize("attention", ["eager", None], ids=["eager", "default"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - NEWER))
 def test_each_family(family, attention, monkeypatch):
     monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 7)
     monkeypatch.setattr("inf_llm.kernels.attention._CPU_QUERY_TILE", 5)
     assert_equals_stock(make_model(family, attention))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - NEWER))
 def test_origin_is_full_attention_at_any_length(family):
     stock, ids = make_model(family, "eager"), random_ids(200)
     assert_same(logits_of(patch_hf(copy.deepcopy(stock), "origin"), ids), logits_of(stock, ids))
@@ -75,15 +70,14 @@ def test_other_families_that_prove_themselves(family):
     assert_equals_stock(make_model(family, **(MIXED if family == "olmo3" else {})))
 
 
+def test_layers_that_attend_twice():
+    sizes = dict(num_layers=1, moe_topk=2, zero_expert_num=1, expert_ffn_hidden_size=16, ffn_hidden_size=32)
+    assert_equals_stock(make_model("longcat_flash", **LATENT, **sizes))
+
+
 def test_a_multimodal_wrapper_reads_text_only():
-    vision = dict(
-        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14
-    )
-    config = AutoConfig.for_model("gemma3", text_config={**SHAPE, **MIXED}, vision_config=vision, mm_tokens_per_image=4)
-    stock = roughen(AutoModelForCausalLM.from_config(config))
-    assert_equals_stock(stock)
     with pytest.raises(ValueError, match="pixel_values"):
-        patch_hf(stock)(**BATCH, pixel_values=torch.zeros(1, 3, 28, 28))
+        patch_hf(make_model("gemma3"))(**BATCH, pixel_values=torch.zeros(1, 3, 28, 28))
 
 
 def test_base_and_distance_scale_are_ntk_and_interpolation():
@@ -111,7 +105,7 @@ def test_the_millionth_position_is_as_exact_as_the_hundredth():
     (row,) = far.layers[0].state.rows
     stored = [(tensors, {"dropped": numbers["dropped"] + 125_000}) for tensors, numbers in row.export()]
     row.truncate(0)
-    row.states[0].restore(stored)
+    row.paged[0].restore(stored)
     assert cache_stats(far)[0].tokens == 1_000_100
     assert torch.equal(
         logits_of(model, ids, **cache_kwarg(model, far)), logits_of(model, ids, **cache_kwarg(model, cache))
@@ -276,7 +270,7 @@ def test_phi3_keeps_its_cache_past_its_short_window():
     [
         ("gpt2", {}, "GPT2LMHeadModel.*rotary"),
         ("llama4_text", dict(intermediate_size_mlp=32, num_local_experts=2), "Llama4ForCausalLM.*chunked_attention"),
-        ("gpt_oss", dict(MIXED, num_local_experts=4, attention="eager"), "GptOssForCausalLM.*sink logits"),
+        ("mamba2", dict(num_heads=8, n_groups=1, state_size=4, attention="eager"), "Mamba2ForCausalLM.*attention"),
         ("gemma3_text", dict(use_bidirectional_attention=True), "Gemma3ForCausalLM.*not causal"),
     ],
 )
@@ -292,8 +286,8 @@ def test_an_untested_family_that_would_differ_is_refused():
     stock = make_model("starcoder2")
 
     def hide_first_key(module, args, kwargs):
-        if kwargs["hidden_states"].shape[1] == 12:
-            return args, {**kwargs, "attention_mask": torch.eye(12, dtype=torch.bool)[None, None]}
+        if kwargs["hidden_states"].shape[1] == 20:
+            return args, {**kwargs, "attention_mask": torch.eye(20, dtype=torch.bool)[None, None]}
         return None
 
     stock.model.layers[0].self_attn.register_forward_pre_hook(hide_first_key, with_kwargs=True)

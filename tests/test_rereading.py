@@ -264,3 +264,14 @@ def test_one_knob_and_configs(tmp_path, caplog):
     assert (config.type, config.budget, caplog.text) == ("stream-llm", 108, "")
     patch_hf(model)
     assert caplog.text.count("approximated from 8,257 on") == 1
+
+
+def test_words_that_were_kept_from_earlier_elections_find_the_same(monkeypatch, tmp_path):
+    for module in ("words", "election", "transcript"):
+        monkeypatch.setattr(f"inf_llm.lookup.{module}.SEGMENT", 16)
+    searcher = wide_searcher()
+    context = searcher.prefill(story()).head(900)
+    searcher.save_context(context, tmp_path / "context")
+    starts = context, searcher.load_context(tmp_path / "context")
+    kept, fresh = (searcher.prefill(f"{story(9, 1)}\n\n{QUESTION}", context=each).stats().sources for each in starts)
+    assert ([len(each.cache.transcript.segments) for each in starts], kept) == ([2, 0], fresh)

@@ -1,96 +1,26 @@
 """The real openai client against a real server on loopback."""
 
-import http.client
 import json
 import re
-import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import openai
 import pytest
 import torch
-import uvicorn
-from tiny import SMALL, assert_same, logits_of, make_model, make_tokenizer
+from serving import HELLO, send, wait_until
+from tiny import assert_same, logits_of
 
-from inf_llm import GreedySearch, patch_hf
+from inf_llm import GreedySearch
 from inf_llm.generation.pickers import Sampler
-from inf_llm.hf.runner import Runner
-from inf_llm.server.app import create_app
-from inf_llm.server.engine import Engine, Limits
 from inf_llm.server.schemas import Chat
-
-HELLO = [{"role": "user", "content": "hello"}]
-LIMITS = dict(batch_size=4, max_queue=8, max_tokens=50_000, max_body_bytes=100_000, prefix_cache_bytes=2**20)
-
-
-@pytest.fixture
-def serve():
-    started = []
-
-    def start(settings=(), api_key=None, origins=(), **limits):
-        model, tokenizer = patch_hf(make_model(), **SMALL, **dict(settings)), make_tokenizer()
-        engine = Engine(Runner(model), tokenizer, Limits(**{**LIMITS, **limits}), 32)
-        listener = socket.create_server(("127.0.0.1", 0))
-        server = uvicorn.Server(
-            uvicorn.Config(create_app(engine, tokenizer, "tiny", api_key, origins), log_level="error")
-        )
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        started.append((server, thread, engine))
-        port = listener.getsockname()[1]
-        client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key or "none", max_retries=0, timeout=120
-        )
-
-        def complete(prompt, **options):
-            return client.completions.create(**{"model": "tiny", "prompt": prompt, "temperature": 0, **options})
-
-        def chat(messages=HELLO, **options):
-            return client.chat.completions.create(
-                **{"model": "tiny", "messages": messages, "max_tokens": 12, "temperature": 0, **options}
-            )
-
-        return SimpleNamespace(client=client, complete=complete, chat=chat, port=port, model=model, engine=engine)
-
-    yield start
-    for server, thread, engine in started:
-        server.should_exit = True
-        thread.join()
-        engine.stop()
-
-
-@pytest.fixture
-def api(serve):
-    return serve()
 
 
 @pytest.fixture
 def searcher(model, tokenizer):
     return GreedySearch(model, tokenizer)
-
-
-def send(port, body, path="/v1/completions", method="POST", **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
-    connection.request(
-        method,
-        path,
-        json.dumps(body) if isinstance(body, dict) else body,
-        {"Content-Type": "application/json", **headers},
-    )
-    return connection
-
-
-def wait_until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("it never happened")
 
 
 def test_a_chat_is_the_searchers_whole_or_streamed(api, searcher):
@@ -305,7 +235,8 @@ def test_the_prefix_cache_keeps_its_limit(serve):
         ({"prompt": "\ud800"}, 400, "prompt|surrogate"),
         ({"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
         ({"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
-        ({"prompt": "a", "logit_bias": {"5": 1}}, 400, "logit_bias is not supported"),
+        ({"prompt": "a", "logit_bias": {"a": 1}}, 400, "keys of logit_bias"),
+        ({"prompt": "a", "logit_bias": {"999": 1}}, 400, "outside the model"),
         ({"prompt": "a", "skip_special_tokens": False}, 400, "skip_special_tokens"),
         ({"prompt": "ab", "logprob_start_len": 1}, 400, "needs echo"),
         ({"prompt": "a", "guided_regex": "("}, 400, "output format"),

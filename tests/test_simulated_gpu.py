@@ -57,7 +57,13 @@ def decode(model, tokenizer, picker=lambda: greedy, on_step=lambda: None, new_to
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", {}), ("gemma3_text", dict(block_dtype="int8")), ("qwen3", dict(type="origin"))],
+    [
+        ("llama", {}),
+        ("gemma3_text", dict(block_dtype="int8")),
+        ("qwen3", dict(type="origin")),
+        ("lfm2", dict(reread=0)),
+        ("ministral3", dict(reread=0)),
+    ],
     ids=str,
 )
 def test_replayed_steps_give_the_next_tokens_and_wait_only_for_them(gpu, tokenizer, family, settings):
@@ -116,9 +122,9 @@ def test_without_graphs(gpu, tokenizer, caplog, settings, hook, lines):
 def test_the_chat_and_the_server_replay_graphs(gpu, tokenizer, monkeypatch):
     model, done = on_gpu(gpu), threading.Event()
     with gpu:
-        reply = "".join(Conversation(model, tokenizer, 64).reply("Hallo " * 20, 8))
+        reply = [piece.token for piece in Conversation(model, tokenizer, 64).reply("Hallo " * 20, 8)]
         runner = Runner(model)
-    assert reply == "".join(Conversation(on_cpu(), tokenizer, 64).reply("Hallo " * 20, 8))
+    assert reply == [piece.token for piece in Conversation(on_cpu(), tokenizer, 64).reply("Hallo " * 20, 8)]
     replays, work = gpu.replays, Engine._work
 
     def work_on_gpu(engine):

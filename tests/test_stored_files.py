@@ -202,3 +202,20 @@ def test_a_full_disk_leaves_the_previous_file(pair, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [each.read_bytes() for each in path.parent.iterdir()] == [before]
+
+
+def test_version_1_of_a_model_whose_latents_it_expanded(pair):
+    model = patch_hf(AutoModelForCausalLM.from_pretrained(SAMPLES / "latent-model"), **SMALL)
+    context = load("context", SAMPLES / "context-v1-latent.safetensors", model, pair[1])
+    fresh = GreedySearch(patch_hf(copy.deepcopy(model), **SMALL, reread=0), pair[1]).prefill(EXPECTED["text"])
+    assert (context.ids, context.logits.tolist()) == (fresh.ids, fresh.logits.tolist())
+    document = load("document", SAMPLES / "document-v1-latent.safetensors", model, pair[1])
+    assert document.find("Which boat?") == Document.read(model, pair[1], EXPECTED["text"]).find("Which boat?")
+
+
+def test_a_fingerprint_is_of_the_weights_and_rope_settings_are_settings(pair):
+    scaled = patch_hf(copy.deepcopy(pair[0]), **SMALL, base=50.0, distance_scale=0.5)
+    stored = [load("document", SAMPLES / "document-v1.safetensors", model, pair[1]) for model in (pair[0], scaled)]
+    assert stored[0].find("Which boat?") == stored[1].find("Which boat?")
+    with pytest.raises(ValueError, match=r"saved with base=None, distance_scale=1\.0"):
+        load("context", SAMPLES / "context-v1.safetensors", scaled, pair[1])

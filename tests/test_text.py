@@ -3,9 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import CHATML, make_tokenizer
-from tokenizers import Tokenizer, decoders, models, normalizers
-from transformers import PreTrainedTokenizerFast
+from tiny import CHATML, make_tokenizer, sentencepiece_style
 
 from inf_llm.cli.terminal import printable
 from inf_llm.generation.detokenizer import Detokenizer
@@ -13,24 +11,12 @@ from inf_llm.generation.prompts import encode_chat
 from inf_llm.hf.tokens import encode_raw, encode_text
 
 
-def sentencepiece_style():
-    pieces = ["<unk>", "▁", "▁▁", "▁▁▁▁", *"defrtun:()x1", *(f"<0x{byte:02X}>" for byte in range(256))]
-    core = Tokenizer(
-        models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "▁"), ("▁▁", "▁▁")], byte_fallback=True)
-    )
-    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    core.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    return PreTrainedTokenizerFast(tokenizer_object=core)
-
-
 def stream(tokenizer, ids, prompt=(), stop=()):
     detokenizer, pieces = Detokenizer(tokenizer, prompt, stop), []
     for token in ids:
         if not detokenizer.has_stopped:
-            pieces.append(detokenizer.push(token))
-    return [*pieces, detokenizer.flush()]
+            pieces.append(detokenizer.push(token).text)
+    return [*pieces, "" if detokenizer.has_stopped else detokenizer.push(None).text]
 
 
 @pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_style])
@@ -64,7 +50,7 @@ def test_one_bos():
     chat = encode_chat(tokenizer, [{"role": "user", "content": "hi"}])
     for ids in (chat, encode_raw(tokenizer, "<s>hi"), encode_raw(tokenizer, "hi")):
         assert (ids[0], ids.count(3)) == (3, 1)
-    assert 3 not in encode_raw(tokenizer, "hi", opens=False)
+    assert 3 not in encode_raw(tokenizer, "hi", None)
 
 
 @pytest.mark.parametrize(

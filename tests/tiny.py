@@ -1,8 +1,10 @@
 """Tiny random models and tokenizers."""
 
+import copy
+
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SMALL = dict(n_init=4, n_local=28, block_size=8, topk=4, exc_block_size=16)  # A budget of 64 tokens.
 MIXED = dict(sliding_window=6, layer_types=["sliding_attention", "full_attention"])
@@ -20,6 +22,77 @@ FAMILIES = {
     "granite": dict(attention_multiplier=0.2, logits_scaling=2.0),
     "smollm3": dict(no_rope_layers=[1, 0]),
     "glm4": {},
+}
+LINEAR = dict(num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2)
+DELTA = dict(LINEAR, linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4)
+MAMBA = dict(mamba_n_heads=8, mamba_d_head=16, mamba_d_state=4, mamba_chunk_size=16)
+EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=32)
+SHARED = dict(
+    num_hidden_layers=4,
+    layer_types=MIXED["layer_types"] * 2,
+    sliding_window=6,
+    num_kv_shared_layers=2,
+    vocab_size_per_layer_input=260,
+    hidden_size_per_layer_input=8,
+    initializer_range=0.05,  # These do not scale their logits.
+)
+LATENT = dict(
+    EXPERTS,
+    num_key_value_heads=4,
+    kv_lora_rank=24,
+    q_lora_rank=16,
+    qk_rope_head_dim=8,
+    head_dim=8,
+    qk_nope_head_dim=12,
+    v_head_dim=20,
+    n_routed_experts=4,
+    n_group=1,
+    topk_group=1,
+    first_k_dense_replace=1,
+)
+SECTIONS = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1], mrope_interleaved=True)
+SCALED = dict(
+    rope_type="yarn", rope_theta=1e4, factor=16.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3
+)
+NEWER = {
+    "qwen3_5_text": dict(DELTA, rope_parameters=dict(SECTIONS, partial_rotary_factor=0.5)),
+    "qwen3_next": dict(DELTA, **EXPERTS, num_experts=4, shared_expert_intermediate_size=32),
+    "lfm2": dict(num_hidden_layers=4, layer_types=["conv", "full_attention"] * 2),
+    "granitemoehybrid": dict(LINEAR, **MAMBA, num_local_experts=4, shared_intermediate_size=32),
+    "falcon_h1": dict(MAMBA, mamba_d_ssm=128),
+    "nemotron_h": dict(
+        num_hidden_layers=4,
+        layers_block_type=["linear_attention", "full_attention", "mlp", "full_attention"],
+        mamba_num_heads=8,
+        mamba_head_dim=16,
+        ssm_state_size=4,
+        n_groups=2,
+        chunk_size=16,
+    ),
+    "gemma3n_text": dict(SHARED, activation_sparsity_pattern=[0.0] * 4, laurel_rank=4),
+    "gemma4_text": dict(SHARED, global_head_dim=32),
+    "ministral3": dict(rope_parameters=SCALED),
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
+    "glm4_moe_lite": LATENT,
+    "gpt_oss": dict(MIXED, num_local_experts=4, num_experts_per_tok=2),
+}
+FAMILIES |= NEWER
+VISION = dict(
+    hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28, patch_size=14
+)
+QWEN_VISION = dict(
+    hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=64, deepstack_visual_indexes=[]
+)
+WRAPPERS = {  # Each with its text decoder.
+    "gemma3": (FAMILIES["gemma3_text"], dict(vision_config=VISION, mm_tokens_per_image=4)),
+    "gemma4": (dict(NEWER["gemma4_text"], attention_k_eq_v=True, num_global_key_value_heads=1), {}),
+    "qwen3_vl": (dict(rope_parameters=dict(SECTIONS, mrope_section=[4, 2, 2])), dict(vision_config=QWEN_VISION)),
+    "qwen3_5": (NEWER["qwen3_5_text"], dict(vision_config=QWEN_VISION)),
+    "mistral3": (
+        dict(NEWER["ministral3"], model_type="ministral3"),
+        dict(vision_config=dict(VISION, model_type="pixtral")),
+    ),
 }
 SHAPE = dict(
     num_hidden_layers=2,
@@ -43,7 +116,12 @@ CHATML = (
 
 def make_model(family="llama", attention="sdpa", seed=0, **overrides):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **{**SHAPE, **FAMILIES.get(family, {}), **overrides})
+    attention = "eager" if family == "gpt_oss" else attention  # It has no other on a CPU.
+    if family in WRAPPERS:
+        text, others = copy.deepcopy(WRAPPERS[family])
+        config = AutoConfig.for_model(family, text_config={**SHAPE, **text, **overrides}, **others)
+        return roughen(AutoModelForImageTextToText.from_config(config, attn_implementation=attention))
+    config = AutoConfig.for_model(family, **copy.deepcopy({**SHAPE, **FAMILIES.get(family, {}), **overrides}))
     return roughen(AutoModelForCausalLM.from_config(config, attn_implementation=attention))
 
 
@@ -68,6 +146,18 @@ def make_tokenizer(chat_template=CHATML, adds_bos=False, **options):
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 3)])
     options = {"eos_token": "<|endoftext|>", "bos_token": "<s>", **options}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **options)
+
+
+def sentencepiece_style():
+    pieces = ["<unk>", "▁", "▁▁", "▁▁▁▁", *"defrtun:()x1", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "▁"), ("▁▁", "▁▁")], byte_fallback=True)
+    )
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def random_ids(length, seed=0):

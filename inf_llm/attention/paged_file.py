@@ -13,12 +13,12 @@ from ..cache.allocators import HOST
 from ..cache.layer import PagedLayer
 from ..cache.page_table import PageTable, extend
 from ..config import require_count
+from ..kernels.attention import Geometry
 from ..kernels.pages import to_device
 from ..lookup.base import Notes, View
 from .state import Stored
 
-_PLANES = ("keys", "values", "key_scales", "value_scales")
-_PASSAGE_PLANES = tuple(f"passage_{name}" for name in _PLANES)
+_NOTES = ("votes", "blocks", "summaries", "received")
 
 
 class Snapshot(NamedTuple):
@@ -28,6 +28,14 @@ class Snapshot(NamedTuple):
     voted_at: int | None
 
 
+def selected_blocks(table: PageTable, view: View | None, selection: Tensor | None) -> Tensor | None:
+    """From slots to the numbers of the row's blocks."""
+    if not (view and view.count) or selection is None:
+        return None
+    slots, blocks = to_device(table.blocks(view.first_block), HOST).sort()
+    return blocks[torch.searchsorted(slots, selection.cpu().contiguous())]
+
+
 def export_pages(table: PageTable, snapshot: Snapshot) -> dict[int, Stored]:
     (view, selection, notes, voted_at), numbers, stored = snapshot, {"dropped": table.dropped}, {}
     rest = {name: x for name, x in notes.items() if name != "votes" or voted_at is not None}
@@ -35,20 +43,19 @@ def export_pages(table: PageTable, snapshot: Snapshot) -> dict[int, Stored]:
         numbers["voted_at"] = voted_at
     if view:
         numbers |= {"first_block": view.first_block, "expires": view.expires}
-        if view.count and selection is not None:
-            slots, blocks = to_device(table.blocks(view.first_block), HOST).sort()
-            rest["blocks"] = blocks[torch.searchsorted(slots, selection.cpu().contiguous())]
+    if (blocks := selected_blocks(table, view, selection)) is not None:
+        rest["blocks"] = blocks
     if table.passages:
         numbers["cut"] = table.cut
     with table.pool, torch.no_grad():
-        for number, layer in table.pool.layers.items():
-            planes = (
-                x[:, table.skip : table.place(table.length)].contiguous() for x in layer.export(table.slots, HOST)
-            )
-            tensors = {name: x[layer.place].cpu().clone() for name, x in rest.items()}
-            if table.passages:
-                tensors |= zip(_PASSAGE_PLANES, layer.export(table.passages.slots, HOST), strict=False)
-            stored[number] = dict(zip(_PLANES, planes, strict=False)) | tensors, numbers
+        for number, place in table.pool.places.items():
+            tensors = {name: x[place].cpu().clone() for name, x in rest.items()}
+            if layer := table.pool.layers.get(number):
+                for name, x in zip(layer.pages.names, layer.export(table.slots, HOST), strict=True):
+                    tensors[name] = x[:, table.skip : table.place(table.length)].contiguous()
+                if table.passages:
+                    tensors |= zip(_passage_names(layer), layer.export(table.passages.slots, HOST), strict=True)
+            stored[number] = tensors, numbers
     return stored
 
 
@@ -70,20 +77,20 @@ def restore_pages(table: PageTable, layers: Sequence[Stored]) -> Snapshot:
             if not (0 < transient <= config.reread and config.page_start(table.cut) == table.cut <= length):
                 raise ValueError("its passages do not fit the stored tokens")
             extend([table.passages], [transient + -transient % config.block_size])
-        for number, layer in pool.layers.items():
-            if (layers[number][0].keys(), layers[number][1]) != (first.keys(), numbers):
+        for number, geometry in pool.geometries.items():
+            tensors, layer = layers[number][0], pool.holder(number)
+            if (tensors.keys() & _NOTES, layers[number][1]) != (first.keys() & _NOTES, numbers):
                 raise ValueError(f"layer {number} does not fit the others")
-            _check(layer, layers[number][0], held, length, first_block, table.passages)
-            edges = 0, 0, table.skip, -table.place(held) % config.block_size
-            layer.restore(table.slots, [pad(layers[number][0][name], edges) for name in _PLANES if name in first])
-            if table.passages:
-                layer.restore(
-                    table.passages.slots, [layers[number][0][name] for name in _PASSAGE_PLANES if name in first]
-                )
+            _check(layer, geometry, tensors, held, length, first_block, table.passages)
+            if geometry.owner is None:
+                edges = 0, 0, table.skip, -table.place(held) % config.block_size
+                layer.restore(table.slots, [pad(tensors[name], edges) for name in layer.pages.names])
+                if table.passages:
+                    layer.restore(table.passages.slots, [tensors[name] for name in _passage_names(layer)])
     table.length, table.dropped = length, numbers["dropped"]
     notes: dict[str, Tensor | Sequence[Tensor]] = {}
-    for name in first.keys() - {*_PLANES, *_PASSAGE_PLANES}:
-        each = [layers[number][0][name].to(device) for number in pool.layers]
+    for name in first.keys() & _NOTES:
+        each = [layers[number][0][name].to(device) for number in pool.geometries]
         notes[name] = torch.stack(each) if name in ("votes", "blocks") else each
     blocks = notes.pop("blocks", None)
     selection = to_device(table.blocks(first_block), device)[blocks] if isinstance(blocks, Tensor) else None
@@ -95,15 +102,25 @@ def restore_pages(table: PageTable, layers: Sequence[Stored]) -> Snapshot:
     return Snapshot(view, selection, notes, numbers["voted_at"] if "votes" in notes else None)
 
 
+def _passage_names(layer: PagedLayer) -> list[str]:
+    return [f"passage_{name}" for name in layer.pages.names]
+
+
 def _check(
-    layer: PagedLayer, tensors: dict[str, Tensor], held: int, length: int, first_block: int, passages: PageTable | None
+    layer: PagedLayer,
+    geometry: Geometry,
+    tensors: dict[str, Tensor],
+    held: int,
+    length: int,
+    first_block: int,
+    passages: PageTable | None,
 ) -> None:
     """The fused kernels would follow a wrong block number out of their pool."""
-    config, geometry = layer.config, layer.geometry
-    planes = zip(_PLANES, layer.pages.planes, strict=False)
-    expected: dict[str, object] = {name: ((len(plane), held, plane.shape[-1]), plane.dtype) for name, plane in planes}
-    for name, plane in zip(_PASSAGE_PLANES, layer.pages.planes if passages else (), strict=False):
-        expected[name] = (len(plane), passages and passages.length, plane.shape[-1]), plane.dtype
+    config, expected = layer.config, dict[str, object]()
+    for name, plane in zip(layer.pages.names, layer.pages.planes, strict=True) if geometry.owner is None else ():
+        expected[name] = (len(plane), held, plane.shape[-1]), plane.dtype
+        if passages:
+            expected[f"passage_{name}"] = (len(plane), passages.length, plane.shape[-1]), plane.dtype
     topk = config.topk - config.passage_pages * bool(passages)
     if config.uses_far_keys and config.topk:
         loose = max(length - config.n_init - config.blocks_at(length) * config.block_size, 0)

@@ -10,7 +10,7 @@ from itertools import groupby, zip_longest
 import torch
 from torch import Tensor
 
-from ..cache.layer import Writes
+from ..cache.layer import PagedLayer, Writes
 from ..cache.page_table import PageTable, extend
 from ..cache.pool import Pool
 from ..kernels.inputs import Inputs
@@ -21,7 +21,7 @@ _BLOCKS_PER_WAVE, _SPANS_PER_WAVE = 2**14, 32  # For one row. They bound the mem
 
 
 class PagedPlan:
-    """A LayerPlan. Each row brings its page table, selection and notes."""
+    """Each row brings its page table, selection and notes."""
 
     def __init__(
         self,
@@ -33,21 +33,40 @@ class PagedPlan:
         inputs: Inputs,
     ) -> None:
         tables, self._selections, notes = zip(*rows, strict=True)
-        self._pool, columns = tables[0].pool, inputs.rows(len(rows)) * width
+        self._owners: dict[int, PagedLayer] = {}
+        self._pool, self._columns = tables[0].pool, inputs.rows(len(rows)) * width
         targets = [_target(table, own) for table, own in zip(tables, spans, strict=True)]
         places = extend(targets, [sum([span.size for span in own]) for own in spans], upcoming)
         self._writes = _writes(places, width, self._pool, inputs)
-        self._waves = [_Wave(runs, self._selections, columns, inputs) for runs in _waves(spans, self._pool)]
+        self._waves = [_Wave(runs, self._selections, self._columns, inputs) for runs in _waves(spans, self._pool)]
         self._lookup = lookup(notes, [ballot for wave in self._waves for ballot in wave.ballots], inputs)
         self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.voters}
 
-    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        layer = self._pool.layer(number, v.device, v.dtype)
-        (rows, heads, width, head_dim), arrange, ballots = q.shape, layer.geometry.rope.arrange, 0
-        q = arrange(q.to(v.dtype)).transpose(1, 2).flatten(0, 1)
-        k, v = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1) for x in (arrange(k.to(v.dtype)), v))
-        layer.write(self._writes, layer.pages.encode(k, v))
-        out = None
+    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None) -> Tensor:
+        """Un-rotated q [B, H, L, D] and k, v [B, G, L, D] -> [B, L, H, D], with zeros at padding."""
+        geometry = self._pool.geometries[number]
+        if geometry.owner is None:
+            layer, k = self._pool.layer(number, v.device, v.dtype), geometry.rope.arrange(k.to(v.dtype))
+            layer.write(self._writes, layer.pages.encode(*[x.transpose(0, 1).flatten(1, 2) for x in (k, v)]))
+            if number in self._pool.owners:
+                self._owners[number] = layer
+        else:
+            layer = self._owners[geometry.owner].shared_with(self._pool.places[number], geometry)
+        layer.sink_logits = None if sink_logits is None else sink_logits.to(layer.device, torch.float32)
+        queries = geometry.rope.arrange(q.to(layer.device, layer.dtype)).transpose(1, 2)
+        out = self._attend(layer, queries.flatten(0, 1)).reshape(queries.shape).to(q.device)
+        return geometry.rope.restore_order(out) if geometry.is_latent else out
+
+    def positions(self) -> list[int]:
+        """Each column's position in its view."""
+        positions = [0] * self._columns
+        for wave in self._waves:
+            for span, length in zip(wave.members, wave.lengths, strict=True):
+                positions[span.column : span.column + span.size] = range(length - span.size, length)
+        return positions
+
+    def _attend(self, layer: PagedLayer, q: Tensor) -> Tensor:
+        out, ballots = None, 0
         for wave in self._waves:
             table = wave.tables[layer.place]
             for electing, selected in wave.targets:
@@ -58,9 +77,9 @@ class PagedPlan:
             own = q if columns is None else q.index_select(0, columns)
             result = self._lookup.attend(layer, own, layer.fetch(table, wave.label), wave.spans, wave.members)
             if columns is None:
-                return result.reshape(rows, width, heads, head_dim)
+                return result
             out = (torch.zeros_like(q) if out is None else out).index_put_((columns,), result)
-        return (torch.zeros_like(q) if out is None else out).reshape(rows, width, heads, head_dim)
+        return torch.zeros_like(q) if out is None else out
 
     def outcome(self, row: int) -> tuple[Tensor | None, Notes]:
         """A row's selection and notes, after the last layer."""
@@ -82,7 +101,7 @@ class _Wave:
         columns = [column for span in members for column in range(span.column, span.column + span.size)]
         self.columns = None if columns == list(range(width)) else inputs.add(columns)
 
-        slots, lengths = zip(*[span.keys(span.size - 1, span.view.count) for span in members], strict=True)
+        slots, self.lengths = zip(*[span.keys(span.size - 1, span.view.count) for span in members], strict=True)
         self.label = [(span.view, own[-1]) for span, own in zip(members, slots, strict=True)]
         tables, counts = inputs.table(slots), sorted({span.view.count for span in members} - {0})
         if counts:
@@ -93,7 +112,7 @@ class _Wave:
                 places = to_device(list(kept), inputs.device)
                 tables[:, places, :, _selected(members[min(kept)])] = torch.stack(list(kept.values()), 1)
         self.tables = inputs.add(tables).expand(len(layers), -1, -1, -1)
-        self.spans = inputs.spans([span.size for span in members], list(lengths), first.skip, tables, size)
+        self.spans = inputs.spans([span.size for span in members], list(self.lengths), first.skip, tables, size)
 
         place = {span.column: i for i, span in enumerate(members)}
         self.ballots = [ballot for count in counts if (ballot := _ballot(runs, count, inputs))]

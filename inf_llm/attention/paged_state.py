@@ -13,11 +13,13 @@ from torch import Tensor
 
 from ..cache.page_table import PageTable
 from ..cache.pool import Pool
+from ..config import LOOKUPS
 from ..kernels.inputs import Inputs
 from ..lookup.base import Lookup, Notes, Role, Span, View
 from ..lookup.mass import MassLookup
 from ..lookup.paper import PaperLookup
-from .paged_file import Snapshot, export_pages, restore_pages
+from ..lookup.user import UserLookup
+from .paged_file import Snapshot, export_pages, restore_pages, selected_blocks
 from .paged_plan import PagedPlan
 from .state import Step, Stored
 
@@ -37,7 +39,9 @@ class PagedState:
         self._voted_at: int | None = None
         self._config = config = pool.config
         self._indexed = 0 if config.topk else sys.maxsize  # Later blocks are not let go before their keys are taken.
-        self._lookup: type[Lookup] = PaperLookup if config.uses_far_keys else MassLookup
+        self._lookup: type[Lookup] = (
+            PaperLookup if config.uses_far_keys else MassLookup if config.lookup in LOOKUPS else UserLookup
+        )
         self._exact_until = 0 if config.uses_far_keys else config.budget + config.block_size
         if config.type == "origin":
             self._exact_until = sys.maxsize
@@ -47,15 +51,25 @@ class PagedState:
         return self.table.length
 
     def blocks(self) -> tuple[int, int]:
+        """Blocks stored outside the window, and blocks that the latest step attended to."""
         topk = self._config.topk
         stored = self._config.blocks_at(self.num_tokens) if topk else 0
         return stored, self.view.count if self.view and self.view.first_block else min(stored, topk)
 
-    def nbytes(self, number: int) -> int:
+    def selected_blocks(self) -> list[list[list[int]]]:
+        """By layer and KV head, the numbers of those that the latest step retrieved."""
+        blocks = selected_blocks(self.table, self.view, self.selection)
+        return [] if blocks is None else blocks.tolist()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(self.layer_bytes, self.table.pool.geometries))
+
+    def layer_bytes(self, number: int) -> int:
         pool = self.table.pool
-        summaries = self.notes["summaries"][pool.layers[number].place].nbytes if "summaries" in self.notes else 0
+        summaries = self.notes["summaries"][pool.places[number]].nbytes if "summaries" in self.notes else 0
         pages = len(self.table.slots) + len(self.table.passages.slots if self.table.passages else ())
-        return pages * pool.layers[number].page_bytes + summaries if self.num_tokens else 0
+        return summaries + (pages * pool.layers[number].page_bytes if number in pool.layers else 0)
 
     @classmethod
     @contextmanager
@@ -76,10 +90,12 @@ class PagedState:
                     row.table.drop_blocks(min(row.view.first_block - row._config.passage_pages, row._indexed))
 
     def keys(self, number: int, start: int, stop: int) -> Tensor:
+        """A layer's un-rotated keys for these blocks, fp32 [G, T, D]."""
         with self.table.pool, torch.no_grad():
             return self.table.pool.layers[number].keys(self.table.blocks(stop, start))
 
     def mark_indexed(self, blocks: int) -> None:
+        """The transcript has what it needs of the first `blocks`."""
         self._indexed = blocks if self._config.topk else sys.maxsize
 
     def forget_passages(self) -> None:
@@ -100,6 +116,10 @@ class PagedState:
         if length < self.num_tokens:
             self.table.truncate(length)
             self.view, self.selection, self.notes, self._voted_at = None, None, {}, None
+
+    def rewind(self, length: int) -> None:
+        self.forget_passages()
+        self.truncate(length)
 
     def export(self) -> dict[int, Stored]:
         return export_pages(self.table, Snapshot(self.view, self.selection, self.notes, self._voted_at))

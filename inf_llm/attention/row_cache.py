@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from ..lookup.heads import HeadIndex, kv_heads, quantise
 from ..lookup.passages import Source
 from ..lookup.transcript import Finder, Transcript, index_block_size
 from .paged_state import PagedState
+from .recurrent_state import RecurrentState
 from .state import LayerState, Stored
 from .store import Store
 
@@ -41,27 +43,33 @@ class RowCache:
     A row with no `transcript` never reads again.
     """
 
-    def __init__(self, store: Store, states: Sequence[LayerState] = ()) -> None:
+    def __init__(self, store: Store) -> None:
         self.store = store
-        self.states = states or [PagedState(pool) for pool in store.pools]
+        self.paged = [PagedState(pool) for pool in store.pools]
+        self.recurrent = RecurrentState(store.layout) if store.layout.recurrent and store.is_kept else None
         self.transcript = Transcript() if store.config.reread else None
 
     @property
+    def states(self) -> Sequence[LayerState]:
+        return [*self.paged, self.recurrent] if self.recurrent else self.paged
+
+    @property
     def num_tokens(self) -> int:
-        return self.states[0].num_tokens
+        return self.paged[0].num_tokens
 
     @property
     def managers(self) -> dict[int, ContextManager]:
         return {number: ContextManager(self, number) for number in sorted(self.store.kind_of)}
 
     def stats(self) -> CacheStats:
-        stored, retrieved = max(state.blocks() for state in self.states)
+        stored, retrieved = max(state.blocks() for state in self.paged)
         size, sources = (self.transcript.nbytes, self.transcript.sources) if self.transcript else (0, ())
-        size += sum(manager.nbytes for manager in self.managers.values())
+        size += sum(state.nbytes for state in self.states)
         return CacheStats(self.num_tokens, stored, retrieved, size, sources)
 
     def fork(self) -> RowCache:
-        twin = RowCache(self.store, [state.fork() for state in self.states])
+        twin = copy.copy(self)
+        twin.paged, twin.recurrent = [state.fork() for state in self.paged], self.recurrent and self.recurrent.fork()
         twin.transcript = self.transcript and self.transcript.fork()
         return twin
 
@@ -71,28 +79,38 @@ class RowCache:
     def can_truncate(self, length: int) -> bool:
         return all(state.can_truncate(length) for state in self.states)
 
+    def nearest_stop(self, length: int) -> int:
+        """The most tokens, up to `length`, to which the row can be truncated."""
+        stops = (length, 0, *(self.recurrent.checkpoints if self.recurrent else ()))
+        return max(stop for stop in stops if stop <= length and self.can_truncate(stop))
+
     def truncate(self, length: int) -> None:
         if not self.can_truncate(length):
             raise ValueError(f"cannot truncate these {self.num_tokens} tokens to {length}; read them again instead")
         if length < self.num_tokens:
             self.forget_passages()
-            self.step_back(length)
+            for state in self.states:
+                state.truncate(length)
+            self.rewind(length)
             if self.transcript:
                 self.transcript.keep_ids(length)
 
     def forget_passages(self) -> None:
-        for state in self.states:
+        for state in self.paged:
             state.forget_passages()
         if self.transcript:
             self.transcript.sources, self.transcript.question, self.transcript.due = (), range(0), None
 
-    def step_back(self, length: int) -> None:
+    def rewind(self, length: int) -> None:
         """To before token `length` and any passages, in order to read on from there. The transcript keeps its ids."""
         if self.transcript:
             self.transcript.keep_blocks(self.store.config.blocks_at(length), self.store.config.block_size)
         for state in self.states:
-            state.forget_passages()
-            state.truncate(length)
+            state.rewind(length)
+        self.mark_indexed()
+
+    def mark_indexed(self) -> None:
+        for state in self.paged:
             state.mark_indexed(self.transcript.blocks if self.transcript else 0)
 
     def index_blocks(self, finder: Finder, at_least: int) -> None:
@@ -103,11 +121,10 @@ class RowCache:
         index = transcript.index or HeadIndex.empty(finder.heads, layers, index_block_size(config))
         for start in range(transcript.blocks, stop if index.heads else 0, _BLOCKS_AT_ONCE):
             end, heads = min(start + _BLOCKS_AT_ONCE, stop), kv_heads(index.heads, layers)
-            keys = [self.states[self.store.kind_of[at]].keys(at, start, end)[head].cpu() for at, head in heads]
+            keys = [self.paged[self.store.kind_of[at]].keys(at, start, end)[head].cpu() for at, head in heads]
             index = index.with_parts(quantise(torch.stack(keys)))
         transcript.index, transcript.blocks = index, stop
-        for state in self.states:
-            state.mark_indexed(stop)
+        self.mark_indexed()
 
     def export(self) -> list[Stored]:
         layers = {number: stored for state in self.states for number, stored in state.export().items()}
@@ -118,7 +135,7 @@ class ContextManager:
     """One row's keys and values, as one layer sees them. The layers of a row fork and truncate together."""
 
     def __init__(self, row: RowCache, layer: int) -> None:
-        self._row, self._layer, self._state = row, layer, row.states[row.store.kind_of[layer]]
+        self._row, self._layer, self._state = row, layer, row.paged[row.store.kind_of[layer]]
 
     @property
     def num_tokens(self) -> int:
@@ -138,7 +155,7 @@ class ContextManager:
     @property
     def nbytes(self) -> int:
         """Stored keys, values and index, counting in full the pages shared with forks."""
-        return self._state.nbytes(self._layer)
+        return self._state.layer_bytes(self._layer)
 
     def fork(self) -> ContextManager:
         """An independent copy, which shares the pages."""

@@ -147,7 +147,7 @@ class Reading:
         assert row.transcript and self._finder
         self._elections -= 1
         again = row.transcript.ids[cut : row.num_tokens]
-        row.step_back(cut)
+        row.rewind(cut)
         row.index_blocks(self._finder, at_least=1)
         passages, chunks = elect_passages(row.transcript, self._finder, config, cut, end, follows_prompt), []
         for ids, role in ((passages, Role.PASSAGE), (again, Role.QUESTION)):
@@ -158,16 +158,22 @@ class Reading:
 
 
 def next_pass(readings: Iterable[Reading], chunk_size: int) -> Pass:
-    """The next chunks of the rows nearest their end: as many as fit `chunk_size` tokens with little padding."""
+    """The next chunks of the rows nearest their end: as many as fit `chunk_size` tokens with little padding.
+
+    Padding must not reach a recurrent state, so there the chunks are equally long.
+    """
     waiting = sorted((reading for reading in readings if reading.unread), key=lambda reading: reading.unread)
     count = widest = tokens = 0
-    for reading in waiting:
+    ready = waiting
+    if waiting and waiting[0].row.store.layout.recurrent:
+        ready = [reading for reading in waiting if reading.peek().size == waiting[0].peek().size]
+    for reading in ready:
         size = reading.peek().size
         widest, tokens = max(widest, size), tokens + size
         if count and widest * (count + 1) > min(chunk_size, 1.25 * tokens + 64):
             break
         count += 1
-    return pass_of(waiting[:count], waiting)
+    return pass_of(ready[:count], waiting)
 
 
 def pass_of(readings: Iterable[Reading], everyone: Iterable[Reading] = ()) -> Pass:

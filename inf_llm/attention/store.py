@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import torch
 
@@ -15,24 +16,33 @@ from ..config import AttentionConfig
 from ..kernels.attention import Geometry
 from ..lookup.heads import max_kv_heads
 
+CHECKPOINTS = 3  # Of a recurrent state, the latest included.
 _WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A model as its cache sees it. `model_id` tells the model whose keys these are from any other."""
+    """A model as its cache sees it. `model_id` tells the model whose keys these are from any other.
+
+    `layers` and `devices` cover the layers that attend, which have these `indices` among the model's. `recurrent` has
+    the shape and place of each state of the others. A row may have at most `limit` tokens.
+    """
 
     model_id: int
     layers: Sequence[Geometry]
     devices: Sequence[torch.device]
     dtype: torch.dtype
+    indices: Sequence[int]
+    recurrent: Mapping[str, tuple[torch.Size, torch.device]]
+    needs_positions: bool = False
+    limit: int | None = None
 
 
 class Store:
     """A pool for each kind of layer. A layer that slides by design keeps its window, with no sinks and no retrieval."""
 
     def __init__(self, layout: Layout, config: AttentionConfig, kept: bool = True) -> None:
-        self.layout, self.config = layout, config
+        self.layout, self.config, self.is_kept = layout, config, kept
         kinds: defaultdict[tuple[int | None, int], dict[int, Geometry]] = defaultdict(dict)
         for number, geometry in enumerate(layout.layers):
             kinds[geometry.window, geometry.kv_heads][number] = geometry
@@ -43,6 +53,10 @@ class Store:
             own = config if window is None else replace(sliding, n_local=window)
             self.pools.append(Pool(layers, own, layout.devices, layout.dtype, kept))
         self.kind_of = {number: kind for kind, pool in enumerate(self.pools) for number in pool.geometries}
+        self.main_kind = next((kind for kind, (window, _) in enumerate(kinds) if window is None), 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an inf_llm cache cannot be pickled; use GreedySearch's prefill, save_context and load_context")
 
     def require_made_by(self, model_id: int, config: AttentionConfig) -> None:
         if (self.layout.model_id, self.config) != (model_id, config):
@@ -52,8 +66,10 @@ class Store:
         devices = self.layout.devices
         layers = ((layer, pool.config, devices[i]) for pool in self.pools for i, layer in pool.geometries.items())
         sizes = Counter(footprint(layers, self.layout.dtype, lengths))
+        for shape, device in self.layout.recurrent.values():
+            sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
         if self.config.memory == "index":  # Ids, and as many heads as calibration may choose.
-            head_dim = max(layer.head_dim for layer in self.layout.layers)
+            head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
             sizes[HOST] += sum(lengths) * (4 + max_kv_heads(head_dim) * (head_dim + 2))
         return sizes
 

@@ -65,8 +65,10 @@ def frames_needed(config: AttentionConfig) -> int:
 
 def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
     """Of keys and values, and of their index."""
+    if layer.owner is not None:
+        return 0, 0
     stored, bits, channels = storage_dtype(config, dtype), index_bits(config, device), layer.kv_heads * layer.head_dim
-    per_token = 2 * (channels * stored.itemsize + 4 * layer.kv_heads * (stored == torch.int8))
+    per_token = (2 - layer.is_latent) * (channels * stored.itemsize + 4 * layer.kv_heads * (stored == torch.int8))
     return config.block_size * per_token, bits and channels * (config.block_size * bits // 8 + 4)
 
 

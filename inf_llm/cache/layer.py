@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -41,9 +42,16 @@ class PagedLayer:
         folder = config.offload_dir if config.retrieves else None
         self._outside = in_folder(folder) if folder else in_memory(HOST, config.pin_memory and device.type == "cuda")
         allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
-        self.pages = Pages(shape, storage_dtype(config, dtype), allocate)
+        self.pages = Pages(shape, storage_dtype(config, dtype), allocate, geometry.is_latent)
         self.index = KeyIndex(shape, bits, in_memory(device)) if bits else None
         self.overflow: Overflow | None = None
+        self.sink_logits: Tensor | None = None  # The model's, for the call at hand.
+
+    def shared_with(self, place: int, geometry: Geometry) -> PagedLayer:
+        """These pages as a later layer sees them, until the pool changes."""
+        twin = copy.copy(self)
+        twin.place, twin.geometry = place, geometry
+        return twin
 
     def resize(self, capacity: int, resident: int | None, in_use: Sequence[slice]) -> None:
         if resident is None:

@@ -33,7 +33,9 @@ class Pool:
         kept: bool,
     ) -> None:
         self.geometries, self.config, self.slots = geometries, config, Slots()
-        self.layers: dict[int, PagedLayer] = {}
+        self.places = {number: place for place, number in enumerate(geometries)}
+        self.owners = {geometry.owner for geometry in geometries.values()} - {None}
+        self.layers: dict[int, PagedLayer] = {}  # Those that store pages.
         self.resident = 1 if kept and is_offloaded(config, devices[0]) else None
         self._may_overflow = kept and may_overflow(config, devices[0])
         self.moves = 0  # How often the layers' tensors have moved.
@@ -60,8 +62,7 @@ class Pool:
     def layer(self, number: int, device: torch.device, dtype: torch.dtype) -> PagedLayer:
         """Made at first use, when its device and dtype are known for certain."""
         if (layer := self.layers.get(number)) is None:
-            place = list(self.geometries).index(number)
-            layer = PagedLayer(place, self.geometries[number], self.config, device, dtype)
+            layer = PagedLayer(self.places[number], self.geometries[number], self.config, device, dtype)
             layer.resize(self.slots.capacity, self.resident, ())
             if self._kept:
                 self.layers[number] = layer
@@ -70,6 +71,11 @@ class Pool:
                 f"this cache holds {layer.dtype} on {layer.device}, but the model gives {dtype} on {device}"
             )
         return layer
+
+    def holder(self, number: int) -> PagedLayer:
+        """The layer whose pages this one reads."""
+        owner = self.geometries[number].owner
+        return self.layers[number if owner is None else owner]
 
     def reserve(self, count: int, rows: int = 1) -> None:
         """Make room for `count` more pages. Only this and `release` move a layer's tensors."""

@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "run benchmarks or probes, and grade them",
     "grade": "grade a folder of predictions, without a model",
     "report": "set graded runs side by side, with plots",
+    "explain": "show what a prompt retrieves and reads again",
     "ask": "answer questions from long files, with sources",
     "chat": "chat in the terminal",
     "serve": "run an OpenAI-compatible server",
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 141
     except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
-        note(f"inf-llm: error: {error or type(error).__name__}")
+        note(f"inf-llm: error: {str(error) or 'out of memory'}")
         return 2
     except KeyboardInterrupt:
         note("interrupted")

@@ -10,7 +10,7 @@ from typing import Any
 from ..extras import require
 from ..storage.charsets import decode
 from ..storage.text_files import read_files
-from .options import add_model_arguments, add_reading_arguments, at_least, run_config
+from .options import add_model_arguments, add_reading_arguments, at_least, run_config, source_chars
 from .terminal import note, reading_progress
 
 
@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system prompt (default: the template's)")
     add("--load", metavar="FILE", help="go on with a saved chat")
     add("--max-new-tokens", type=at_least(1), default=512, metavar="N", help="(default: %(default)s)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="above 0, replies are sampled (default: 0)")
-    add("--top-p", type=float, default=1.0, metavar="P", help="(default: 1)")
+    add("--temperature", type=float, metavar="T", help="above 0, replies are sampled (default: the model's, or 0)")
+    add("--top-p", type=float, metavar="P", help="(default: the model's, or 1)")
     add("--seed", type=int, metavar="N", help="make sampled replies repeatable")
     add_reading_arguments(parser)
     add_model_arguments(parser)
@@ -30,28 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config, is_interactive = run_config(args), sys.stdin.isatty()
     lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
+    source_chars(args)
     files = read_files(args.file, args.encoding)
 
     from ..document.chat import ChatSession
     from ..document.library import Reporter
     from ..generation.pickers import Sampler
-    from ..generation.prompts import require_chat_template
+    from ..hf.chat_template import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
     from .chat_loop import ChatLoop
 
-    Sampler(args.temperature, args.top_p)  # Checks them.
+    Sampler(args.temperature or 0, 1 if args.top_p is None else args.top_p)  # Checks them.
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
     session = ChatSession(
-        load_model(config, tokenizer), tokenizer, args.system, config.chunk_size, Reporter(note, reading_progress)
+        load_model(config, tokenizer),
+        tokenizer,
+        args.system,
+        config.chunk_size,
+        Reporter(note, reading_progress),
+        config.chat_template_kwargs,
     )
     if args.load:
         session.load(args.load)
+    loop = ChatLoop(session, args)
     if files:
-        session.read(files, keep=not args.no_cache)
+        loop.bring_in(files)
     if is_interactive:
         note(f"Chatting with {config.path}. /help lists the commands, and Ctrl-D leaves.")
-    failures = ChatLoop(session, args).run(lines)
+    failures = loop.run(lines)
     return int(failures > 0 and not is_interactive)
 
 

@@ -7,18 +7,20 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from ..document.chat import ChatSession
-from ..document.library import describe
-from ..generation.pickers import Sampler
-from ..storage.text_files import read_files
+from ..document.places import describe
+from ..generation.pickers import Sampler, models_own_sampling
+from ..storage.text_files import TextFile, read_files
+from .options import source_chars
 from .terminal import note, say, token_progress
 
 _HELP = """\
 /read FILE   bring in a document or a folder
 /sources     the passages behind the last reply
+/continue    go on with a reply that was cut short
 /undo        take back the last turn
 /reset       start again, without documents
 /save FILE   store the chat, with its cache and documents
@@ -34,6 +36,9 @@ class ChatLoop:
         self._session = session
         self._args = args
         self._seconds = 0.0
+        named = {name: value for name in ("temperature", "top_p") if (value := getattr(args, name)) is not None}
+        own = models_own_sampling(session.conversation.runner.model)
+        self._sampling = {"temperature": own.get("temperature", 0.0)} | (named or own)
 
     def run(self, lines: Iterable[str]) -> int:
         """Returns how many lines failed. None of them ends the chat."""
@@ -56,28 +61,42 @@ class ChatLoop:
                 note("interrupted")
         return failures
 
-    def _turn(self, text: str) -> None:
+    def bring_in(self, files: Sequence[TextFile]) -> None:
+        if self._args.method == "attention":
+            self._session.attach(files)
+        else:
+            self._session.read(files, keep=not self._args.no_cache)
+
+    def _turn(self, text: str | None) -> None:
+        """With no text, the last reply goes on."""
         args, session, start = self._args, self._session, time.monotonic()
-        turns = len(session.sources)
-        picker = Sampler(args.temperature, args.top_p, seed=None if args.seed is None else args.seed + turns)
+        turns, is_reasoning = len(session.sources), False
+        picker = Sampler(**self._sampling, seed=None if args.seed is None else args.seed + turns)
         with _deferred_interrupt() as interrupted, token_progress("reading", delay=5, transient=True) as progress:
-            with closing(session.reply(text, args.max_new_tokens, args.max_source_chars, picker, progress)) as pieces:
+            if text is None:
+                pieces = session.conversation.go_on(args.max_new_tokens, picker)
+            else:
+                pieces = session.reply(text, args.max_new_tokens, source_chars(args), picker, progress)
+            with closing(pieces):
                 for piece in pieces:
-                    say(piece, end="")
+                    if piece.reasoning or (is_reasoning and piece.text):
+                        say(piece.reasoning, end="\n\n" * bool(piece.text), dim=True)
+                        is_reasoning = not piece.text
+                    say(piece.text, end="")
                     if interrupted.is_set():
                         break
             say()
         self._seconds = time.monotonic() - start
         if interrupted.is_set():
-            note("(stopped)" if len(session.sources) > turns else "(stopped before the reply; the message is not kept)")
+            is_kept = text is None or len(session.sources) > turns
+            note("(stopped)" if is_kept else "(stopped before the reply; the message is not kept)")
+        elif session.conversation.is_cut:
+            note(f"(cut short at {args.max_new_tokens} tokens; /continue goes on)")
 
     def _command(self, name: str, argument: str) -> None:
         session = self._session
         with_file: dict[str, tuple[Callable[[str], None], str]] = {
-            "read": (
-                lambda path: session.read(read_files([path], self._args.encoding), not self._args.no_cache),
-                "read",
-            ),
+            "read": (lambda path: self.bring_in(read_files([path], self._args.encoding)), "read"),
             "save": (session.save, "saved"),
             "load": (session.load, "loaded"),
         }
@@ -87,6 +106,8 @@ class ChatLoop:
             action, done = with_file[name]
             action(argument)
             note(f"{done} {argument}")
+        elif name == "continue":
+            self._turn(None)
         elif name == "undo":
             session.undo()
             note("took back the last turn")
@@ -103,10 +124,10 @@ class ChatLoop:
             raise ValueError(f"unknown command /{name}; see /help")
 
     def _stats(self) -> str:
-        conversation, library = self._session.conversation, self._session.library
+        conversation = self._session.conversation
         stats = conversation.context.stats()
         return (
-            f"{len(self._session.sources)} turns, {len(library.files) if library else 0} files, "
+            f"{len(self._session.sources)} turns, {self._session.num_files} files, "
             f"{stats.tokens:,} tokens in {stats.bytes / 1e6:,.1f} MB, "
             f"{stats.blocks_retrieved} of {stats.blocks_stored} blocks retrieved\n"
             f"last turn: read {conversation.tokens_read:,} tokens and wrote {conversation.tokens_generated:,}, "

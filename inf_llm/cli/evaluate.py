@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
+import re
+from collections.abc import Iterator
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.plan import Choices, assign, choose_tasks
+from ..config import reject_unknown
+from ..evaluation.plan import METHODS, Choices, Variant, assign, choose_tasks
 from ..evaluation.tasks import METRICS
 from ..storage.run_folder import RunFolder
 from .grade import grade_and_print
-from .options import add_model_arguments, at_least, run_config
-from .terminal import note, token_progress
+from .options import add_model_arguments, add_sharding_arguments, at_least, check_rank, run_config
+from .terminal import note, say, token_progress
 
-_METHODS = ("attention", "document", "bm25")
+_MAX_RUNS = 1000
+_SHARED = ("path", "tokenizer_path", "dtype", "device", "chat_template", "trust_remote_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,25 +45,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-chat", action="store_true", help="use no chat template, as for a base model")
     add(
         "--method",
-        choices=_METHODS,
+        choices=METHODS,
         default="attention",
         help="read the whole context (the default), or passages that a Document or BM25 finds",
+    )
+    add("--max-source-chars", **count, help="of those passages (default: what fills attention's budget)")
+    add(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="a run for each value of a config key, of method, max_source_chars or config; repeat it for a grid",
     )
     add("--verbose", action="store_true", help="print each prediction")
     add = parser.add_argument_group("probes and perplexity").add_argument
     add("--lengths", type=_lengths, default=Choices.lengths, metavar="N,N", help="in tokens (default: 4096,16384)")
     add("--haystack", type=Path, metavar="FILE", help="your own text, instead of generated filler")
     add("--seed", type=int, default=0)
-    add = parser.add_argument_group("sharding", "torchrun and accelerate launch set these.").add_argument
-    add("--rank", type=at_least(0), default=os.environ.get("RANK", "0"))
-    add("--world-size", **count, default=os.environ.get("WORLD_SIZE", "1"))
+    add_sharding_arguments(parser)
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = run_config(args)
-    if args.rank >= args.world_size:
-        raise ValueError(f"--rank {args.rank} must be below --world-size {args.world_size}")
+    check_rank(args)
+    variants = dict(_variants(args))
+    config = next(iter(variants.values())).run
+    for name in (
+        name for name in _SHARED for each in variants.values() if getattr(each.run, name) != getattr(config, name)
+    ):
+        raise ValueError(f"a sweep loads one model, so model.{name} must be the same in all its runs")
+    if all(each.method == "attention" and each.max_source_chars for each in variants.values()):
+        raise ValueError("--max-source-chars needs the method document or bm25")
 
     @functools.cache
     def tokenizer() -> Any:
@@ -74,28 +90,21 @@ def run(args: argparse.Namespace) -> int:
 
     choices = Choices(**{field.name: getattr(args, field.name) for field in fields(Choices)})
     assignments = [assign(task, choices, count_tokens) for task in choose_tasks(choices)]
-    for work in assignments if args.method != "attention" else ():
-        if not all(sample.slots.get("input", "").strip() for sample in work.samples):
-            raise ValueError(
-                f"--method {args.method} looks passages up by a question, and {work.task.name} has records with none"
-            )
+    for variant in variants.values():
+        variant.check(assignments, choices)
 
-    from ..evaluation.execution import Evaluation
-    from ..generation.prompts import require_chat_template
+    from ..evaluation.execution import Evaluation, Share
+    from ..evaluation.grading import grade, write_result
+    from ..evaluation.report import Report
+    from ..hf.chat_template import require_chat_template
 
     if any(work.task.chat for work in assignments):
         require_chat_template(tokenizer())
-    evaluation = Evaluation(
-        folder=RunFolder(args.out),
-        assignments=assignments,
-        run=config,
-        tokenizer=tokenizer(),
-        method=args.method,
-        e_split=args.e,
-        batch_size=args.batch_size,
-        rank=args.rank,
-        world_size=args.world_size,
-    )
+    share = Share(config, tokenizer(), args.batch_size, args.rank, args.world_size)
+    runs = {
+        name: Evaluation(RunFolder(args.out / name), assignments, each, share, args.e)
+        for name, each in variants.items()
+    }
 
     def show(task: str, line: dict[str, Any]) -> None:
         if line.get("error"):
@@ -103,12 +112,43 @@ def run(args: argparse.Namespace) -> int:
         elif args.verbose and "pred" in line:
             note(f"{task}, record {line['index'] + 1}: {line['pred']!r}, expected {line['answers']}")
 
-    with token_progress(f"rank {args.rank}" if args.world_size > 1 else "evaluating", delay=1) as progress:
-        is_complete = evaluation.execute(progress, show)
-    if not is_complete:
+    for name, evaluation in runs.items():
+        with token_progress(
+            name or (f"rank {args.rank}" if args.world_size > 1 else "evaluating"), delay=1
+        ) as progress:
+            evaluation.execute(progress, show)
+    if not all([evaluation.merge() for evaluation in runs.values()]):
         note(f"rank {args.rank} is done; the last process to finish merges and grades")
         return 0
-    return int(any(graded.count("error") for graded in grade_and_print(args.out).values()))
+    results = {name: grade(args.out / name) if args.sweep else grade_and_print(args.out) for name in runs}
+    if args.sweep:
+        for name, graded in results.items():
+            write_result(args.out / name, graded)
+        say(Report.of(results).markdown(), end="")
+    return int(any(graded.count("error") for each in results.values() for graded in each.values()))
+
+
+def _variants(args: argparse.Namespace) -> Iterator[tuple[str, Variant]]:
+    """Each with the name of its folder, which is "" if there is no sweep."""
+    axes: dict[str, list[str]] = {}
+    for key, _, values in (text.partition("=") for text in args.sweep):
+        if key in axes or not _names(values):
+            raise ValueError(f"--sweep takes KEY=A,B, once for each key, not {key}={values}")
+        axes[key] = _names(values)
+    names = set()
+    for count, values in enumerate(product(*axes.values())):
+        point = dict(zip(axes, values, strict=True))
+        name = ",".join(f"{key.removeprefix('model.')}={value}" for key, value in point.items())
+        names.add(name := re.sub(r"[^\w.,=+-]", "_", name))
+        if not count < len(names) <= _MAX_RUNS:
+            raise ValueError(f"a sweep has at most {_MAX_RUNS:,} runs, each with a name of its own; {name} breaks that")
+        method, chars = point.pop("method", args.method), point.pop("max_source_chars", args.max_source_chars)
+        reject_unknown([method], METHODS, "method")
+        if chars is not None and not (str(chars).isdecimal() and int(chars)):
+            raise ValueError(f"max_source_chars must be a whole number of at least 1, not {chars!r}")
+        source = point.pop("config", None)
+        config = run_config(args, [f"{key}={value}" for key, value in point.items()], source)
+        yield name, Variant(config, method, None if chars is None else int(chars))
 
 
 def _names(text: str) -> list[str]:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+import json
+import os
+import runpy
+from collections.abc import Callable, Sequence
 
+from ..document.limits import MAX_SOURCE_CHARS
 from ..run_config import DEFAULT_MODEL, RunConfig, load_run_config
 
 
@@ -15,22 +19,56 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", "--inf-llm-config-path", metavar="FILE", help="YAML file, or a shipped config's name"
     )
     group.add_argument("--chat-template", metavar="FILE", help="Jinja template to use instead of the tokenizer's")
+    group.add_argument(
+        "--chat-template-kwargs", type=json.loads, metavar="JSON", help='such as {"enable_thinking": false}'
+    )
     group.add_argument("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
+    group.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE", help="Python to run first, to register lookups"
+    )
     parser.set_defaults(overrides=[])
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("documents").add_argument
     add(
-        "--max-source-chars", type=at_least(1), default=5000, metavar="N", help="for each answer (default: %(default)s)"
+        "--method",
+        choices=("document", "attention"),
+        default="document",
+        help="answer from the passages that an index finds (the default), or read the files whole",
     )
+    add("--max-source-chars", type=at_least(1), metavar="N", help=f"for each answer (default: {MAX_SOURCE_CHARS})")
     add("--encoding", metavar="NAME", help="of the files (default: detected)")
     add("--no-cache", action="store_true", help="neither use nor keep stored indexes, which hold a copy of the text")
 
 
-def run_config(args: argparse.Namespace) -> RunConfig:
+def source_chars(args: argparse.Namespace) -> int:
+    if args.method == "attention" and args.max_source_chars:
+        raise ValueError(
+            "--max-source-chars needs --method document; with attention, model.reread sets the passages' size"
+        )
+    return int(args.max_source_chars or MAX_SOURCE_CHARS)
+
+
+def add_sharding_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sharding", "torchrun and accelerate launch set these.").add_argument
+    add("--rank", type=at_least(0), default=os.environ.get("RANK", "0"))
+    add("--world-size", type=at_least(1), metavar="N", default=os.environ.get("WORLD_SIZE", "1"))
+
+
+def check_rank(args: argparse.Namespace) -> None:
+    if args.rank >= args.world_size:
+        raise ValueError(f"--rank {args.rank} must be below --world-size {args.world_size}")
+
+
+def run_config(args: argparse.Namespace, overrides: Sequence[str] = (), source: str | None = None) -> RunConfig:
+    """`overrides` and `source` win over the command line's."""
+    while args.plugin:
+        runpy.run_path(args.plugin.pop(0))
     flags = {"path": args.model, "chat_template": args.chat_template, "trust_remote_code": args.trust_remote_code}
-    return load_run_config(args.config, args.overrides, **flags)
+    return load_run_config(
+        source or args.config, [*args.overrides, *overrides], **flags, chat_template_kwargs=args.chat_template_kwargs
+    )
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

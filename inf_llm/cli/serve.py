@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-tokens", 1, 131072, "prompt and reply of one sequence"),
         ("--max-body-mb", 1, 32, "size of a request"),
         ("--prefix-cache-mb", 0, 4096, "memory for repeated prefixes; 0 turns that off"),
+        ("--drain-seconds", 0, 20, "for requests in flight to end, after SIGTERM or Ctrl-C"),
     ):
         add(flag, type=at_least(minimum), default=default, metavar="N", help=f"{meaning} (default: {default})")
     add_model_arguments(parser)
@@ -31,7 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = run_config(args)
-    uvicorn, _ = require("uvicorn", "serve"), require("fastapi", "serve")
+    if config.truncation:
+        note("inf-llm: truncation has no effect: the server refuses a prompt that is too long")
+    for package in ("uvicorn", "fastapi", "prometheus_client"):
+        require(package, "serve")
     try:  # Before the model loads, so that a port in use is reported at once.
         listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
@@ -43,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
     from ..hf.runner import Runner
     from ..server.app import create_app
     from ..server.engine import Engine, Limits
+    from ..server.metrics import request_log
+    from ..server.serving import serve
 
     limits = Limits(
         batch_size=args.batch_size,
@@ -54,12 +60,13 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(config)
     engine = Engine(Runner(load_model(config, tokenizer)), tokenizer, limits, config.chunk_size)
     try:
-        app = create_app(engine, tokenizer, config.path, args.api_key, args.allow_origin)
+        app = create_app(engine, tokenizer, config.path, args.api_key, args.allow_origin, config.chat_template_kwargs)
         listener.listen()
         host, port = listener.getsockname()[:2]
         if not args.api_key and not host.startswith(("127.", "::1")):
             note("inf-llm: anyone who can reach this address can use the model; consider --api-key")
         note(f"serving {config.path} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+        request_log.setLevel("INFO")
+        serve(app, engine, listener, args.drain_seconds)
     finally:
         engine.stop()

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from ..plain_text import without_controls
 
 
 def printable(text: str) -> str:
-    """Control characters, escape codes among them, are spelled out. Tabs and line ends stay."""
-    text = _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return without_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "", end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
+def say(text: str = "", end: str = "\n", dim: bool = False) -> None:
+    """What is `dim` is no part of the answer, so it stays out of a pipe."""
+    if dim and not sys.stdout.isatty():
+        print(printable(text), end=end, flush=True, file=sys.stderr)
+    else:
+        print(f"\x1b[2m{printable(text)}\x1b[22m" if dim else printable(text), end=end, flush=True)
 
 
 def note(text: str) -> None:

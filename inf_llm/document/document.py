@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import pairwise
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import CHUNK_SIZE, require_count
 from ..generation.bulk import run_requests
-from ..generation.prompts import encode_chat, require_chat_template
-from ..generation.request import Request
-from ..generation.running_batch import Progress, RunningBatch
+from ..generation.prompts import encode_chat
+from ..generation.request import Request, require_sound
+from ..generation.running_batch import RunningBatch
+from ..hf.chat_template import Arguments, require_chat_template
 from ..hf.fingerprint import Fingerprint
+from ..hf.notices import Progress
 from ..hf.reader import Reader
 from ..hf.runner import Runner
-from ..hf.tokens import encode_text
+from ..hf.tokens import encode_text, with_backend
 from ..lookup.heads import check_heads
 from ..lookup.passages import Source, choose_passages
 from ..lookup.relevance import relevance
 from ..storage.files import StrPath
 from ..storage.formats import DOCUMENT
-from ..storage.tensor_file import Contents, loading_tensors, save_tensors
+from ..storage.tensor_file import Contents, loading_tensors, save_tensors, to_text
 from .index import Index
 from .indexer import Indexer
-
-MAX_SOURCE_CHARS = 5000
-MAX_QUESTION_CHARS = 4000
+from .limits import MAX_SOURCE_CHARS, check_questions
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Document:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: Index) -> None:
         self._model = model
-        self._tokenizer = tokenizer
+        self._tokenizer = with_backend(tokenizer)
         self.index = index
 
     @property
@@ -63,17 +64,17 @@ class Document:
         cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, *, progress: Progress | None = None
     ) -> Document:
         """Index `text`. The first read with a model also finds its retrieval heads, and caches them."""
-        return cls(model, tokenizer, Indexer(model, tokenizer).read(text, progress))
+        return cls(model, tokenizer, Indexer(model, with_backend(tokenizer)).read(text, progress))
 
     def find(
         self, questions: str | Sequence[str], *, max_source_chars: int = MAX_SOURCE_CHARS
     ) -> list[tuple[Source, ...]]:
         """For each question, the passages that `ask` would show the model, in the text's order."""
         require_count("max_source_chars", max_source_chars, 1)
-        questions, index = _check_questions(questions), self.index
+        questions, index = check_questions(questions), self.index
         ids = [encode_text(self._tokenizer, question) for question in questions]
         queries = Reader(self._model, self._tokenizer).queries(ids, index.keys.heads)
-        scores = (relevance(index.words.scores(q), index.keys, own) for q, own in zip(questions, queries, strict=True))
+        scores = (relevance(index.words, q, index.keys, own) for q, own in zip(questions, queries, strict=True))
         return [tuple(choose_passages(index.text, index.edges, index.breaks, own, max_source_chars)) for own in scores]
 
     def ask(
@@ -83,12 +84,12 @@ class Document:
         *,
         max_source_chars: int = MAX_SOURCE_CHARS,
         batch_size: int = 8,
+        chat_template_kwargs: Arguments | None = None,
     ) -> list[Answer]:
         """An answer to each question, generated greedily, `batch_size` at a time."""
         require_count("batch_size", batch_size, 1)
-        questions = _check_questions(questions)
-        found, prompts = self._prompts(questions, max_new_tokens, max_source_chars)
-        requests = [Request(prompt=ids, max_new_tokens=max_new_tokens) for ids in prompts]
+        questions = check_questions(questions)
+        found, requests = self._requests(questions, max_new_tokens, max_source_chars, chat_template_kwargs)
         texts = {}
         for i, outcome in run_requests(
             self._answerer(), self._tokenizer, requests, batch_size, CHUNK_SIZE, lambda *_: None
@@ -99,35 +100,44 @@ class Document:
         return [Answer(texts[i], sources) for i, sources in enumerate(found)]
 
     def stream(
-        self, question: str, max_new_tokens: int = 64, *, max_source_chars: int = MAX_SOURCE_CHARS
+        self,
+        question: str,
+        max_new_tokens: int = 64,
+        *,
+        max_source_chars: int = MAX_SOURCE_CHARS,
+        chat_template_kwargs: Arguments | None = None,
     ) -> AnswerStream:
-        (sources,), (ids,) = self._prompts([question], max_new_tokens, max_source_chars)
+        (sources,), requests = self._requests([question], max_new_tokens, max_source_chars, chat_template_kwargs)
         batch = RunningBatch(self._answerer(), self._tokenizer)
-        batch.add([Request(prompt=ids, max_new_tokens=max_new_tokens)])
-        return AnswerStream(sources, (piece.text for piece in batch.run()))
+        batch.add(requests)
+        return AnswerStream(sources, (piece.text for piece in require_sound(batch.run())))
+
+    def export(self) -> Contents:
+        is_latent = any(layer.is_latent for layer in Runner(self._model, {}).layers)
+        return {"heads": self.index.keys.heads, "latents": is_latent}, self.index.export()
 
     def save(self, path: StrPath) -> None:
         """Write the text and its index as safetensors, whole or not at all."""
-        fields, tensors = export_document(self)
-        save_tensors(
-            path, DOCUMENT, (fields | {"model": asdict(Fingerprint.of(self._model, self._tokenizer))}, tensors)
-        )
+        fields, tensors = self.export()
+        save_tensors(path, DOCUMENT, (fields | {"model": Fingerprint.of(self._model, self._tokenizer).fields}, tensors))
 
     @classmethod
     def load(cls, path: StrPath, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Document:
         """Refuses a file that was made with another model."""
+        tokenizer = with_backend(tokenizer)
         return load_document(path, model, tokenizer, Fingerprint.of(model, tokenizer))
 
-    def _prompts(
-        self, questions: list[str], max_new_tokens: int, max_source_chars: int
-    ) -> tuple[list[tuple[Source, ...]], list[list[int]]]:
+    def _requests(
+        self, questions: list[str], max_new_tokens: int, max_source_chars: int, arguments: Arguments | None
+    ) -> tuple[list[tuple[Source, ...]], list[Request]]:
         require_count("max_new_tokens", max_new_tokens, 1)
         require_chat_template(self._tokenizer)
         found = self.find(questions, max_source_chars=max_source_chars)
         contents = [
             with_passages(self.text, sources, question) for sources, question in zip(found, questions, strict=True)
         ]
-        return found, [encode_chat(self._tokenizer, [{"role": "user", "content": content}]) for content in contents]
+        prompts = (encode_chat(self._tokenizer, [{"role": "user", "content": x}], True, arguments) for x in contents)
+        return found, [Request(prompt=ids, max_new_tokens=max_new_tokens, is_chat=True) for ids in prompts]
 
     def _answerer(self) -> Runner:
         return Runner(self._model, {"onednn": True})
@@ -150,20 +160,12 @@ def load_document(
         return restore_document(model, tokenizer, (fields, tensors))
 
 
-def export_document(document: Document) -> Contents:
-    return {"heads": document.index.keys.heads}, document.index.export()
-
-
 def restore_document(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, contents: Contents) -> Document:
-    layers = Runner(model, {}).layers
-    return Document(model, tokenizer, Index.restore(contents[1], check_heads(contents[0]["heads"], layers), layers))
-
-
-def _check_questions(questions: str | Sequence[str]) -> list[str]:
-    questions = [questions] if isinstance(questions, str) else list(questions)
-    for i, question in enumerate(questions):
-        if not isinstance(question, str) or not question.strip():
-            raise ValueError(f"question {i} must be a string that is not empty")
-        if len(question) > MAX_QUESTION_CHARS:
-            raise ValueError(f"question {i} has {len(question):,} characters, and the limit is {MAX_QUESTION_CHARS:,}")
-    return questions
+    (fields, tensors), layers = contents, Runner(model, {}).layers
+    heads = check_heads(fields["heads"], layers)
+    if layers[heads[0].layer].is_latent and not fields.get("latents"):  # It has each head's keys, so we read it again.
+        text, indexer = to_text(tensors["text"]), Indexer(model, tokenizer)
+        return Document(
+            model, tokenizer, Index.join([indexer.read(text[a:b]) for a, b in pairwise(tensors["breaks"].tolist())])
+        )
+    return Document(model, tokenizer, Index.restore(tensors, heads, layers))

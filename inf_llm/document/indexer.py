@@ -10,15 +10,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..cache.allocators import HOST
 from ..cache.footprint import require_room
-from ..generation.running_batch import Progress
 from ..hf.calibration import retrieval_heads
 from ..hf.fingerprint import Fingerprint
+from ..hf.notices import Progress
 from ..hf.reader import BLOCK_SIZE, Reader
 from ..hf.tokens import encode_text, require_unicode, tokenize
 from ..lookup.heads import Head, kv_heads
+from ..storage.text_files import MAX_TEXT_CHARS
 from .index import Index
 
-MAX_TEXT_CHARS = 2**26
 _TRIAL_TOKENS = 1024
 
 

@@ -18,4 +18,4 @@ def keyword_search(
     """As `Document.find`, with the same blocks and passages, but no heads."""
     edges = [*tokenize(tokenizer, text, BLOCK_SIZE)[1], len(text)]
     words = Words(text, edges)
-    return [choose_passages(text, edges, [0, len(text)], words.scores(each), max_source_chars) for each in questions]
+    return [choose_passages(text, edges, [0, len(text)], words.match(each)[0], max_source_chars) for each in questions]

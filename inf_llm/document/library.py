@@ -1,28 +1,25 @@
-"""A user's files as one document: keeps their indexes, and says where a passage lies."""
+"""A user's files as one document: keeps their indexes."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..generation.running_batch import Progress
-from ..lookup.passages import Source
+from ..hf.notices import Progress
 from ..storage.files import cache_folder
 from ..storage.text_files import TextFile
 from .document import Document, load_document
 from .index import Index
 from .indexer import Indexer, check_text
+from .places import Entry, Files
 
 _LONG_READ = 20_000  # Characters.
-_EXCERPT = 160
 
 
 @dataclass(frozen=True)
@@ -34,53 +31,9 @@ class Reporter:
 
 
 @dataclass(frozen=True)
-class Entry:
-    name: str
-    length: int
-    is_pdf: bool
-
-
-@dataclass(frozen=True)
 class Library:
-    """`document` has the text of `files`, end to end."""
-
     document: Document
-    files: Sequence[Entry]
-
-    def __post_init__(self) -> None:
-        if sum(file.length for file in self.files) != len(self.document.text) or any(
-            type(file.length) is not int or file.length < 0 for file in self.files
-        ):
-            raise ValueError("its files do not add up to its text")
-
-    def cite(self, source: Source) -> dict[str, Any]:
-        """With `start` and `end` as characters of its own file."""
-        offset = 0
-        for file in self.files:
-            if source.start < offset + file.length:
-                break
-            offset += file.length
-        text = self.document.text
-        pages = text[offset : source.start].split("\f") if file.is_pdf else [text[offset : source.start]]
-        return {
-            "file": file.name,
-            **({"page": len(pages)} if file.is_pdf else {}),
-            "line": len(re.findall(r"\r\n?|\n", pages[-1])) + 1,
-            "start": source.start - offset,
-            "end": source.end - offset,
-            "score": source.score,
-            "text": text[source.start : source.end],
-        }
-
-
-def describe(citations: Sequence[dict[str, Any]]) -> str:
-    """A line for each, best first."""
-    lines = []
-    for citation in sorted(citations, key=lambda each: -each["score"]):
-        page, words = f" (page {citation['page']})" if "page" in citation else "", " ".join(citation["text"].split())
-        excerpt = words if len(words) <= _EXCERPT else words[: _EXCERPT - 3] + "..."
-        lines.append(f"  {citation['file']}{page}:{citation['line']}: {excerpt}")
-    return "\n".join(lines)
+    files: Files
 
 
 def index_files(
@@ -121,7 +74,9 @@ def index_files(
     indexes = [part.index for part in (onto and onto.document, *documents) if part]
     entries = [Entry(file.name, len(file.text), file.is_pdf) for file in files]
     index = Index.join(indexes) if len(indexes) > 1 else indexes[0]
-    return Library(Document(model, tokenizer, index), [*(onto.files if onto else ()), *entries])
+    return Library(
+        Document(model, tokenizer, index), Files(index.text, [*(onto.files.entries if onto else ()), *entries])
+    )
 
 
 def _index_path(file: TextFile, indexer: Indexer) -> Path:

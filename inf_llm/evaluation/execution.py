@@ -2,109 +2,145 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import platform
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
 from importlib.metadata import version
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import __version__
-from ..config import PLACEMENT_SETTINGS
-from ..generation.running_batch import Progress
-from ..hf.loading import load_model, resolve_dtype, resolve_settings
-from ..machine import describe_device, peak_memory
+from ..document.limits import MAX_SOURCE_CHARS
+from ..hf.api import patch_hf
+from ..hf.chat_template import check_arguments, fix_date
+from ..hf.loading import describe_run, describe_weights, load_stock_model
+from ..hf.notices import Progress
+from ..machine import describe_device, peak_memory, reset_peak_memory
 from ..run_config import RunConfig
 from ..storage.files import locked
 from ..storage.run_folder import RunFolder
-from .plan import Assignment
+from .plan import Assignment, Variant
 from .predictors import Predictor
 
+logger = logging.getLogger("inf_llm")
 
-@dataclass(kw_only=True)
-class Evaluation:
-    folder: RunFolder
-    assignments: Sequence[Assignment]
+_DATE = date(2025, 1, 1)  # For chat templates that would write today's.
+
+
+@dataclass
+class Share:
+    """What the runs of one process have in common. The model is loaded once, when it is first needed."""
+
     run: RunConfig
     tokenizer: PreTrainedTokenizerBase
-    method: str = "attention"
-    e_split: bool = False
     batch_size: int = 1
     rank: int = 0
     world_size: int = 1
 
-    def execute(self, progress: Progress, on_line: Callable[[str, dict[str, Any]], None]) -> bool:
+    @functools.cached_property
+    def model(self) -> PreTrainedModel:
+        return load_stock_model(self.run)
+
+    @functools.cached_property
+    def weights(self) -> dict[str, str]:
+        return describe_weights(self.run)
+
+
+class Evaluation:
+    """Making it claims the folder, so that a sweep is refused before any of its runs begins."""
+
+    def __init__(
+        self, folder: RunFolder, assignments: Sequence[Assignment], variant: Variant, share: Share, e_split: bool
+    ) -> None:
+        manifest, chars = folder.manifest(), variant.max_source_chars
+        if manifest and chars is None and "max_source_chars" not in manifest["config"]:
+            chars = MAX_SOURCE_CHARS  # As the run began.
+        run = variant.run.resuming(manifest and manifest["config"])
+        check_arguments(share.tokenizer, run.chat_template_kwargs)
+        self._folder, self._share = folder, share
+        self._variant = Variant(run, variant.method, None if variant.method == "attention" else chars)
+        self._assignments = [_as_begun(work, manifest) for work in assignments]
+        self._config = describe_run(run, share.tokenizer) | {
+            "method": variant.method,
+            "max_source_chars": self._variant.max_source_chars,
+            "e": e_split,
+            "date": _DATE.isoformat(),
+        }
+        folder.claim(self._config, {work.task.name: work.describe() for work in self._assignments})
+
+    def execute(self, progress: Progress, on_line: Callable[[str, dict[str, Any]], None]) -> None:
+        with locked(self._folder.path / f"rank-{self._share.rank}"):
+            pending = [(work, indices) for work in self._assignments if (indices := self._open_indices(work))]
+            model = self._share.model if pending else None  # First, since it may download the weights.
+            self._folder.claim(self._config | self._share.weights, {})
+            if model is not None:
+                self._predict(model, pending, progress, on_line)
+            self.merge()
+
+    def merge(self) -> bool:
         """Returns whether the run is complete; if not, other processes are still at work."""
-        manifest = self.folder.manifest()
-        if manifest and "reread" not in manifest["config"].get("attention", {}) and "reread" not in self.run.settings:
-            self.run = replace(self.run, settings={**self.run.settings, "reread": 0})  # As the run began.
-        with locked(self.folder.path / f"rank-{self.rank}"):
-            self.folder.claim(self._config(), {work.task.name: work.describe() for work in self.assignments})
-            pending = [(work, indices) for work in self.assignments if (indices := self._open_indices(work))]
-            if pending:
-                self._predict(pending, progress, on_line)
-            merged = [self.folder.merge(work.task.name, len(work.samples)) for work in self.assignments]
-        return all(merged)
+        return all([self._folder.merge(work.task.name, len(work.samples)) for work in self._assignments])
 
     def _open_indices(self, work: Assignment) -> list[int]:
-        done = self.folder.predictions(work.task.name)
-        return [
-            i for i in range(self.rank, len(work.samples), self.world_size) if i not in done or done[i].get("error")
-        ]
+        done, share = self._folder.predictions(work.task.name), self._share
+        mine = range(share.rank, len(work.samples), share.world_size)
+        return [i for i in mine if i not in done or done[i].get("error")]
 
     def _predict(
         self,
+        model: PreTrainedModel,
         pending: list[tuple[Assignment, list[int]]],
         progress: Progress,
         on_line: Callable[[str, dict[str, Any]], None],
     ) -> None:
-        model = load_model(self.run, self.tokenizer)
-        predictor = Predictor(model, self.tokenizer, self.run, self.batch_size, self.method)
-        process, start = self._describe_process(model), time.monotonic()
+        share, run = self._share, self._variant.run
+        patch_hf(model, tokenizer=share.tokenizer, **run.settings)
+        fix_date(share.tokenizer, _DATE)
+        predictor = Predictor(model, share.tokenizer, self._variant, share.batch_size)
+        process, start, seconds = self._describe_process(model), time.monotonic(), {}
         meter = _Meter(
             progress, [sum(len(work.samples[i].slots["context"]) + 1 for i in indices) for work, indices in pending]
         )
+        reset_peak_memory()
         for work, indices in pending:
-            journal = self.folder.journal(work.task.name, self.rank, self.world_size)
+            journal, began = self._folder.journal(work.task.name, share.rank, share.world_size), time.monotonic()
             journal.repair()
+            if run.max_len and work.task.max_new_tokens >= run.max_len:
+                logger.warning("%s: replies are limited to half of max_len=%d", work.task.name, run.max_len)
+                work = replace(work, task=replace(work.task, max_new_tokens=run.max_len // 2))
             for position, fields in predictor.predict(work, [work.samples[i] for i in indices], meter.update):
                 index = indices[position]
                 line = fields | work.samples[index].labels | {"index": index, "prompts": work.template_set}
                 journal.append(line)
-                self.folder.record_process(process | {"seconds": round(time.monotonic() - start, 1)} | peak_memory())
+                seconds[work.task.name] = round(time.monotonic() - began, 2)
+                times = {"seconds": round(time.monotonic() - start, 1), "task_seconds": seconds}
+                self._folder.record_process(process | times | peak_memory())
                 on_line(work.task.name, line)
             meter.next_task()
-
-    def _config(self) -> dict[str, Any]:
-        """All that decides the predictions. The batch size, the chunk size and the number of processes do not."""
-        settings = asdict(resolve_settings(self.run))
-        return {
-            "model": self.run.path,
-            "tokenizer": self.run.tokenizer_path or self.run.path,
-            "chat_template": self.tokenizer.chat_template,
-            "dtype": resolve_dtype(self.run),
-            "attention": {name: value for name, value in settings.items() if name not in PLACEMENT_SETTINGS},
-            "max_len": self.run.max_len,
-            "truncation": self.run.truncation,
-            "method": self.method,
-            "e": self.e_split,
-        }
 
     def _describe_process(self, model: PreTrainedModel) -> dict[str, Any]:
         versions = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
         return {
             "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "rank": self.rank,
-            "world_size": self.world_size,
-            "batch_size": self.batch_size,
-            "chunk_size": self.run.chunk_size,
-            "settings": dict(self.run.settings),
+            "rank": self._share.rank,
+            "world_size": self._share.world_size,
+            "batch_size": self._share.batch_size,
+            "chunk_size": self._variant.run.chunk_size,
+            "settings": dict(self._variant.run.settings),
             "device": describe_device(model.device),
             "versions": {"inf_llm": __version__, "python": platform.python_version(), **versions},
         }
+
+
+def _as_begun(work: Assignment, manifest: dict[str, Any] | None) -> Assignment:
+    """A run that began with no quotes around kv_retrieval's key goes on without."""
+    stored = manifest["tasks"].get(work.task.name, {}).get("template") if manifest else None
+    return replace(work, template=stored) if stored == work.template.replace('"{key}"', "{key}") else work
 
 
 class _Meter:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import reject_unknown
+from ..document.limits import MAX_SOURCE_CHARS
 from ..storage.files import read_text
 from ..storage.json_files import Record, parse_records, require_valid, write_json
 from ..storage.run_folder import RunFolder
@@ -19,6 +20,14 @@ from .tasks import METRICS, TASKS, Task, as_answers
 
 _E_BUCKETS = {"0-4k": (0, 4000), "4-8k": (4000, 8000), "8k+": (8000, math.inf)}
 _V2_GROUPS = {"easy": "difficulty", "hard": "difficulty", "short": "length", "medium": "length", "long": "length"}
+
+
+class Cost(NamedTuple):
+    """`seconds` are of one task, summed over the processes. The memory is the most that one held, on a GPU if any."""
+
+    budget: int | None = None
+    seconds: float | None = None
+    peak_gib: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,9 @@ class Graded:
     expected: int
     prompts: str
     e_split: bool
+    cost: Cost = field(default_factory=Cost)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    data: str | None = None  # Its hash.
 
     @property
     def score(self) -> float | None:
@@ -70,12 +82,19 @@ def grade(path: Path, e_split: bool = False, metric: str | None = None) -> dict[
         raise NotADirectoryError(f"{path} is not a folder")
     folder, results = RunFolder(path), {}
     manifest = folder.manifest() or {"config": {}, "tasks": {}}
-    e_split = e_split or bool(manifest["config"].get("e")) or path.resolve().parent.name == "pred_e"
+    e_split = e_split or bool(manifest["config"].get("e", path.resolve().parent.name == "pred_e"))
     for name, entry in manifest["tasks"].items():
         reject_unknown([entry["metric"]], (*METRICS, "perplexity"), "metric")
         task = Task(name, entry["suite"], entry["metric"], 0, first_line=entry["first_line"])
         records = [Record(f"{folder.task_path(name)}, index {i}", line) for i, line in folder.predictions(name).items()]
-        results[name] = replace(_grade(task, records, e_split), expected=entry["samples"], prompts=entry["prompts"])
+        results[name] = replace(
+            _grade(task, records, e_split),
+            expected=entry["samples"],
+            prompts=entry["prompts"],
+            cost=_cost(manifest, name),
+            config=manifest["config"],
+            data=str(entry.get("data_sha256")),
+        )
     for file in sorted(path.glob("*.jsonl")):
         if file.stem not in manifest["tasks"] and not file.name.startswith("."):
             records = require_valid(parse_records(read_text(file), str(file)))
@@ -83,7 +102,7 @@ def grade(path: Path, e_split: bool = False, metric: str | None = None) -> dict[
             if task.name in results:
                 raise ValueError(f"{path} has two files for {task.name}; {file.name} is the second")
             # InfiniteBench's GPT-4 run was asked to repeat the first number, which its scorer therefore skips.
-            skips = task.name == "math_calc" and path.resolve().name == "gpt4"
+            skips = task.name == "math_calc" and path.resolve().name == "gpt4" and not manifest["tasks"]
             results[task.name] = _grade(task, records, e_split, drop_first_number if skips else str)
     if not results:
         raise ValueError(f"{path} has no prediction files (*.jsonl)")
@@ -98,6 +117,27 @@ def write_result(path: Path, results: dict[str, Graded]) -> None:
 
 def drop_first_number(prediction: str) -> str:
     return re.sub("[0-9]+", "", prediction, count=1)
+
+
+def _cost(manifest: Mapping[str, Any], task: str) -> Cost:
+    config, processes = manifest["config"], manifest["processes"]
+    try:
+        sizes = config["attention"]
+        budget = (
+            None
+            if sizes["type"] == "origin"
+            else sizes["n_init"] + sizes["n_local"] + sizes["topk"] * sizes["block_size"]
+        )
+        budget = min(filter(None, (budget, config["max_len"])), default=None)
+        if config["method"] != "attention" and config.get("max_source_chars", MAX_SOURCE_CHARS):
+            budget = None  # It is one of characters.
+        # Older runs have only the time of all their tasks.
+        only = len(manifest["tasks"]) == 1
+        seconds = sum(each.get("task_seconds", {task: each["seconds"] * only}).get(task, 0) for each in processes)
+        peak = max((each["peak_device_bytes"] or each["peak_host_bytes"] for each in processes), default=0)
+        return Cost(budget and int(budget), round(seconds, 1) or None, round(peak / 2**30, 2) or None)
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
+        return Cost()
 
 
 def _foreign_task(file: Path, records: list[Record], metric: str | None) -> Task:

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from ..config import reject_unknown
+from ..run_config import RunConfig
 from ..storage.files import read_text
 from .probes import TokenCounter, make_samples, sentences_of, take_tokens
 from .samples import Sample, to_sample
-from .sources import load_records, tasks_in
+from .sources import is_arrow, load_records, tasks_in
 from .tasks import LONGBENCH_E, SUITES, TASKS, Task
 from .templates import check_template, find_template
 
 GENERATED = ("probes", "perplexity")
+METHODS = ("attention", "document", "bm25")
 _RESERVED = ("result", "manifest")
 
 
@@ -60,11 +62,29 @@ class Assignment:
         }
 
 
+@dataclass(frozen=True)
+class Variant:
+    """How one run reads. With no `max_source_chars`, passages fill the budget."""
+
+    run: RunConfig
+    method: str = "attention"
+    max_source_chars: int | None = None
+
+    def check(self, assignments: Sequence[Assignment], choices: Choices) -> None:
+        if self.run.max_len and (choices.max_new_tokens or 0) >= self.run.max_len:
+            raise ValueError(f"--max-new-tokens leaves no room for a prompt within max_len={self.run.max_len}")
+        for work in assignments if self.method != "attention" else ():
+            if not all(sample.slots.get("input", "").strip() for sample in work.samples):
+                raise ValueError(
+                    f"--method {self.method} looks passages up by a question; {work.task.name} has records with none"
+                )
+
+
 def choose_tasks(choices: Choices) -> list[Task]:
     data, names = choices.data, list(choices.tasks)
     if data and not data.exists():
         raise FileNotFoundError(f"{data} does not exist")
-    is_one_file = data is not None and data.is_file() and data.suffix.lower() != ".zip"
+    is_one_file = data is not None and ((data.is_file() and data.suffix.lower() != ".zip") or is_arrow(data))
     if data and not names:
         names = tasks_in(data, list(TASKS.values()), choices.e) or [data.name.split(".")[0]] * is_one_file
     if not names:
@@ -89,6 +109,8 @@ def assign(task: Task, choices: Choices, count_tokens: TokenCounter) -> Assignme
     if choices.template:
         is_file = "{" not in choices.template
         template, template_set = read_text(choices.template) if is_file else choices.template, "custom"
+    if task.name == "kv_retrieval" and template_set != "custom" and '"{key}"' not in template:
+        template = template.replace("{key}", '"{key}"')  # The official key comes with its quotes.
     check_template(template, samples[0].slots, task.name)
     return Assignment(task, template, template_set, samples)
 

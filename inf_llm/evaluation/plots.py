@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..extras import require
-from ..storage.files import replacing
+from ..figures import label_log_axis, line_style, save_panels
+from ..plain_text import without_controls
 from .grading import Graded
-from .report import Runs
+from .report import Line, Report
+
+_SETS_APART = ("model", "method", "type", "lookup", "memory", "reread", "block_dtype", "bulk_probes", "truncation")
 
 
-def draw_all(runs: Runs, folder: Path) -> list[Path]:
-    """Whichever of the three pictures the runs have data for."""
+def draw_all(report: Report, folder: Path) -> list[Path]:
+    """Whichever of the four pictures the runs have data for, each as PDF and PNG."""
     by_task: dict[str, dict[str, Graded]] = defaultdict(dict)
-    for run, results in runs.items():
+    for run, results in report.runs.items():
         for task, graded in results.items():
-            by_task[task][run] = graded
-    colours = {run: f"C{i}" for i, run in enumerate(runs)}
+            by_task[task][without_controls(run)] = graded
+    styles = {without_controls(run): line_style(i) for i, run in enumerate(report.runs)}
     losses = by_task.pop("perplexity", {})
     lengths = [(task, each) for task, each in by_task.items() if any(map(_by_length, each.values()))]
     needles = [
@@ -30,39 +33,55 @@ def draw_all(runs: Runs, folder: Path) -> list[Path]:
         for run, graded in each.items()
         if graded.task.suite == "probes" and graded.lines
     ]
-    pictures: list[tuple[str, Sequence[tuple[str, Any]], Callable[[Any, Any], None]]] = [
-        ("score_by_length.png", lengths, lambda axes, each: _draw_lengths(axes, each, colours)),
-        ("needle_map.png", needles, _draw_needles),
-        (
-            "perplexity.png",
-            [("perplexity by position", losses)] * bool(losses),
-            lambda axes, each: _draw_losses(axes, each, colours),
-        ),
-    ]
-    try:
-        return [save_panels(folder / name, panels, draw) for name, panels, draw in pictures if panels]
-    except (LookupError, TypeError, OverflowError) as error:
-        raise ValueError(f"a prediction's length, depth or loss_by_position cannot be drawn ({error!r})") from error
+    lines = [line for line in report.lines() if line.budget and line.score is not None]
+    labels, budgets = _series({line.run: report.runs[line.run][line.task].config for line in lines}), defaultdict(list)
+    for line in lines if len({line.budget for line in lines}) > 1 else ():
+        budgets[line.task].append((labels[line.run], line))
+    pictures: dict[str, tuple[Sequence[tuple[str, Any]], Callable[[Any, Any], None]]] = {
+        "score_by_length": (lengths, partial(_draw_lengths, styles=styles)),
+        "score_by_budget": (list(budgets.items()), _draw_budgets),
+        "needle_map": (needles, _draw_needles),
+        "perplexity": ([("perplexity by position", losses)] * bool(losses), partial(_draw_losses, styles=styles)),
+    }
+    written = []
+    for name, (panels, draw) in pictures.items():
+        if panels:
+            written += (paths := [folder / f"{name}.png", folder / f"{name}.pdf"])
+            try:
+                save_panels(paths, panels, draw)
+            except (LookupError, TypeError, OverflowError) as error:
+                raise ValueError(
+                    f"a prediction's length, depth or loss_by_position cannot be drawn ({error!r})"
+                ) from error
+    return written
 
 
-def save_panels(path: Path, panels: Sequence[tuple[str, Any]], draw: Callable[[Any, Any], None]) -> Path:
-    columns = min(len(panels), 2 if len(panels) == 4 else 3)
-    rows = math.ceil(len(panels) / columns)
-    with require("matplotlib", "eval").rc_context({"text.parse_math": False}):  # A run's name stays text.
-        size = (max(4.6 * columns, 6.5), 3.6 * rows)
-        figure = require("matplotlib.figure", "eval").Figure(figsize=size, layout="constrained")
-        for i, (title, data) in enumerate(panels, 1):
-            axes = figure.add_subplot(rows, columns, i)
-            axes.set_title(title, fontsize=11)
-            draw(axes, data)
-        with replacing(path) as temporary:
-            figure.savefig(temporary, format="png", dpi=110)
-    return path
+def _draw_budgets(axes: Any, points: list[tuple[str, Line]]) -> None:
+    series = defaultdict(list)
+    for label, line in sorted(points, key=lambda point: point[1].budget or 0):
+        series[label].append(line)
+    for i, (label, lines) in enumerate(series.items()):
+        spreads = [(x.score - (x.low or 0), x.high - x.score) if x.high and x.score else (0, 0) for x in lines]
+        budgets = [(x.budget or 0) * 1.02 ** (i - (len(series) - 1) / 2) for x in lines]  # So that bars do not overlap.
+        errors = [[max(each, 0) for each in side] for side in zip(*spreads, strict=True)]
+        axes.errorbar(
+            budgets, [x.score for x in lines], errors, label=label, capsize=3, elinewidth=0.8, **line_style(i)
+        )
+    axes.set(xscale="log", xlabel="budget (tokens)", ylabel="score, with its 95% interval")
+    label_log_axis(axes.xaxis, sorted({line.budget or 0 for _, line in points}))
+    axes.legend(fontsize=9)
 
 
-def label_log_axis(axis: Any, ticks: Sequence[float]) -> None:
-    axis.set_ticks(ticks, [f"{tick / 1024:g}K" if tick % 1024 == 0 else f"{tick:,g}" for tick in ticks])
-    axis.set_ticks([], minor=True)
+def _series(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """For each run, what sets it apart from the others, but for its budget."""
+    flat = {run: {**config, **config["attention"]} for run, config in configs.items()}
+    for own in flat.values():
+        own["reread"] = "on" if own.get("reread") else 0
+    keys = [key for key in _SETS_APART if len({repr(own.get(key)) for own in flat.values()}) > 1]
+    return {
+        run: without_controls(", ".join(f"{key}={own.get(key)}" for key in keys or ["method"]))
+        for run, own in flat.items()
+    }
 
 
 def _by_length(graded: Graded) -> dict[int, list[float]]:
@@ -75,20 +94,18 @@ def _by_length(graded: Graded) -> dict[int, list[float]]:
     return dict(sorted(groups.items()))
 
 
-def _draw_lengths(axes: Any, runs: dict[str, Graded], colours: dict[str, str]) -> None:
+def _draw_lengths(axes: Any, runs: dict[str, Graded], styles: dict[str, dict[str, object]]) -> None:
     ticks: set[int] = set()
-    for i, (run, graded) in enumerate(runs.items()):
+    for run, graded in runs.items():
         groups = _by_length(graded)
         ticks |= groups.keys()
         means = [100 * fmean(scores) for scores in groups.values()]
-        axes.plot(
-            list(groups), means, marker="os^Dv"[i % 5], fillstyle="none", color=colours[run], label=run, clip_on=False
-        )
+        axes.plot(list(groups), means, label=run, clip_on=False, **styles[run])
     unit = "tokens" if next(iter(runs.values())).task.suite in ("probes", "longbench_v2") else "words or characters"
     axes.set(xscale="log", xlabel=f"length ({unit})", ylabel="score")
     axes.set_ylim(bottom=0)
     label_log_axis(axes.xaxis, sorted(ticks))
-    axes.legend(fontsize=8)
+    axes.legend(fontsize=9)
 
 
 def _draw_needles(axes: Any, graded: Graded) -> None:
@@ -104,11 +121,11 @@ def _draw_needles(axes: Any, graded: Graded) -> None:
     axes.figure.colorbar(image, label="score")
 
 
-def _draw_losses(axes: Any, runs: dict[str, Graded], colours: dict[str, str]) -> None:
+def _draw_losses(axes: Any, runs: dict[str, Graded], styles: dict[str, dict[str, object]]) -> None:
     for run, graded in runs.items():
         for line in graded.lines:
             positions, losses = zip(*line["loss_by_position"], strict=True)
-            axes.plot(positions, [math.exp(loss) for loss in losses], marker=".", color=colours[run], label=run)
+            axes.plot(positions, [math.exp(loss) for loss in losses], markersize=4, label=run, **styles[run])
     axes.set(yscale="log", xlabel="position (tokens)", ylabel="perplexity")
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.yaxis.set_minor_formatter("")

@@ -45,7 +45,8 @@ def make_samples(
             for place, order in sorted(places, reverse=True):
                 sentences.insert(place, puzzle.needles[order])
             labels = {"answers": puzzle.answers, "all_classes": None, "length": length, "depth": round(depth, 4)}
-            samples.append(Sample({"context": " ".join(sentences), "input": puzzle.question}, labels))
+            evidence = puzzle.needles[: len(puzzle.answers)]
+            samples.append(Sample({"context": " ".join(sentences), "input": puzzle.question}, labels, evidence))
     return samples
 
 

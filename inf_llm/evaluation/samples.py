@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,14 @@ from .tasks import Task, as_answers
 
 @dataclass(frozen=True)
 class Sample:
-    """`slots` fill the template. `labels` go into the prediction's line: `answers`, `all_classes`, `length`, ..."""
+    """`slots` fill the template. `labels` go into the prediction's line: `answers`, `all_classes`, `length`, ...
+
+    `evidence` has the parts of the context that answer it, if they are known.
+    """
 
     slots: dict[str, str]
     labels: dict[str, Any]
+    evidence: Sequence[str] = ()
 
 
 def to_sample(record: Record, task: Task) -> Sample:
@@ -34,7 +39,16 @@ def _longbench(fields: dict[str, Any], task: Task) -> Sample:
     if length is None:
         length = len(f"{slots['context']} {slots['input']}".split())
     labels = {"answers": as_answers(_field(fields, "answers")), "all_classes": fields.get("all_classes")}
-    return Sample(slots, labels | {"length": as_length(length), "_id": fields.get("_id")})
+    return Sample(
+        slots, labels | {"length": as_length(length), "_id": fields.get("_id")}, _evidence(fields, slots["context"])
+    )
+
+
+def _evidence(fields: dict[str, Any], context: str) -> list[str]:
+    """Quotations from the context, or ranges of its characters. Other data sets use the name for other things."""
+    marked = fields["evidence"] if isinstance(fields.get("evidence"), list) else []
+    parts = (context[slice(*x)] if isinstance(x, list) and list(map(type, x)) == [int, int] else x for x in marked)
+    return [part for part in parts if isinstance(part, str) and part.strip() and part in context]
 
 
 def _longbench_v2(fields: dict[str, Any], task: Task) -> Sample:

@@ -1,4 +1,4 @@
-"""Where a task's records come from: a file, a folder, a zip, or the hub's raw files."""
+"""Where a task's records come from: a file, a folder, a zip, saved Arrow tables, or the hub's raw files."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
+from ..extras import require
 from ..storage.charsets import decode
 from ..storage.files import MAX_FILE_BYTES, read_text
 from ..storage.json_files import Record, parse_records, require_valid
@@ -20,6 +21,8 @@ _HUB = {
 
 def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
     path = data or _download(task)
+    if saved := next(filter(is_arrow, (path, path / (task.name + "_e" * e_split))), None):
+        return _arrow_records(saved)
     if path.is_dir() or path.suffix.lower() == ".zip":
         wanted = _file_names(task, e_split)
         found = [name for name in list_files(path) if PurePosixPath(name).name in wanted]
@@ -40,7 +43,26 @@ def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
 def tasks_in(data: Path, tasks: list[Task], e_split: bool) -> list[str]:
     """The names of the tasks that have a file in `data`."""
     names = {PurePosixPath(name).name for name in list_files(data)}
+    names |= {f"{path.name}.jsonl" for path in (data, *data.glob("*/")) if is_arrow(path)}
     return [task.name for task in tasks if names.intersection(_file_names(task, e_split))]
+
+
+def is_arrow(path: Path) -> bool:
+    """Whether it is a folder that the datasets library saved."""
+    return (path / "state.json").is_file() and any(path.glob("*.arrow"))
+
+
+def _arrow_records(folder: Path) -> list[Record]:
+    arrow, files = require("pyarrow", "eval"), sorted(folder.glob("data*.arrow"))
+    if (size := sum(file.stat().st_size for file in files)) > MAX_FILE_BYTES:
+        raise ValueError(f"{folder} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
+    try:
+        rows = [row for file in files for row in arrow.ipc.open_stream(file.read_bytes()).read_all().to_pylist()]
+    except (arrow.ArrowException, OSError) as error:
+        raise ValueError(f"{folder} cannot be read as Arrow: {error}") from error
+    if not rows:
+        raise ValueError(f"{folder} has no records")
+    return [Record(f"{folder}, record {i}", row) for i, row in enumerate(rows, 1)]
 
 
 def list_files(path: Path) -> list[str]:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..hf.notices import Progress
 from ..hf.runner import Runner
 from .citations import Citation
-from .request import Request
-from .running_batch import Progress, RunningBatch
+from .reply_parser import ToolCall
+from .request import Piece, Request
+from .running_batch import RunningBatch
 
 _LOOKAHEAD = 8  # Batches' worth of prompts among which to look for similar lengths.
 
@@ -23,6 +25,14 @@ class Outcome:
     finish_reason: str = "error"
     error: str | None = None
     sources: tuple[Citation, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> Outcome:
+        last, calls = pieces[-1], tuple(call for piece in pieces for call in piece.tool_calls)
+        text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
+        return cls(text, last.finish_reason or "", last.error, last.sources, reasoning, calls)
 
 
 def run_requests(
@@ -45,11 +55,11 @@ def run_requests(
     def run_batch(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
         batch = RunningBatch(runner, tokenizer, chunk_size)
         batch.add([valid[i] for i in indices])
-        texts: defaultdict[int, str] = defaultdict(str)
+        pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         for piece in batch.run(lambda read, _: progress(done + read, total)):
-            texts[piece.row] += piece.text
+            pieces[piece.row].append(piece)
             if piece.finish_reason:
-                yield indices[piece.row], Outcome(texts[piece.row], piece.finish_reason, sources=piece.sources)
+                yield indices[piece.row], Outcome.of(pieces.pop(piece.row))
 
     def run_with_retries(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
         left = list(indices)

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.tokens import spell
+from ..hf.tokens import marker_tokens, spell
 from ..lookup.passages import Source
 
 
@@ -31,8 +31,7 @@ def cite(
     if not sources:
         return ()
     texts = [spell(tokenizer, ids, 0, len(ids))] if given is None else [given] if isinstance(given, str) else given
-    offsets, markers = list(accumulate(map(len, texts), initial=0)), set(tokenizer.all_special_ids)
-    markers |= {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    offsets, markers = list(accumulate(map(len, texts), initial=0)), set(marker_tokens(tokenizer).values())
     citations = []
     for source in sources:
         for is_marker, run in groupby(range(source.start, source.end), lambda at: ids[at] in markers):

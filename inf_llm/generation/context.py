@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ..attention.row_cache import CacheStats, RowCache
+from .explanation import Explanation
+from .messages import Message
 from .prompts import common_start
 
 
@@ -15,6 +19,7 @@ class Context:
         self.cache = cache
         self.ids = ids
         self.logits = logits  # For the token after `ids`; None if they were not computed.
+        self.messages: Sequence[Message] = ()  # If `ids` are a chat.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -22,12 +27,15 @@ class Context:
     def stats(self) -> CacheStats:
         return self.cache.stats()
 
+    def explain(self) -> Explanation:
+        return Explanation.of(self.cache)
+
     def head(self, length: int) -> Context:
-        """The first `length` tokens; an empty context if the state at that point is gone."""
+        """The first `length` tokens; fewer, or none, if the state at that point is gone."""
         if length == len(self):
             return self
         cache = self.cache.fork()
-        cache.truncate(length if cache.can_truncate(length) else 0)
+        cache.truncate(cache.nearest_stop(length))
         return Context(cache, self.ids[: cache.num_tokens])
 
     def start_for(self, ids: list[int]) -> Context:

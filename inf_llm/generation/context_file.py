@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Mapping
 from dataclasses import astuple
 from typing import Any
 
@@ -13,12 +14,12 @@ from ..attention.row_cache import RowCache
 from ..attention.store import Store
 from ..config import require_count
 from ..hf.runner import Runner
-from ..kernels.attention import Geometry
 from ..lookup.heads import HeadIndex, check_heads
 from ..lookup.passages import Source
 from ..lookup.transcript import Transcript, index_block_size
-from ..storage.tensor_file import Contents, nest, unnest
+from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context
+from .messages import check_messages
 from .running_batch import check_ids
 
 # The settings that give stored keys their meaning. The others may change between saving and loading.
@@ -30,9 +31,15 @@ class OtherSettingsError(ValueError):
     """The stored cache does not suit the model as it is set up now; its tokens would have to be read again."""
 
 
+class ExpandedLatentsError(OtherSettingsError):
+    """Version 1 stored a model with latent attention as each head's keys and values."""
+
+
 def export_context(context: Context) -> Contents:
     store = context.cache.store
     tensors, layers = {"ids": torch.tensor(context.ids, dtype=torch.int32)}, []
+    if context.messages:
+        tensors["messages"] = from_text(json.dumps(context.messages))
     if context.logits is not None:
         tensors["logits"] = context.logits
     for layer, (own, numbers) in enumerate(context.cache.export() if context.ids else ()):
@@ -64,6 +71,8 @@ def restore_context(runner: Runner, fields: Mapping[str, Any], tensors: Mapping[
     stored = {"memory": "full", **fields["settings"]} | (
         {} if "transcript" in fields else {"reread": current["reread"]}
     )
+    if any(layer.is_latent and f"layers.{i}.values" in tensors for i, layer in enumerate(runner.layers)):
+        raise ExpandedLatentsError("it was saved with its latents expanded")
     if differences := [f"{name}={stored[name]}" for name in current if stored[name] != current[name]]:
         raise OtherSettingsError(f"it was saved with {', '.join(differences)}")
     row.store.require_room([len(ids)])
@@ -77,7 +86,9 @@ def restore_context(runner: Runner, fields: Mapping[str, Any], tensors: Mapping[
     logits = tensors.get("logits")
     if logits is not None and (logits.shape, logits.dtype) != (trial.shape, trial.dtype):
         raise ValueError("its logits do not fit the model")
-    return Context(row, tuple(ids), None if logits is None else logits.to(trial.device))
+    context = Context(row, tuple(ids), None if logits is None else logits.to(trial.device))
+    context.messages = check_messages(json.loads(to_text(tensors["messages"]))) if "messages" in tensors else ()
+    return context
 
 
 def _restore_transcript(
@@ -91,7 +102,7 @@ def _restore_transcript(
     for number in (*edges, transcript.blocks, transcript.due or 0):
         require_count("a place in its transcript", number, 0)
     # Blocks that are not yet in the index must still have their pages.
-    is_whole = row.states[row.store.kind_of[_retrieving_layer(layers)]].can_truncate(
+    is_whole = row.paged[row.store.main_kind].can_truncate(
         min(config.n_init + config.n_local + transcript.blocks * config.block_size, len(ids))
     )
     if max(edges) > len(ids) or transcript.blocks > config.blocks_at(len(ids)) or not is_whole:
@@ -100,12 +111,7 @@ def _restore_transcript(
         heads = fields["heads"] and check_heads(fields["heads"], layers)
         index, size = HeadIndex.empty(heads, layers, index_block_size(config)), transcript.blocks * config.block_size
         transcript.index = index.restored(tensors["keys"], tensors["scales"], size, layers) if heads else index
-    for state in row.states:
-        state.mark_indexed(transcript.blocks)
-
-
-def _retrieving_layer(layers: Sequence[Geometry]) -> int:
-    return next(number for number, layer in enumerate(layers) if layer.window is None)
+    row.mark_indexed()
 
 
 def _settings(store: Store) -> dict[str, object]:

@@ -3,74 +3,135 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..hf.chat_template import Arguments, require_chat_template
+from ..hf.notices import Progress
 from ..hf.runner import Runner
+from ..hf.tokens import marker_tokens
 from .citations import Citation
 from .context import Context
+from .messages import Message, given_texts
 from .pickers import Picker, greedy
-from .prompts import Message, common_start, encode_chat, given_texts, require_chat_template
-from .request import Request
+from .prompts import common_start, encode_rendered, render_shielded
+from .request import Piece, Request, require_sound
 from .row import Row
-from .running_batch import Progress, RunningBatch
+from .running_batch import RunningBatch
+
+Pieces = Generator[Piece, None, None]
+
+
+class _CutReply(NamedTuple):
+    asked: Context
+    context: Context
+    tokens: list[int]
 
 
 class Conversation:
     """After each turn, `context` holds exactly the ids of `messages` in the chat template."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chunk_size: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        chunk_size: int,
+        arguments: Arguments | None = None,
+    ) -> None:
         require_chat_template(tokenizer)
         self.runner = Runner(model)
-        self.messages: list[Message] = []
-        self.context = Context(self.runner.new_row())
         self.tokens_read = self.tokens_generated = 0  # In the latest turn.
         self.sources: tuple[Citation, ...] = ()
-        self._tokenizer = tokenizer
-        self._chunk_size = chunk_size
+        self._tokenizer, self._chunk_size, self._arguments = tokenizer, chunk_size, arguments
+        self._encoded: tuple[str, list[int]] = "", []
+        self.restart([])
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the last reply met the limit of tokens, and can `go_on`."""
+        return self._cut is not None
+
+    def restart(self, messages: Sequence[Message], context: Context | None = None) -> None:
+        self.messages, self.context = list(messages), Context(self.runner.new_row()) if context is None else context
+        self._before: Context | None = None  # The last turn. Not every cache can be truncated to there.
+        self._cut: _CutReply | None = None
 
     def reply(
         self, text: str, max_new_tokens: int, picker: Picker = greedy, progress: Progress | None = None
-    ) -> Generator[str, None, None]:
-        """Yields the reply's text, and "" after each chunk that it reads, so that the caller may close it.
+    ) -> Pieces:
+        """Yields the reply's pieces, and an empty one after each chunk that it reads, so that the caller may close it.
 
         Closed during the reply, it keeps what was said so far. Closed before, or after an error, it changes nothing.
         """
-        messages = [*self.messages, {"role": "user", "content": text}]
-        batch, row = self._start_reading(encode_chat(self._tokenizer, messages), [self.context])
+        messages, before = [*self.messages, {"role": "user", "content": text}], self.context
+        batch, row = self._start_reading(self._encode(messages, reply=True), [before])
         total = row.unread
         while batch.rows:
-            batch.step()
+            list(require_sound(batch.step()))
             if progress:
                 progress(total - row.unread, total)
-            yield ""
-        asked = row.context()
-        given = given_texts(messages)
-        (row,) = batch.add(
-            [Request(context=asked, prompt=(), max_new_tokens=max_new_tokens, picker=picker, given=given)]
-        )
-        said = ""
-        try:
-            for piece in batch.run():
-                said += piece.text
-                yield piece.text
-        except GeneratorExit:
-            pass
-        messages.append({"role": "assistant", "content": said})
-        # The template, or tokenizing the reply afresh, may give other ids than those that were generated.
-        batch, last = self._start_reading(
-            encode_chat(self._tokenizer, messages, reply=False), [row.context(), asked, self.context], reread=False
-        )
-        self.tokens_read, self.tokens_generated = total + last.unread, len(row.reply)
-        list(batch.run())
-        self.messages, self.context, self.sources = messages, last.context(), row.sources()
+            yield Piece(0, "", None)
+        messages.append({"role": "assistant", "content": ""})
+        yield from self._answer(messages, _CutReply(asked := row.context(), asked, []), max_new_tokens, picker)
+        self.tokens_read, self._before = self.tokens_read + total, before
+
+    def go_on(self, max_new_tokens: int, picker: Picker = greedy) -> Pieces:
+        if self._cut is None:
+            raise ValueError("the last reply was not cut short, so there is nothing to continue")
+        return self._answer(self.messages, self._cut, max_new_tokens, picker)
 
     def undo(self) -> None:
         """Take back the last message and its reply."""
         messages = self.messages[:-2]
-        has_turns = any(message["role"] == "user" for message in messages)
-        ids = encode_chat(self._tokenizer, messages, reply=False) if has_turns else []
-        self.messages, self.context = messages, self.context.head(common_start(self.context.ids, ids))
+        ids = self._encode(messages, reply=False) if any(message["role"] == "user" for message in messages) else []
+        self.restart(messages, self._before or self.context.head(common_start(self.context.ids, ids)))
+
+    def _answer(self, messages: Sequence[Message], so_far: _CutReply, max_new_tokens: int, picker: Picker) -> Pieces:
+        """Adds to the last of the messages."""
+        batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size, so_far.context)
+        request = Request(
+            prompt=so_far.tokens[-1:],
+            said=so_far.tokens,
+            max_new_tokens=max_new_tokens,
+            picker=picker,
+            is_chat=True,
+            given=given_texts(messages[:-1]),
+        )
+        (row,) = batch.add([request])
+        text, reasoning = ("".join(getattr(parts, name) for parts in row.said) for name in ("text", "reasoning"))
+        # A reply that was cut gave up what it had held back. That comes again, and is not shown twice.
+        shown, reasoned = len(messages[-1]["content"]), len(messages[-1].get("reasoning_content", ""))
+        with suppress(GeneratorExit):
+            for piece in require_sound(batch.run()):
+                text, reasoning = text + piece.text, reasoning + piece.reasoning
+                yield replace(piece, text=text[shown:], reasoning=reasoning[reasoned:])
+                shown, reasoned = max(shown, len(text)), max(reasoned, len(reasoning))
+        reply = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+        # The template, or tokenizing the reply afresh, may give other ids than those that were generated.
+        messages, known = [*messages[:-1], reply], [row.context(), so_far.asked, self.context]
+        batch, last = self._start_reading(self._encode(messages, reply=False), known, reread=False)
+        self.tokens_read, self.tokens_generated = last.unread, len(row.reply)
+        list(batch.run())
+        self.messages, self.context, self.sources = messages, last.context(), row.sources()
+        self._cut = (
+            _CutReply(so_far.asked, known[0], so_far.tokens + row.reply) if row.finish_reason == "length" else None
+        )
+
+    def _encode(self, messages: Sequence[Message], reply: bool) -> list[int]:
+        """Tokenizes only from the last marker that the text shares with the one before. No token spans a marker."""
+        text, (old_text, old_ids) = render_shielded(self._tokenizer, messages, reply, self._arguments), self._encoded
+        shared = len(old_text) if text.startswith(old_text) else common_start(text, old_text)
+        markers = marker_tokens(self._tokenizer)
+        at, marker = max(((old_text.rfind(marker, 0, shared), marker) for marker in markers), default=(-1, ""))
+        rest = encode_rendered(self._tokenizer, old_text[at:]) if at > 0 else []
+        if rest[:1] == [markers.get(marker)] and old_ids[-len(rest) :] == rest:
+            self._encoded = text, old_ids[: -len(rest)] + encode_rendered(self._tokenizer, text[at:])
+        else:
+            self._encoded = text, encode_rendered(self._tokenizer, text)
+        return self._encoded[1]
 
     def _start_reading(self, ids: list[int], known: Sequence[Context], reread: bool = True) -> tuple[RunningBatch, Row]:
         context = max((each.start_for(ids) for each in known), key=len)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,20 @@ from torch import Tensor
 from ..kernels.pages import to_device
 
 Picker = Callable[[Tensor, Sequence[int]], Tensor]  # (logits [vocabulary], the reply so far) -> an id, on their device
+FAILED = -1  # In place of an id. A picker that gives it says why in its `error`.
+_MODELS_OWN = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 def greedy(logits: Tensor, reply: Sequence[int]) -> Tensor:
     return logits.argmax()
+
+
+def models_own_sampling(model: object) -> dict[str, Any]:
+    """What its generation config names, as arguments of a Sampler. One that turns sampling off has temperature 0."""
+    config = getattr(model, "generation_config", None)
+    named = {name: value for name in _MODELS_OWN if (value := getattr(config, name, None)) is not None}
+    do_sample = getattr(config, "do_sample", None)
+    return named if do_sample is None else {"temperature": 1.0} | named if do_sample else named | {"temperature": 0.0}
 
 
 @dataclass
@@ -27,6 +38,8 @@ class Sampler:
     top_p: float = 1.0
     top_k: int = 0
     seed: int | None = None
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -37,6 +50,7 @@ class Sampler:
             raise ValueError(f"need temperature >= 0 and 0 <= top_p <= 1, not {self.temperature} and {self.top_p}")
         self._generator: torch.Generator | None = None
         self._prompt_tokens: Tensor | None = None
+        self._bias: Tensor | None = None
 
     def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         logits = self._penalised(logits, reply)
@@ -46,12 +60,21 @@ class Sampler:
             seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
             self._generator = torch.Generator(logits.device).manual_seed(seed)
         ranked, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
-        probabilities = (ranked / self.temperature).softmax(-1)
+        probabilities = (ranked / self.temperature).softmax(-1).nan_to_num(1.0)  # NaN fails the row, not the batch.
+        if self.min_p:
+            probabilities = probabilities * (probabilities >= self.min_p * probabilities[0])
+            probabilities = probabilities / probabilities.sum()
         if self.top_p < 1:
             probabilities[1:].masked_fill_(probabilities.cumsum(-1)[:-1] >= self.top_p, 0)
         return tokens[torch.multinomial(probabilities, 1, generator=self._generator)][0]
 
     def _penalised(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
+        if self.logit_bias:
+            if self._bias is None:
+                bias = torch.zeros(len(logits), device="cpu")
+                bias[[*self.logit_bias]] = torch.tensor([*self.logit_bias.values()], dtype=bias.dtype, device="cpu")
+                self._bias = to_device(bias, logits.device)
+            logits = logits + self._bias
         if self.repetition_penalty != 1:
             if self._prompt_tokens is None:
                 self._prompt_tokens = to_device(list(set(self.prompt)), logits.device)
@@ -62,3 +85,12 @@ class Sampler:
             said, counts = to_device(list(zip(*Counter(reply).items(), strict=True)), logits.device)
             logits = logits.index_put((said,), logits[said] - (self.presence_penalty + self.frequency_penalty * counts))
         return logits
+
+
+def sampler_for(temperature: float, top_p: float, seed: int | None) -> Callable[[int], Picker]:
+    """Gives row or record i its picker, seeded with `seed + i`."""
+    if not Sampler(temperature, top_p).temperature:
+        if top_p != 1 or seed is not None:
+            raise ValueError("top_p and seed need a temperature above 0")
+        return lambda number: greedy
+    return lambda number: Sampler(temperature, top_p, seed=None if seed is None else seed + number)

@@ -1,102 +1,111 @@
-"""From chat messages to ids. Special tokens count in the template, and stay text in the messages."""
+"""From chat messages to ids. Markers count in the template, and stay text in the messages."""
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..hf.tokens import encode_raw, encode_text
-
-Message = Mapping[str, str]
+from ..hf.chat_template import Arguments, check_arguments, render_chat
+from ..hf.tokens import encode_raw, encode_text, marker_tokens
+from .messages import Message, check_messages
 
 _ROLES = ("system", "user", "assistant")
-# A noncharacter, which Unicode reserves for such internal use, brackets the number of a shielded special token.
+_REASONING_MARKS = ("<think>", "</think>")
+# A noncharacter, which Unicode reserves for such internal use, brackets the number of a shielded marker.
 _MARK = "\ufdd0"
 _SHIELDED = re.compile(f"{_MARK}(\\d+){_MARK}")
+_STRIDE = 1024
 
 
-def common_start(one: Sequence[int], other: Sequence[int]) -> int:
-    """How many leading ids the two share."""
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+def common_start(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many leading items the two share."""
+    length = min(len(one), len(other))
+    strides = (at for at in range(0, length, _STRIDE) if [*one[at : at + _STRIDE]] != [*other[at : at + _STRIDE]])
+    return next((i for i in range(next(strides, length), length) if one[i] != other[i]), length)
 
 
-def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool = True) -> list[int]:
+def encode_chat(
+    tokenizer: PreTrainedTokenizerBase,
+    messages: Sequence[Message],
+    reply: bool = True,
+    arguments: Arguments | None = None,
+) -> list[int]:
     """The messages in the chat template, followed by the start of a reply if `reply`."""
-    specials = [_MARK, *sorted(_special_tokens(tokenizer), key=len, reverse=True)]
-    pattern = re.compile("|".join(map(re.escape, specials)))
+    return encode_rendered(tokenizer, render_shielded(tokenizer, messages, reply, arguments))
 
-    def shield(text: str) -> str:
-        return pattern.sub(lambda found: f"{_MARK}{specials.index(found[0])}{_MARK}", text)
 
-    shielded = [{"role": shield(m["role"]), "content": shield(m["content"])} for m in check_messages(messages)]
-    _check_roles(tokenizer, shielded, reply)
-    rendered = render_chat(tokenizer, shielded, reply)
-    ids = encode_raw(tokenizer, rendered, opens=False)
+def render_shielded(
+    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool, arguments: Arguments | None
+) -> str:
+    """For `encode_rendered`. The reasoning in an earlier reply is left for the template to find."""
+    markers = _shielded_markers(tokenizer)
+    pattern, numbers = re.compile("|".join(map(re.escape, markers))), {text: i for i, text in enumerate(markers)}
+
+    def shield(text: str, spared: Sequence[str] = ()) -> str:
+        return pattern.sub(lambda found: found[0] if found[0] in spared else f"{_MARK}{numbers[found[0]]}{_MARK}", text)
+
+    in_replies = functools.partial(shield, spared=_REASONING_MARKS)
+    shielded = [_in_strings(in_replies if m["role"] == "assistant" else shield, m) for m in check_messages(messages)]
+    arguments = _in_strings(shield, check_arguments(tokenizer, arguments or {}))
+    _require_shown(tokenizer, shielded, reply, arguments or {})
+    return render_chat(tokenizer, shielded, reply, arguments)
+
+
+def encode_rendered(tokenizer: PreTrainedTokenizerBase, rendered: str, after: Sequence[int] | None = None) -> list[int]:
+    ids = encode_raw(tokenizer, rendered, after)
     if _MARK not in rendered:
         return ids
 
-    # Only the stretches between the template's own special tokens that hold a shielded one are encoded again.
-    special_ids = set(_special_tokens(tokenizer).values())
+    # Only the stretches between the template's own markers that hold a shielded one are encoded again.
+    markers, marker_ids = _shielded_markers(tokenizer), set(marker_tokens(tokenizer).values())
     result: list[int] = []
     stretch: list[int] = []
     for token in [*ids, None]:
-        if token is not None and token not in special_ids:
+        if token is not None and token not in marker_ids:
             stretch.append(token)
             continue
         text = tokenizer.decode(stretch, clean_up_tokenization_spaces=False)
-        restored = _SHIELDED.sub(lambda found: specials[int(found[1])], text)
+        restored = _SHIELDED.sub(lambda found: markers[int(found[1])], text)
         result += stretch if restored == text else encode_text(tokenizer, restored)
         result += [] if token is None else [token]
         stretch = []
     return result
 
 
-def given_texts(prompt: str | Sequence[Message]) -> str | list[str]:
-    return prompt if isinstance(prompt, str) else [message["content"] for message in prompt]
+def _shielded_markers(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    return [_MARK, *sorted(marker_tokens(tokenizer), key=lambda text: (-len(text), text))]
 
 
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool) -> str:
-    require_chat_template(tokenizer)
-    try:
-        text: str = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
-    except TemplateError as error:
-        raise ValueError(f"the chat template refuses these messages: {error}") from error
-    return text
+def _in_strings(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_in_strings(change, key): _in_strings(change, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_strings(change, each) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
-def require_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
-    if not tokenizer.chat_template:
-        raise ValueError("the tokenizer has no chat template; pass --chat-template FILE or set tokenizer.chat_template")
-
-
-def check_messages(messages: Any) -> Sequence[Message]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise ValueError("messages must be a list with at least one message")
-    for i, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise ValueError(f"message {i} must have a 'role' and a 'content', both strings")
-    return messages
-
-
-def _check_roles(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool) -> None:
-    """A template may know more roles than the usual ones. Given one that it does not know, it seldom says so."""
-    unusual = {i: message["role"] for i, message in enumerate(messages) if message["role"] not in _ROLES}
-    if not unusual:
-        return
-    traced = [{**m, "content": f"inf_llm_{i}_"} if i in unusual else m for i, m in enumerate(messages)]
-    shown = set(re.findall(r"inf_llm_(\d+)_", render_chat(tokenizer, traced, reply)))
-    for i, role in unusual.items():
-        if (meant := unicodedata.normalize("NFKC", role).lower().strip(" .")) in _ROLES:
+def _require_shown(
+    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool, arguments: Arguments
+) -> None:
+    """A template that does not know a role, a later system message or tool calls seldom says so."""
+    traced, doubtful = [{**message, "content": "."} for message in messages], {}
+    for i, (message, role) in enumerate((message, message["role"]) for message in messages):
+        if role not in _ROLES and (meant := unicodedata.normalize("NFKC", role).lower().strip(" .")) in _ROLES:
             raise ValueError(f"message {i} has the role {role!r}; did you mean {meant!r}?")
+        if calls := message.get("tool_calls"):
+            traced[i]["tool_calls"] = [{**c, "function": c["function"] | {"name": f"inf_llm_{i}_"}} for c in calls]
+            doubtful[i] = f"the tool calls of message {i}"
+        elif role not in _ROLES or (role == "system" and i):
+            traced[i]["content"], doubtful[i] = f"inf_llm_{i}_", f"message {i}, whose role is {role!r}"
+    shown = set(re.findall(r"inf_llm_(\d+)_", render_chat(tokenizer, traced, reply, arguments))) if doubtful else ()
+    for i, what in doubtful.items():
         if str(i) not in shown:
-            raise ValueError(f"the chat template would leave out message {i}, whose role is {role!r}")
+            raise ValueError(f"the chat template would leave out {what}")
 
 
 def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
@@ -117,7 +126,3 @@ def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     added = tokenizer.get_added_vocab()
     token = max((token for token in added if token.strip() and after.startswith(token)), key=len, default=None)
     return None if token is None else int(added[token])
-
-
-def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
-    return {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}

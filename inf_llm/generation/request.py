@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
+from .reply_parser import ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Read `prompt`, after `context` if there is one. Then score the tokens `scored`, and then generate.
 
-    A reply that `continues_text` keeps a leading space. With `top` set, generated tokens are scored too, and each score
+    A reply keeps a leading space, unless it `is_chat`. With `top` set, generated tokens are scored too, and each score
     has that many alternatives. `on_body` is given the context just before the prompt's closing steps: the point from
-    which to ask something else. Sources are cited from what was `given`: a raw prompt or the messages' contents. A
+    which to ask something else. `on_prompt` may look at it after the whole prompt.
+    Sources are cited from what was `given`: a raw prompt or the messages' contents. A
     prompt that asks nothing need not `reread`.
+
+    The reply to a chat is parted from its reasoning, and from calls of the `tools`, after `max_calls` of which it ends.
+    If it was cut short before, `said` is what it had, which ends the prompt.
     """
 
     prompt: Sequence[int]
@@ -27,10 +33,15 @@ class Request:
     min_new_tokens: int = 0
     stop: Sequence[str] = ()
     stop_tokens: Collection[int] = ()
-    continues_text: bool = False
+    ignores_eos: bool = False
+    is_chat: bool = False
+    tools: Sequence[Mapping[str, Any]] = ()
+    max_calls: int | None = None
+    said: Sequence[int] = ()
     picker: Picker = greedy
     top: int | None = None
     on_body: Callable[[Context], None] | None = None
+    on_prompt: Callable[[Context], None] | None = None
     given: str | Sequence[str] | None = None
     reread: bool = True
 
@@ -46,9 +57,9 @@ class TokenScore:
 
 @dataclass(frozen=True)
 class Piece:
-    """News of one row: `text` to append, and on its last piece why it ended: "eos", "stop" or "length".
+    """News of one row: `text` to append, and on its last piece why it ended: "eos", "stop", "length" or "error".
 
-    The last piece also has the `sources` that were read again.
+    The last piece also has the `sources` that were read again, or the `error`.
     """
 
     row: int
@@ -56,3 +67,21 @@ class Piece:
     token: int | None
     finish_reason: str | None = None
     sources: tuple[Citation, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    error: str | None = None
+
+
+def check_stops(stop: str | Sequence[str] | None) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if not all(isinstance(each, str) and each for each in stops):
+        raise ValueError(f"stop must be one or more strings that are not empty, not {stop!r}")
+    return stops
+
+
+def require_sound(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """For a caller with no way to tell of one row's failure."""
+    for piece in pieces:
+        if piece.error:
+            raise ValueError(f"row {piece.row}: {piece.error}")
+        yield piece

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -14,9 +15,13 @@ from ..lookup.transcript import Finder
 from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
+from .pickers import FAILED
+from .reply_parser import ReplyParser
 from .request import Piece, Request, TokenScore
 
 _SCORED_AT_ONCE = 256  # Positions of one row that go through the LM head together, unless one step is longer.
+_LEAD_IN = 64
+_NOT_FINITE = "the logits are not finite; the weights may be damaged, or the dtype too narrow (try bfloat16 or float32)"
 
 
 class Row:
@@ -30,7 +35,7 @@ class Row:
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
         self.reading = Reading(context.cache.fork(), finder)
-        self._chunk_size = chunk_size
+        self._chunk_size, self._calls, self._has_bad_score = chunk_size, 0, False
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
         self._earlier, self._ids = context.ids, [*request.prompt, *scored]
@@ -41,9 +46,14 @@ class Row:
 
     def prepare_reply(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Collection[int]) -> None:
         request, self._tokenizer = self.request, tokenizer
-        self._end_tokens = {*end_tokens, *request.stop_tokens}
-        before = (self._ids or self._earlier) if request.continues_text else ()
-        self._detokenizer = Detokenizer(tokenizer, before, request.stop)
+        self._end_tokens = {*(() if request.ignores_eos else end_tokens), *request.stop_tokens}
+        before = [*self._earlier[-len(request.said) - _LEAD_IN :], *self._ids[-len(request.said) - _LEAD_IN :]]
+        if request.is_chat:
+            parser = ReplyParser(tokenizer, before[: len(before) - len(request.said)], request.tools)
+            self._detokenizer = Detokenizer(tokenizer, (), request.stop, parser)
+        else:
+            self._detokenizer = Detokenizer(tokenizer, before, request.stop)
+        self.said = [self._detokenizer.push(token) for token in request.said]
 
     @property
     def unread(self) -> int:
@@ -69,6 +79,8 @@ class Row:
         self._score(logits)
         if self.request.on_body and self.reading.done == self.reading.body:
             self.request.on_body(Context(self.reading.row.fork(), self.context().ids))
+        if self.request.on_prompt and self.reading.done == len(self.request.prompt):
+            self.request.on_prompt(self.context())
 
     def pick(self) -> Tensor:
         """The next token, still on the device."""
@@ -77,28 +89,33 @@ class Row:
         if len(self.reply) < self.request.min_new_tokens:
             ends = to_device([token for token in self._end_tokens if token < len(logits)], logits.device)
             logits = logits.index_fill(0, ends, -torch.inf)
-        return self.request.picker(logits, self.reply)
+        return torch.where(logits.max().isfinite(), self.request.picker(logits, self.reply), FAILED)
 
     def accept(self, token: int | None) -> Piece:
         """Take the token that was picked; None if the request asks for none."""
-        request, text = self.request, ""
+        request, is_sound = self.request, token is not None or self.logits is None or self.logits.max().isfinite()
+        if token == FAILED or not is_sound or self._has_bad_score:
+            self.finish_reason = "error"
+            return Piece(self.number, "", None, "error", error=getattr(request.picker, "error", None) or _NOT_FINITE)
         if token is None:
             self.finish_reason = "length"
-            return Piece(self.number, text, None, self.finish_reason)
+            return Piece(self.number, "", None, self.finish_reason)
         self.reply.append(token)
         self._ids.append(token)
         if request.top is not None and self.logits is not None:
             self.scores += _scores(self.logits[None], [token], request.top)
-        if token in self._end_tokens:
-            self.finish_reason = "eos"
+        is_end, is_full = token in self._end_tokens, len(self.reply) == request.max_new_tokens
+        parts = self._detokenizer.push(None if is_end else token, is_full)
+        calls = parts.tool_calls[: None if request.max_calls is None else request.max_calls - self._calls]
+        self._calls += len(calls)
+        if self._detokenizer.has_stopped or self._calls == request.max_calls:
+            self.finish_reason = "stop"
+        elif is_end or is_full:
+            self.finish_reason = "eos" if is_end else "length"
         else:
-            text = self._detokenizer.push(token)
-            self.finish_reason = "length" if len(self.reply) == request.max_new_tokens else None
-        text += self._detokenizer.flush() if self.finish_reason else ""
-        self.finish_reason = "stop" if self._detokenizer.has_stopped else self.finish_reason
-        if not self.finish_reason:
             self.reading.add_causal([token], self._chunk_size)
-        return Piece(self.number, text, token, self.finish_reason, self.sources() if self.finish_reason else ())
+        sources = self.sources() if self.finish_reason else ()
+        return Piece(self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls)
 
     def sources(self) -> tuple[Citation, ...]:
         transcript = self.reading.row.transcript
@@ -110,7 +127,8 @@ class Row:
 
     def _score(self, logits: Tensor) -> None:
         if tokens := self.request.scored[len(self.scores) : len(self.scores) + len(logits)]:
-            self.scores += _scores(logits[: len(tokens)], tokens, self.request.top or 0)
+            self.scores += (scores := _scores(logits[: len(tokens)], tokens, self.request.top or 0))
+            self._has_bad_score |= any(math.isnan(score.logprob) for score in scores)
 
 
 def _scores(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:

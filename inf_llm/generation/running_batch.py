@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
 import torch
@@ -13,13 +13,12 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.scheduler import Pass, next_pass, pass_of
 from ..config import CHUNK_SIZE, require_count
 from ..hf.graphs import Graphs
+from ..hf.notices import Progress
 from ..hf.runner import Runner
 from .context import Context
 from .prompts import end_token_ids
 from .request import Piece, Request
 from .row import Row
-
-Progress = Callable[[int, int], None]  # (given tokens read, given tokens in all)
 
 
 class RunningBatch:

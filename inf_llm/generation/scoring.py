@@ -26,14 +26,14 @@ def split_at_starts(rows: list[list[int]], start: int | Iterable[int] | None, ha
     return [(ids[:at], ids[at:]) for ids, at in zip(rows, starts, strict=True)]
 
 
-def split_pairs(tokenizer: PreTrainedTokenizerBase, pairs: Pairs, has_context: bool) -> list[Split]:
+def split_pairs(tokenizer: PreTrainedTokenizerBase, pairs: Pairs, after: Sequence[int]) -> list[Split]:
     """The two texts are tokenized as one, as the model would meet them. A token that spans the seam is scored."""
-    splits = []
+    splits, has_context = [], bool(after)
     for i, pair in enumerate([pairs] if isinstance(pairs, str) else pairs):
         texts = ("", pair) if isinstance(pair, str) and has_context else pair
         if not isinstance(texts, tuple | list) or [type(text) for text in texts] != [str, str]:
             raise ValueError(f"row {i} must be two strings, (prompt, continuation), or one string after a context")
-        prompt, whole = (encode_raw(tokenizer, text, opens=not has_context) for text in (texts[0], "".join(texts)))
+        prompt, whole = (encode_raw(tokenizer, text, after) for text in (texts[0], "".join(texts)))
         seam = common_start(prompt, whole)
         if seam == 0 and not has_context:
             raise ValueError(f"row {i} needs a prompt of at least one whole token before its continuation")

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import CHUNK_SIZE, require_count
+from ..hf.chat_template import Arguments
 from ..hf.fingerprint import Fingerprint
+from ..hf.notices import Progress
 from ..hf.runner import Runner
-from ..hf.tokens import encode_raw
+from ..hf.tokens import encode_raw, with_backend
 from ..storage.files import StrPath
 from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors
 from .context import Context
-from .context_file import export_context, restore_context
-from .prompts import Message, encode_chat, given_texts
-from .request import Piece, Request, TokenScore
-from .running_batch import Progress, RunningBatch, check_ids
+from .context_file import ExpandedLatentsError, export_context, restore_context
+from .messages import Message, check_messages, given_texts
+from .pickers import sampler_for
+from .prompts import common_start, encode_chat
+from .request import Piece, Request, TokenScore, check_stops, require_sound
+from .running_batch import RunningBatch, check_ids
 from .scoring import Pairs, split_at_starts, split_pairs
 
 Prompt = str | Sequence[Message]
 Ids = Iterable[Iterable[int]]
+_REPLY_OPENING = 8  # Tokens with which a template may start a reply, at most.
 
 
 class GreedySearch:
@@ -34,7 +39,7 @@ class GreedySearch:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
-        self.tokenizer = tokenizer
+        self.tokenizer = with_backend(tokenizer)
 
     def generate(
         self,
@@ -47,8 +52,13 @@ class GreedySearch:
         stop_token_ids: Iterable[int] = (),
         chunk_size: int = CHUNK_SIZE,
         progress: Progress | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat_template_kwargs: Arguments | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> list[str]:
-        """The continuation of each prompt, without its stop string or end token."""
+        """The continuation of each prompt, without its stop string or end token, or a chat's reasoning and calls."""
         pieces = self.stream(
             prompts,
             input_ids=input_ids,
@@ -58,8 +68,13 @@ class GreedySearch:
             stop_token_ids=stop_token_ids,
             chunk_size=chunk_size,
             progress=progress,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
         )
-        return [text for text, _ in collect(pieces)]
+        return _collect(pieces)
 
     def stream(
         self,
@@ -72,38 +87,44 @@ class GreedySearch:
         stop_token_ids: Iterable[int] = (),
         chunk_size: int = CHUNK_SIZE,
         progress: Progress | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat_template_kwargs: Arguments | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> Iterator[Piece]:
         """A piece for each token of each row. `progress(done, total)` counts prompt tokens, after each chunk."""
         require_count("max_new_tokens", max_new_tokens, 0)
         stops = check_stops(stop)
         batch = self._batch(context, chunk_size)
         ends = check_ids(stop_token_ids, batch.runner.vocab_size)
-        request = Request(prompt=(), max_new_tokens=max_new_tokens, stop=stops, stop_tokens=ends)
         prompts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
-        chats = {i for i, prompt in enumerate(prompts or ()) if not isinstance(prompt, str)}
-        rows = self._encode(prompts, input_ids, batch)
-        given = list(map(given_texts, prompts)) if prompts and not batch.origin.ids else [None] * len(rows)
-        batch.add(
-            [replace(request, prompt=ids, continues_text=i not in chats, given=given[i]) for i, ids in enumerate(rows)]
-        )
+        requests = self._requests(prompts, input_ids, batch, {"tools": tools, **(chat_template_kwargs or {})})
+        common: dict[str, Any] = {"max_new_tokens": max_new_tokens, "stop": stops, "stop_tokens": ends, "tools": tools}
+        sample = sampler_for(temperature, top_p, seed)
+        batch.add([replace(request, picker=sample(i), **common) for i, request in enumerate(requests)])
         return batch.run(progress)
 
     def prefill(
         self,
-        prompt: str | None = None,
+        prompt: Prompt | None = None,
         *,
         input_ids: Iterable[int] | None = None,
         context: Context | None = None,
         chunk_size: int = CHUNK_SIZE,
         progress: Progress | None = None,
+        chat_template_kwargs: Arguments | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> Context:
         """Read one prompt, after `context` if given, for later calls to continue."""
-        batch = self._batch(context, chunk_size)
+        batch, arguments = self._batch(context, chunk_size), {"tools": tools, **(chat_template_kwargs or {})}
         prompts, rows = None if prompt is None else [prompt], None if input_ids is None else [input_ids]
-        (ids,) = self._encode(prompts, rows, batch)
-        (row,) = batch.add([Request(prompt=ids)])
-        collect(batch.run(progress))
-        return row.context()
+        (row,) = batch.add(self._requests(prompts, rows, batch, arguments))
+        _collect(batch.run(progress))
+        result = row.context()
+        if prompt is not None and not isinstance(prompt, str) and row.request.given is not None:
+            result.messages = _whole_chat(prompt, batch.origin)
+        return result
 
     @overload
     def score(self, pairs: Pairs | None = None, *, top: None = None, **options: Any) -> list[list[float]]: ...
@@ -133,64 +154,79 @@ class GreedySearch:
         if (pairs is None) == (input_ids is None) or (pairs is not None and start is not None):
             raise ValueError("give either text pairs, or input_ids and start")
         if pairs is None:
-            rows = split_at_starts(self._encode(None, input_ids, batch), start, bool(batch.origin.ids))
+            ids = [list(request.prompt) for request in self._requests(None, input_ids, batch, {})]
+            rows = split_at_starts(ids, start, bool(batch.origin.ids))
         else:
-            rows = split_pairs(self.tokenizer, pairs, bool(batch.origin.ids))
+            rows = split_pairs(self.tokenizer, pairs, batch.origin.ids)
         requests = [Request(prompt=prompt, scored=scored, top=top) for prompt, scored in rows]
         scores = [row.scores for row in batch.add(requests)]
-        collect(batch.run(progress))
+        _collect(batch.run(progress))
         return scores if top is not None else [[score.logprob for score in row] for row in scores]
 
     def save_context(self, context: Context, path: StrPath) -> None:
         """Write the context's attention cache as safetensors, whole or not at all."""
         self._batch(context)  # Refuses another model's.
         fields, tensors = export_context(context)
-        model = asdict(Fingerprint.of(self.model, self.tokenizer))
+        model = Fingerprint.of(self.model, self.tokenizer).fields
         save_tensors(path, CONTEXT, (fields | {"model": model}, tensors))
 
     def load_context(self, path: StrPath) -> Context:
         """It continues exactly as the saved one. A file from another model or other settings is refused."""
         with loading_tensors(path, CONTEXT) as (fields, tensors):
             Fingerprint.of(self.model, self.tokenizer).require_same(fields["model"])
-            return restore_context(Runner(self.model), fields, tensors)
+            runner = Runner(self.model)
+            try:
+                return restore_context(runner, fields, tensors)
+            except ExpandedLatentsError:
+                empty = Context(runner.new_row())
+                empty.cache.transcript = None
+                return self.prefill(input_ids=tensors["ids"].tolist(), context=empty)
 
     def _batch(self, context: Context | None, chunk_size: int = CHUNK_SIZE) -> RunningBatch:
         return RunningBatch(Runner(self.model), self.tokenizer, chunk_size, context)
 
-    def _encode(self, prompts: Sequence[Prompt] | None, input_ids: Ids | None, batch: RunningBatch) -> list[list[int]]:
-        runner, context = batch.runner, batch.origin
+    def _requests(
+        self, prompts: Sequence[Prompt] | None, input_ids: Ids | None, batch: RunningBatch, arguments: Arguments
+    ) -> list[Request]:
         if (prompts is None) == (input_ids is None):
             raise ValueError("give either text or input_ids")
+        if ({*arguments} - {"tools"} or arguments.get("tools")) and all(isinstance(p, str) for p in prompts or ()):
+            raise ValueError("tools and chat_template_kwargs need a prompt that is a list of messages")
         if input_ids is not None:
-            return [
-                check_ids(ids, runner.vocab_size)
-                for ids in (input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids)
-            ]
-        rows = []
+            rows = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
+            return [Request(prompt=check_ids(ids, batch.runner.vocab_size)) for ids in rows]
+        requests, context = [], batch.origin
         for i, prompt in enumerate(prompts or ()):
             if not isinstance(prompt, str | list | tuple):
                 raise ValueError(f"prompt {i} must be a string or a list of messages, not a {type(prompt).__name__}")
             if not prompt and not context.ids:
                 raise ValueError(f"prompt {i} is empty")
             if isinstance(prompt, str):
-                rows.append(encode_raw(self.tokenizer, prompt, opens=not context.ids))
+                ids = encode_raw(self.tokenizer, prompt, context.ids)
+                requests.append(Request(prompt=ids, given=None if context.ids else prompt))
             else:
-                rows.append(encode_chat(self.tokenizer, prompt))
-        return rows
+                requests.append(self._chat_request(prompt, context, arguments))
+        return requests
+
+    def _chat_request(self, messages: Sequence[Message], context: Context, arguments: Arguments) -> Request:
+        """The whole conversation in its template, less what the context has of it. Other text is simply followed."""
+        messages = _whole_chat(messages, context)
+        ids = encode_chat(self.tokenizer, messages, arguments=arguments)
+        shared = common_start(context.ids, ids)
+        if context.ids and not context.messages and shared < max(len(context) - _REPLY_OPENING, len(context) / 2):
+            return Request(prompt=ids, is_chat=True)
+        start = context.start_for(ids)
+        return Request(context=start, prompt=ids[len(start) :], is_chat=True, given=given_texts(messages))
 
 
-def collect(pieces: Iterable[Piece]) -> list[tuple[str, str]]:
-    """Each row's text and finish reason."""
+def _whole_chat(messages: Sequence[Message], context: Context) -> list[Message]:
+    """The messages may repeat those of the context, or go on from them."""
+    earlier, given = list(context.messages), check_messages(messages)
+    return given if given[: len(earlier)] == earlier else earlier + given
+
+
+def _collect(pieces: Iterable[Piece]) -> list[str]:
     texts: dict[int, list[str]] = {}
-    reasons = {}
-    for piece in pieces:
+    for piece in require_sound(pieces):
         texts.setdefault(piece.row, []).append(piece.text)
-        reasons[piece.row] = piece.finish_reason or ""
-    return [("".join(texts[row]), reasons[row]) for row in sorted(texts)]
-
-
-def check_stops(stop: str | Sequence[str] | None) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
-    if not all(isinstance(each, str) and each for each in stops):
-        raise ValueError(f"stop must be one or more strings that are not empty, not {stop!r}")
-    return stops
+    return ["".join(texts[row]) for row in sorted(texts)]

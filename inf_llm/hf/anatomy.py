@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,20 +10,51 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from .hooks import NAME, Keywords, UnsupportedModelError, no_rotation, our_attention
+from .hooks import (
+    NAME,
+    Keywords,
+    UnsupportedModelError,
+    cache_keyword,
+    no_rotation,
+    our_attention,
+    rotary_of,
+    whole_queries,
+)
+from .recurrent import cache_holding, possible_states, states_in
 from .rope_probe import PROBE_POSITION, Frequencies, relative_error, rope_parameters
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
+_CACHE_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DummyLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+}
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """`layers` are those that attend, at these `indices`. Recurrent ones keep `states` of these shapes.
+
+    A model that `scales_queries` does so by their position. `stock_layers` have the model's own rope.
+    """
+
+    layers: Sequence[Geometry]
+    stock_layers: Sequence[Geometry]
+    indices: Sequence[int]
+    states: Mapping[str, torch.Size]
+    scales_queries: bool
 
 
 def fit_settings(model_config: PreTrainedConfig, settings: Mapping[str, Any]) -> AttentionConfig:
     """Complete checked settings for a model. Needs no weights."""
     config = model_config.get_text_config(decoder=True)
-    if settings.get("type") == "origin" and (limit := _frequency_switch(config)):
+    if settings.get("type") == "origin" and (limit := frequency_switch(config)):
         raise ValueError(f"type=origin does not support rope whose frequencies change past {limit} tokens")
     return AttentionConfig.fit(settings, trained_window(config))
 
@@ -31,8 +62,8 @@ def fit_settings(model_config: PreTrainedConfig, settings: Mapping[str, Any]) ->
 def trained_window(model_config: PreTrainedConfig) -> int:
     """How many consecutive positions the model can use with one set of frequencies."""
     config = model_config.get_text_config(decoder=True)
-    windows = _sliding_windows(config)
-    limits = [getattr(config, "max_position_embeddings", None), _frequency_switch(config)]
+    windows = _sliding_windows(config).values()
+    limits = [getattr(config, "max_position_embeddings", None), frequency_switch(config)]
     if windows and all(windows):
         limits += windows
     return min((limit for limit in limits if limit), default=2048)
@@ -46,29 +77,33 @@ def check_architecture(model: nn.Module, decoder: PreTrainedModel) -> None:
         raise UnsupportedModelError(model, f"it has {', '.join(sorted(foreign))} layers")
     if foreign := {type(layer).__name__ for layer in DynamicCache(config=config).layers} - _CACHE_LAYERS:
         raise UnsupportedModelError(model, f"its cache needs {', '.join(sorted(foreign))}")
+    if rotary_of(decoder) is None and not possible_states(config):
+        raise UnsupportedModelError(model, "it has neither a shared rotary position embedding nor recurrent layers")
 
 
-def describe_layers(
-    model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig, stock_attention: str
-) -> list[Geometry]:
-    """Each layer's geometry, from three forward passes of one token."""
-    try:
-        rotated = _record(decoder, PROBE_POSITION, rotate=True)
-        plain = _record(decoder, PROBE_POSITION, rotate=False)
-        distant = _record(decoder, 2**20 + PROBE_POSITION, rotate=False)
-        stock = Frequencies(decoder.rotary_emb)
-        wanted = Frequencies(decoder.rotary_emb, config.base, config.distance_scale)
-    except (RuntimeError, TypeError, AttributeError, KeyError, ValueError) as error:
-        raise UnsupportedModelError(model, f"its attention cannot be replaced ({error})") from error
-    windows = _sliding_windows(decoder.config)
-    if [call.layer for call in plain] != list(range(len(windows))):
+def dissect(model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig, stock_attention: str) -> Anatomy:
+    """From three forward passes of one token."""
+    names, rotary = possible_states(decoder.config), rotary_of(decoder)
+    cache = cache_holding({}, names, len(decoder.layers)) if names else None
+    rotated = _record(decoder, PROBE_POSITION, rotate=True, cache=cache)
+    plain = _record(decoder, PROBE_POSITION, rotate=False)
+    distant = _record(decoder, 2**20 + PROBE_POSITION, rotate=False)
+    stock, scaling = Frequencies(rotary), (config.base, config.distance_scale)
+    wanted = stock if scaling == (None, 1) else Frequencies(rotary, *scaling)
+    windows, indices = _sliding_windows(decoder.config), [call.layer for call in plain]
+    if not plain or indices != sorted({*indices}) or not windows.keys() <= {*indices}:
         raise UnsupportedModelError(model, "its layers do not make one attention call each")
     # Where every layer slides, the slide is the trained window, and our attention takes its place.
-    keep_windows = not all(windows) or config.type == "origin"
-    layer_types = getattr(decoder.config, "layer_types", None) or [None] * len(windows)
-    layers = []
-    for call, turned, far, layer_type, window in zip(plain, rotated, distant, layer_types, windows, strict=True):
-        _, heads, _, head_dim = call.q.shape
+    keep_windows = not all(windows.values()) or config.type == "origin"
+    layer_types = dict(enumerate(getattr(decoder.config, "layer_types", None) or ()))
+    layers, stock_layers = [], []
+    for call, turned, far in zip(plain, rotated, distant, strict=True):
+        (_, heads, _, head_dim), layer_type = call.q.shape, layer_types.get(call.layer)
+        lenders = (i for i, other in enumerate(plain) if other.layer in windows and torch.equal(other.k, call.k))
+        owner = None if call.layer in windows else next(lenders, None)
+        if owner is None and call.layer not in windows:
+            raise UnsupportedModelError(model, f"layer {call.layer} neither stores keys nor shares another layer's")
+        window = windows[call.layer if owner is None else indices[owner]]
         if reason := _obstacle(call, far, window):
             raise UnsupportedModelError(model, reason)
         layout = stock.find_layout(layer_type, call.vectors, turned.vectors)
@@ -82,9 +117,17 @@ def describe_layers(
             scale=call.options.get("scaling") or head_dim**-0.5,
             # Stock sdpa ignores the cap, and we give what the model gave before it was patched.
             softcap=None if stock_attention == "sdpa" else call.options.get("softcap"),
+            window=window if keep_windows else None,
+            is_latent=call.is_latent,
+            owner=owner,
         )
-        layers.append(replace(geometry, window=window) if keep_windows else geometry)
-    return layers
+        layers.append(geometry)
+        stock_layers.append(
+            geometry if wanted is stock else replace(geometry, rope=stock.rope(layer_type, head_dim, layout))
+        )
+    states = {name: x.shape for name, x in states_in(cache).items()} if names else {}
+    scales_queries = any(relative_error(far.q, call.q) > 1e-3 for call, far in zip(plain, distant, strict=True))
+    return Anatomy(layers, stock_layers, indices, states, scales_queries)
 
 
 @contextmanager
@@ -114,6 +157,7 @@ class _Call:
     k: Tensor
     value_dim: int
     options: Keywords
+    is_latent: bool
 
     @property
     def vectors(self) -> Tensor:
@@ -125,14 +169,14 @@ class _Recorder:
     calls: list[_Call] = field(default_factory=list)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> Tensor:
-        self.calls.append(_Call(layer, q.float().cpu(), k.float().cpu(), v.shape[-1], options))
+        self.calls.append(_Call(layer, q.float().cpu(), k.float().cpu(), v.shape[-1], options, k is v))
         return v.new_zeros(1, 1, q.shape[1], v.shape[-1])
 
 
-def _record(decoder: PreTrainedModel, position: int, rotate: bool) -> list[_Call]:
-    recorder, device, rotary = _Recorder(), input_device(decoder), decoder.rotary_emb
+def _record(decoder: PreTrainedModel, position: int, rotate: bool, cache: DynamicCache | None = None) -> list[_Call]:
+    recorder, device, rotary = _Recorder(), input_device(decoder), rotary_of(decoder)
     handles = []
-    if not rotate:
+    if rotary and not rotate:
         handles = [
             rotary.register_forward_hook(no_rotation),
             rotary.register_forward_pre_hook(_at_zero, with_kwargs=True),
@@ -140,7 +184,8 @@ def _record(decoder: PreTrainedModel, position: int, rotate: bool) -> list[_Call
     try:
         with our_attention(decoder), evaluating(decoder):
             ids, positions = probe_ids(decoder, 1), torch.tensor([[position]], device=device)
-            decoder.forward(input_ids=ids, position_ids=positions, use_cache=False, **{NAME: recorder})
+            ours = {NAME: recorder, cache_keyword(decoder): cache, **whole_queries(decoder)}
+            decoder.forward(input_ids=ids, position_ids=positions, use_cache=False, **ours)
     finally:
         for handle in handles:
             handle.remove()
@@ -165,23 +210,23 @@ def _at_zero(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> tupl
 def _obstacle(call: _Call, far: _Call, window: int | None) -> str | None:
     if call.options["is_causal"] is False:
         return "its attention is not causal"
-    if call.options.get("s_aux") is not None:
-        return "its attention has learned sink logits"
     if call.options.get("sliding_window") not in (None, window):
         return "its attention and its cache disagree about the sliding window"
     if call.value_dim != call.k.shape[-1] or call.value_dim % 2:
         return "its keys and values do not have one even head size"
-    if relative_error(far.vectors, call.vectors) > 1e-3:
+    gain = far.q.norm() / call.q.norm().clamp_min(1e-30)
+    if max(relative_error(far.k, call.k), relative_error(far.q, gain * call.q) / 10) > 1e-3:
         return "its attention depends on absolute positions"
     return None
 
 
-def _sliding_windows(config: PreTrainedConfig) -> list[int | None]:
-    """From the cache that the model asks for; some families leave the window out of their attention calls."""
-    return [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+def _sliding_windows(config: PreTrainedConfig) -> dict[int, int | None]:
+    """Of the layers that store keys, from the cache that the model asks for; some leave it out of their calls."""
+    layers = enumerate(DynamicCache(config=config).layers)
+    return {i: getattr(layer, "sliding_window", None) for i, layer in layers if isinstance(layer, CacheLayerMixin)}
 
 
-def _frequency_switch(config: PreTrainedConfig) -> int | None:
+def frequency_switch(config: PreTrainedConfig) -> int | None:
     for parameters in rope_parameters(config):
         if parameters.get("rope_type") == "longrope":
             return int(parameters["original_max_position_embeddings"])

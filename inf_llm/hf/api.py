@@ -13,10 +13,12 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.store import Store
 from ..cache.footprint import MemoryEstimate, is_offloaded, may_overflow
 from ..config import AttentionConfig, check_settings, require_count
+from ..lookup.user import name_of
 from ..run_config import load_run_config
 from ..storage.files import StrPath
 from .anatomy import input_device, trained_window
 from .finder import ModelFinder
+from .notices import Progress, ProgressBar, hush_length_warning
 from .patch import Patch, find_patch
 
 logger = logging.getLogger("inf_llm")
@@ -34,19 +36,25 @@ def patch_hf(
     *,
     config: StrPath | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    progress: Progress | bool = False,
     **settings: Any,
 ) -> Model:
     """Give `model` attention over sinks, a local window and retrieved blocks. Works in place, and returns it.
 
     Settings (docs/settings.md) default to values that fit the model's trained window. They win over those of
     `config`, a YAML file or a shipped name. `tokenizer` helps to find passages; by default the model's own is loaded
-    when it is first needed. A second call replaces the first. After an error the model is as it was.
+    when it is first needed. `progress` shows a bar during a long prompt, or is called with (tokens read, tokens in
+    all). A second call replaces the first. After an error the model is as it was.
     """
     given = {"type": attn_type, "base": base, "distance_scale": distance_scale, **(attn_kwargs or {}), **settings}
     if attn_type not in ("inf-llm", "inf_llm", given["type"]):
         raise ValueError(f"attn_type={attn_type!r} contradicts type={given['type']!r}")
     if attn_type in ("inf-llm", "inf_llm") and "type" not in {**(attn_kwargs or {}), **settings}:
         del given["type"]  # Only a default, which a config may replace.
+    if not isinstance(given.get("lookup"), str | None):
+        given["lookup"] = name_of(given["lookup"])
+    if not (isinstance(progress, bool) or callable(progress)):
+        raise ValueError(f"progress must be true, false or a function, not {progress!r}")
     given, stored = check_settings(given), dict(_settings_in(config))
     if "budget" in given:
         stored = {name: value for name, value in stored.items() if name not in ("n_local", "topk", "reread")}
@@ -64,7 +72,9 @@ def patch_hf(
         raise
     _unshare_configs(model)
     patch.finder = ModelFinder(model, tokenizer)
+    patch.progress = ProgressBar() if progress is True else progress or None
     patch.install()
+    hush_length_warning(patch, tokenizer)
     _report_idle_settings(given, patch)
     _report_unused_window(given, patch)
     return model
@@ -115,7 +125,9 @@ def _report_idle_settings(given: Mapping[str, Any], patch: Patch) -> None:
     if config.memory == "index":
         idle = "offload", "offload_dir", "index_bits", "bulk_probes", "lookup_interval"
         reasons |= dict.fromkeys(idle, "memory=index retrieves no blocks")
-    if config.lookup == "mass":
+    if config.lookup != "mass":
+        reasons["index_bits"] = "only lookup=mass scans an index"
+    if config.lookup != "paper":
         reasons["repr_topk"] = "only lookup=paper summarises blocks"
     if config.type != "inf-llm":
         reasons |= dict.fromkeys(("topk", "lookup", "repr_topk"), f"{config.type} retrieves no blocks")

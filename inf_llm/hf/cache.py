@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from torch import Tensor
 from transformers import DynamicCache
@@ -50,6 +51,15 @@ class PatchedLayer(CacheLayerMixin):
         super().__init__()
         self.state = state
         self._acts = index == 0
+
+    def _no_tensors(self) -> NoReturn:
+        raise AttributeError("an inf_llm cache has no tensors of keys and values; see cache.crop and cache_stats")
+
+    def _set_tensors(self, value: Tensor | None) -> None:
+        if value is not None:
+            self._no_tensors()
+
+    keys = values = property(_no_tensors, _set_tensors)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
@@ -104,7 +114,7 @@ def adopt(cache: DynamicCache, new_rows: Callable[[], list[RowCache]], batch_siz
         if cache.get_seq_length():
             raise ValueError("this cache was filled by an unpatched model; start from an empty one")
         state = CacheState(new_rows())
-        cache.layers[:] = [PatchedLayer(state, index) for index in range(len(state.rows[0].store.layout.layers))]
+        cache.layers[:] = [PatchedLayer(state, index) for index in range(state.rows[0].store.layout.indices[-1] + 1)]
     elif not state.columns and not state.is_reading:
         state.rows = new_rows()
     if state.is_reading:

@@ -6,7 +6,6 @@ import logging
 import math
 import random
 from bisect import bisect_right
-from dataclasses import asdict
 from itertools import islice
 
 import torch
@@ -123,7 +122,7 @@ def retrieval_heads(reader: Reader, fingerprint: Fingerprint) -> list[Head]:
     except (OSError, ValueError, LookupError, TypeError):
         heads = calibrate(reader)
     try:
-        write_json(path, {**CALIBRATION.header, "model": asdict(fingerprint), "heads": heads})
+        write_json(path, {**CALIBRATION.header, "model": fingerprint.fields, "heads": heads})
     except OSError as error:
         logger.warning("the calibration cannot be cached: %s", error)
     return heads
@@ -133,6 +132,7 @@ def calibrate(reader: Reader) -> list[Head]:
     layers = reader.runner.layers
     # A layer that slides never learned to match far keys.
     distant = [i for i, geometry in enumerate(layers) if geometry.window is None] or list(range(len(layers)))
+    distant = [i for i in distant if layers[i].head_dim == layers[distant[0]].head_dim]  # Their keys are stacked.
     shallow = [i for i in distant if i < math.ceil(_DEPTH * len(layers))] or distant[:1]
     candidates = [Head(layer, index) for layer in shallow for index in range(layers[layer].heads)]
     shares, is_right = examine(reader, candidates)

@@ -14,7 +14,7 @@ from .anatomy import evaluating
 from .calibration import calibrate, retrieval_heads
 from .fingerprint import Fingerprint
 from .reader import Reader
-from .tokens import encode_text, spell
+from .tokens import encode_text, marker_tokens, spell, with_backend
 
 logger = logging.getLogger("inf_llm")
 
@@ -33,6 +33,7 @@ class ModelFinder:
                 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             except (OSError, ValueError, ImportError) as error:
                 logger.info("the tokenizer of %s cannot be loaded: %s", name, error)
+        tokenizer = with_backend(tokenizer)
         # A folder with no tokenizer files may still give a tokenizer, which then has only special tokens.
         if hasattr(tokenizer, "backend_tokenizer") and encode_text(tokenizer, "a b c") and len(tokenizer or ()) > 32:
             return tokenizer
@@ -55,7 +56,7 @@ class ModelFinder:
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
-        return frozenset(() if self.tokenizer is None else self.tokenizer.added_tokens_decoder)
+        return frozenset(() if self.tokenizer is None else marker_tokens(self.tokenizer).values())
 
     def spell(self, ids: Sequence[int], start: int, stop: int) -> str:
         if self.tokenizer is None:

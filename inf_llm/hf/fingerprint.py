@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .anatomy import evaluating
+from .patch import find_patch
 from .rope_probe import relative_error
 from .runner import Runner
 
@@ -25,19 +26,20 @@ class Fingerprint:
     vocabulary: str
     dtype: str
     logits: list[float]
+    scaled_logits: list[float] | None = None  # Under the patch's `base` or `distance_scale`, as older files have them.
 
     @classmethod
     def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Fingerprint:
-        runner = Runner(model, {})
-        ids = [runner.vocab_size * i // (_PROBE_TOKENS + 1) for i in range(1, _PROBE_TOKENS + 1)]
-        with evaluating(model):
-            logits = runner.read(runner.new_row(), ids)
-        sample = logits[:: max(len(logits) // _SAMPLED_LOGITS, 1)]
+        stock, patch = Runner(model, {}, stock_rope=True), find_patch(model)
         vocabulary = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
-        dtype = str(runner.decoder.dtype).removeprefix("torch.")
+        dtype, scaled = str(stock.decoder.dtype).removeprefix("torch."), patch and patch.anatomy.layers != stock.layers
         return cls(
-            model.config.name_or_path, vocabulary, dtype, [round(x, 5) for x in (sample - sample.mean()).tolist()]
+            model.config.name_or_path, vocabulary, dtype, _probe(stock), _probe(Runner(model, {})) if scaled else None
         )
+
+    @property
+    def fields(self) -> dict[str, object]:
+        return {"name": self.name, "vocabulary": self.vocabulary, "dtype": self.dtype, "logits": self.logits}
 
     @property
     def key(self) -> str:
@@ -48,5 +50,16 @@ class Fingerprint:
         other = Fingerprint(**stored)
         tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
         comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))
-        if not (comparable and relative_error(torch.tensor(self.logits), torch.tensor(other.logits)) < tolerance):
+        errors = (
+            relative_error(torch.tensor(x), torch.tensor(other.logits)) for x in (self.logits, self.scaled_logits) if x
+        )
+        if not (comparable and any(error < tolerance for error in errors)):
             raise ValueError(f"it was made with another model or tokenizer ({other.name or 'unnamed'})")
+
+
+def _probe(runner: Runner) -> list[float]:
+    ids = [runner.vocab_size * i // (_PROBE_TOKENS + 1) for i in range(1, _PROBE_TOKENS + 1)]
+    with evaluating(runner.model):
+        logits = runner.read(runner.new_row(), ids)
+    sample = logits[:: max(len(logits) // _SAMPLED_LOGITS, 1)]
+    return [round(x, 5) for x in (sample - sample.mean()).tolist()]

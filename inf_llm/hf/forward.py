@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,6 @@ from transformers.utils import ModelOutput
 from ..attention.plan import planned
 from ..attention.row_cache import RowCache
 from ..attention.scheduler import Pass, Reading, Tokens, next_pass, pass_of
-from ..attention.state import LayerPlan
 from ..attention.store import Layout, Store
 from ..config import AttentionConfig
 from ..kernels.inputs import Inputs
@@ -21,6 +20,8 @@ from ..lookup.transcript import Finder
 from .cache import adopt
 from .columns import Columns
 from .hooks import NAME, Keywords, cache_keyword
+from .notices import Progress
+from .planned_call import PlannedCall
 
 MAX_PASS_TOKENS = 2048  # Of all rows, unless one step is more.
 
@@ -37,41 +38,13 @@ class OutputsWanted:
     ids: Tensor | None = None
 
 
-@dataclass
-class PlannedCall:
-    """The Handler of one pass. `wanted` picks positions of the flattened [B * L] output for the LM head."""
-
-    plans: Mapping[int, LayerPlan]
-    work: Pass
-    wanted: Tensor | None = None
-    observe: Callable[[int, Tensor, Tensor], None] | None = None
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Keywords) -> Tensor:
-        if options.get("dropout") or options["is_causal"] is False:
-            raise ValueError("inf_llm supports neither attention dropout nor is_causal=False")
-        if q.shape[2] != self.work.width:
-            raise ValueError("the model adds tokens of its own, as prompt tuning does; use model.generate with it")
-        if self.observe:
-            self.observe(layer, q, k)
-        return self.plans[layer].attend(layer, q, k, v)
-
-    def run(self, forward: Callable[..., ModelOutput], kwargs: Keywords) -> ModelOutput:
-        """The model gets no positions, and a mask only so that it does not wait for the device to look for packing."""
-        inputs = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
-        zeros = torch.zeros(inputs.shape[:2], dtype=torch.long, device=inputs.device)
-        output = forward(**{**kwargs, NAME: self, "position_ids": zeros, "attention_mask": zeros == 0})
-        if self.wanted is not None:
-            hidden = output.last_hidden_state.flatten(0, 1)
-            output["last_hidden_state"] = hidden[self.wanted.to(hidden.device)][None]
-        return output
-
-
 def run_decoder(
     decoder: PreTrainedModel,
     forward: Callable[..., ModelOutput],
     layout: Callable[[], Layout],
     config: AttentionConfig,
     finder: Finder | None,
+    progress: Progress | None,
     kwargs: Keywords,
 ) -> ModelOutput | tuple[object, ...]:
     wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
@@ -83,6 +56,9 @@ def run_decoder(
         raise ValueError("inf_llm does not support output_attentions: fused attention has no weights to return")
     (size, width), ids = inputs.shape[:2], inputs if input_name == "input_ids" else wanted.ids
     ids = ids if ids is not None and ids.shape == (size, width) else None
+    if ids is not None and kwargs.pop("per_layer_inputs", None) is not None:  # The decoder makes them from ids too.
+        input_name, inputs = "input_ids", ids
+        kwargs.pop("inputs_embeds", None)
     is_new = kwargs.get("cache") is None and kwargs.get("past_key_values") is None
     # Logits that the caller will read must not depend on later tokens. One who brings a cache is reading a prompt.
     causal = width if wanted.has_labels or (is_new and not wanted.keep) else max(wanted.keep - 1, 0)
@@ -114,22 +90,28 @@ def run_decoder(
         tail = min(causal, length) if mask is None or causal in (0, width) else int(mask[i, -causal:].sum())
         _give(reading, own, tail, MAX_PASS_TOKENS if is_chunked else width, is_kept)
     is_chunked = is_chunked or not all([reading.is_one_chunk for reading in readings])
+    if state.rows[0].store.layout.recurrent and len({*lengths} - {0}) > 1:
+        is_chunked = True
     as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
     kwargs |= {cache_keyword(decoder): cache, "use_cache": cache is not None, "return_dict": True}
 
     def run(work: Pass, piece: Tensor) -> ModelOutput:
-        with planned(work, Inputs(piece.device)) as plans:
-            return PlannedCall(plans, work).run(forward, {**kwargs, input_name: piece})
+        with planned(work, Inputs(piece.device)) as plan:
+            return PlannedCall(plan).run(decoder, forward, {**kwargs, input_name: piece})
 
     state.is_reading = True
     is_left_padded = mask is None or min(lengths) == width or bool((mask[:, 1:] >= mask[:, :-1]).all())
     if is_left_padded and not is_chunked and max(lengths) == width:
         output = run(pass_of(readings), inputs)
+    elif kwargs.get("per_layer_inputs") is not None:
+        raise ValueError("per_layer_inputs cannot be cut into passes; give input_ids")
     else:
         columns = Columns(inputs, mask, readings, wanted.keep, decoder.get_input_embeddings())
         while True:
             work = next_pass(readings, MAX_PASS_TOKENS) if is_chunked else pass_of(readings)
             columns.put(output := run(work, columns.take(work)))
+            if progress and sum(lengths) > MAX_PASS_TOKENS and not all(chunk.ids for chunk in work.chunks):
+                progress(sum(lengths) - work.upcoming, sum(lengths))
             if not work.upcoming:
                 break
         columns.finish(output)

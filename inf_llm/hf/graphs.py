@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.store import Store
+from ..config import LOOKUPS
 from ..kernels.inputs import Buffers, Inputs
 
 logger = logging.getLogger("inf_llm")
@@ -29,8 +30,8 @@ class Graphs:
         config, devices = self._store.config, {*self._store.layout.devices}
         if config.graphs is False or all(device.type != "cuda" for device in devices) or self._model in _given_up:
             return False
-        if config.uses_far_keys:
-            return self._give_up("the paper's attention runs a row at a time")
+        if config.uses_far_keys or config.lookup not in LOOKUPS:
+            return self._give_up("this lookup runs a row at a time")
         if len(devices | {*getattr(self._model, "hf_device_map", {}).values()} & {"cpu", "disk"}) > 1:
             return self._give_up("the model's weights are not on one device")
         return all(pool.resident is None for pool in self._store.pools)

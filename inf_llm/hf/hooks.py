@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
+from .latent import attend_latents, keep_latents
+
 NAME = "inf_llm"  # Of the attention implementation, and of the keyword that carries a Handler down to it.
 Keywords = dict[str, Any]  # Of a call into transformers.
 
@@ -28,20 +30,30 @@ class UnsupportedModelError(ValueError):
 
 
 def find_decoder(model: nn.Module) -> PreTrainedModel:
-    """The module that owns the text layers and their rotary embedding."""
-    found = [module for module in model.modules() if {"layers", "rotary_emb"} <= module._modules.keys()]
+    """The module that owns the text layers."""
+    stacks = (module for module in model.modules() if "layers" in module._modules)
+    found = [module for module in stacks if "input_ids" in parameters(type(module).forward)]
     if len(found) != 1:
         raise UnsupportedModelError(model, "it has no single stack of layers with a shared rotary position embedding")
     return found[0]
 
 
 def cache_keyword(decoder: nn.Module) -> str:
-    return _cache_keyword(type(decoder).forward)
+    return "cache" if "cache" in parameters(type(decoder).forward) else "past_key_values"
 
 
 @functools.cache
-def _cache_keyword(forward: Callable[..., object]) -> str:
-    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+def parameters(forward: Callable[..., object]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
+
+
+def whole_queries(decoder: nn.Module) -> Keywords:
+    """Given a count, Gemma 4 would cut the queries of its last layers to the positions whose logits are wanted."""
+    return {"logits_to_keep": None} if "logits_to_keep" in parameters(type(decoder).forward) else {}
+
+
+def rotary_of(decoder: nn.Module) -> nn.Module | None:
+    return decoder._modules.get("rotary_emb")
 
 
 def select_attention(config: PreTrainedConfig, name: str | None) -> None:
@@ -53,12 +65,14 @@ def select_attention(config: PreTrainedConfig, name: str | None) -> None:
 
 @contextmanager
 def our_attention(decoder: PreTrainedModel) -> Iterator[None]:
-    before = decoder.config._attn_implementation
+    before, overrides = decoder.config._attn_implementation, keep_latents(decoder)
     select_attention(decoder.config, NAME)
     try:
         yield
     finally:
         select_attention(decoder.config, before)
+        for override in overrides:
+            override.remove()
 
 
 def no_rotation(
@@ -75,8 +89,15 @@ def _attention(
 ) -> tuple[Tensor, None]:
     handler: Handler | None = options.pop(NAME, None)
     if handler is None:
-        raise RuntimeError(f"{type(module).__name__} ran outside its patched model's forward pass")
+        raise RuntimeError(
+            f"{type(module).__name__} ran outside its patched model's forward pass. If this model was built from a "
+            "patched model's config, call patch_hf on it, or build it from a config that is loaded afresh"
+        )
     options.setdefault("is_causal", getattr(module, "is_causal", True))
+    if key is value and hasattr(module, "expand_kv"):
+        return attend_latents(
+            module, query, key, lambda q: handler.attend(module.layer_idx, q, key, key, options)
+        ), None
     return handler.attend(module.layer_idx, query, key, value, options), None
 
 

@@ -3,40 +3,88 @@
 from __future__ import annotations
 
 import os
+import zlib
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
 
-from ..config import AttentionConfig
+from ..config import PLACEMENT_SETTINGS, AttentionConfig
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from .anatomy import fit_settings
 from .api import patch_hf
+from .chat_template import check_arguments
+from .tokens import with_backend
 
 
 def resolve_settings(run: RunConfig) -> AttentionConfig:
+    if not (Path(run.path) / "config.json").exists() and any(Path(run.path).glob("*.gguf")):
+        raise ValueError(f"{run.path} holds a GGUF file, and inf_llm needs a model with safetensors weights")
     return fit_settings(AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code), run.settings)
 
 
 def load_tokenizer(run: RunConfig) -> PreTrainedTokenizerBase:
     resolve_settings(run)
-    tokenizer = AutoTokenizer.from_pretrained(run.tokenizer_path or run.path, trust_remote_code=run.trust_remote_code)
+    name = run.tokenizer_path or run.path
+    tokenizer = with_backend(AutoTokenizer.from_pretrained(name, trust_remote_code=run.trust_remote_code))
     if run.chat_template:
         tokenizer.chat_template = read_text(run.chat_template)
+    check_arguments(tokenizer, run.chat_template_kwargs)
     return tokenizer
 
 
 def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> PreTrainedModel:
-    """The patched model."""
+    return patch_hf(load_stock_model(run), tokenizer=tokenizer, **run.settings)
+
+
+def load_stock_model(run: RunConfig) -> PreTrainedModel:
     device = resolve_device(run)
-    model = AutoModelForCausalLM.from_pretrained(
+    kind = type(AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code))
+    is_wrapped = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM).from_pretrained(
         run.path,
         dtype=resolve_dtype(run),
         device_map=None if device == "cpu" else device,
         trust_remote_code=run.trust_remote_code,
         use_safetensors=True,
     )
-    return patch_hf(model, tokenizer=tokenizer, **run.settings)
+
+
+def describe_run(run: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
+    """All but the weights that decides a run's replies. The batch size, the chunk size and the device do not."""
+    settings = asdict(resolve_settings(run))
+    return {
+        "model": run.path,
+        "tokenizer": run.tokenizer_path or run.path,
+        "chat_template": tokenizer.chat_template,
+        "chat_template_kwargs": dict(run.chat_template_kwargs),
+        "dtype": resolve_dtype(run),
+        "attention": {name: value for name, value in settings.items() if name not in PLACEMENT_SETTINGS},
+        "max_len": run.max_len,
+        "truncation": run.truncation,
+    }
+
+
+def describe_weights(run: RunConfig) -> dict[str, str]:
+    """A checksum of their files; nothing if those have not been downloaded."""
+    checksum, paths = 0, sorted(Path(cached_file(run.path, "config.json")).parent.glob("*.safetensors"))
+    for path in paths:
+        with path.open("rb") as file:
+            while piece := file.read(2**24):
+                checksum = zlib.crc32(piece, checksum)
+    return {"weights": f"{checksum:08x}"} if paths else {}
 
 
 def resolve_device(run: RunConfig) -> str:

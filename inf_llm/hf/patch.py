@@ -4,28 +4,45 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from ..attention.store import Layout
 from ..config import AttentionConfig
 from ..kernels.linear import FEW_TOKENS, linear_forward, on_onednn, worth_moving
 from ..lookup.transcript import Finder
-from .anatomy import check_architecture, describe_layers, evaluating, fit_settings, input_device, probe_ids
-from .forward import OutputsWanted, PlannedCall, run_decoder
-from .hooks import NAME, Keywords, UnsupportedModelError, find_decoder, no_rotation, select_attention
+from .anatomy import check_architecture, dissect, evaluating, fit_settings, frequency_switch, input_device, probe_ids
+from .forward import OutputsWanted, run_decoder
+from .hooks import (
+    NAME,
+    Keywords,
+    UnsupportedModelError,
+    cache_keyword,
+    find_decoder,
+    no_rotation,
+    rotary_of,
+    select_attention,
+)
+from .latent import keep_latents
+from .notices import Progress
 from .override import Override
+from .planned_call import PlannedCall
+from .recurrent import layer_of
 from .rope_probe import relative_error
 
 # The test suite holds these to the stock model. Any other has to match it on a short input when it is patched.
 TESTED_MODEL_TYPES = frozenset(
-    "llama mistral mixtral qwen2 qwen3 qwen3_moe phi3 gemma2 gemma3_text olmo2 granite smollm3 glm4".split()
+    """llama mistral mixtral qwen2 qwen3 qwen3_moe phi3 gemma2 gemma3_text olmo2 granite smollm3 glm4 qwen3_5_text
+    qwen3_next lfm2 granitemoehybrid falcon_h1 nemotron_h gemma3n_text gemma4_text qwen3_vl_text ministral3 deepseek_v2
+    deepseek_v3 glm4_moe_lite gpt_oss""".split()
 )
+_FULL_ATTENTION = AttentionConfig.fit({"type": "origin"}, 8192)
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
 
 
@@ -34,33 +51,62 @@ def find_patch(model: nn.Module) -> Patch | None:
 
 
 class Patch:
-    """All that we change in one model. Making it only inspects the model; `install` and `remove` are cheap."""
+    """All that we change in one model. Making it only inspects the model; `install` and `remove` are cheap.
 
-    def __init__(self, model: nn.Module, settings: Mapping[str, Any]) -> None:
+    With no `settings` it gives full attention, as far as the model's rope keeps its frequencies.
+    """
+
+    def __init__(self, model: nn.Module, settings: Mapping[str, Any] | None) -> None:
         self.decoder = find_decoder(model)
         check_architecture(model, self.decoder)
-        self.config = fit_settings(self.decoder.config, settings)
+        self.config = _FULL_ATTENTION if settings is None else fit_settings(self.decoder.config, settings)
+        self._limit = frequency_switch(self.decoder.config) if settings is None else None
         self._model = model
         self._owner: PreTrainedModel = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
         self._stock_attention = self.decoder.config._attn_implementation
-        self.layers = describe_layers(model, self.decoder, self.config, self._stock_attention)
+        if self._stock_attention == NAME:  # It was built from a patched model's config.
+            self._stock_attention = "sdpa" if self.decoder._supports_sdpa else "eager"
+        with _refusing(model):
+            self.anatomy = dissect(model, self.decoder, self.config, self._stock_attention)
         self._linears = worth_moving(model, self.config.onednn)
         self.finder: Finder | None = None
+        self.progress: Progress | None = None
+        self._num_layers = len(self.decoder.layers)
         self._undo: list[Override | RemovableHandle] = []
         if self.decoder.config.model_type not in TESTED_MODEL_TYPES:
-            self._compare_with_stock()
+            with _refusing(model):
+                self._compare_with_stock()
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(self._undo)
 
     def layout(self) -> Layout:
         """As the model is now: it may have been moved or cast since it was patched."""
+        if len(self.decoder.layers) != self._num_layers:
+            raise ValueError("layers were added or removed while the model was patched; call patch_hf again")
         default = input_device(self.decoder)
         held = ((weight.device for weight in layer.parameters() if not weight.is_meta) for layer in self.decoder.layers)
-        return Layout(id(self.decoder), self.layers, [next(each, default) for each in held], self.decoder.dtype)
+        devices, anatomy = [next(each, default) for each in held], self.anatomy
+        # A layer may attend more than once, with an index for each time.
+        devices = [device for device in devices for _ in range(anatomy.indices[-1] // len(devices) + 1)]
+        return Layout(
+            model_id=id(self.decoder),
+            layers=anatomy.layers,
+            devices=[devices[index] for index in anatomy.indices],
+            dtype=self.decoder.dtype,
+            indices=anatomy.indices,
+            recurrent={name: (shape, devices[layer_of(name)]) for name, shape in anatomy.states.items()},
+            needs_positions=anatomy.scales_queries,
+            limit=self._limit,
+        )
 
     def install(self) -> None:
         vars(self.decoder)["_inf_llm"] = self
         select_attention(self.decoder.config, NAME)
         self._undo = [
-            self.decoder.rotary_emb.register_forward_hook(no_rotation),
+            *([rotary.register_forward_hook(no_rotation)] if (rotary := rotary_of(self.decoder)) else ()),
+            *keep_latents(self.decoder),
             Override(self.decoder, "forward", self._around_decoder),
             *(Override(linear, "forward", functools.partial(linear_forward, linear)) for linear in self._linears),
         ]
@@ -104,7 +150,7 @@ class Patch:
         if any(shape[1] == 1 and shape[0] <= FEW_TOKENS for shape in shapes):
             return True
         if isinstance(kwargs[NAME], PlannedCall):
-            readings = [chunk.reading for chunk in kwargs[NAME].work.chunks]
+            readings = [chunk.reading for chunk in kwargs[NAME].plan.work.chunks]
             config, length = readings[0].row.store.config, max(each.row.num_tokens + each.unread for each in readings)
         else:
             caches = [kwargs.get(name) for name in ("cache", "past_key_values")]
@@ -118,29 +164,39 @@ class Patch:
             raise ValueError("the attention implementation was changed while patched; call patch_hf or unpatch_hf")
         kwargs = _by_name(forward, args, kwargs)
         if isinstance(call := kwargs.get(NAME), PlannedCall):
-            return call.run(forward, kwargs)
-        return run_decoder(self.decoder, forward, self.layout, self.config, self.finder, kwargs)
+            return call.run(self.decoder, forward, kwargs)
+        return run_decoder(self.decoder, forward, self.layout, self.config, self.finder, self.progress, kwargs)
 
     def _keep_cache(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Phi-3 would throw its cache away at the end of its short window."""
         return GenerationMixin.prepare_inputs_for_generation(self._owner, *args, **kwargs)
 
     def _compare_with_stock(self) -> None:
-        config, layers, ids = self.config, self.layers, probe_ids(self.decoder, 12)
-        self.config = AttentionConfig.fit({"type": "origin"}, 1024)
-        self.layers = describe_layers(self._model, self.decoder, self.config, self._stock_attention)
+        """In three pieces, so that whatever a layer carries over is tried too."""
+        config, anatomy, ids = self.config, self.anatomy, probe_ids(self.decoder, 20)
+        self.config = _FULL_ATTENTION
+        self.anatomy = dissect(self._model, self.decoder, self.config, self._stock_attention)
         with evaluating(self.decoder):
-            expected = self.decoder(input_ids=ids, use_cache=False)[0]
+            cache = {cache_keyword(self.decoder): DynamicCache()}
+            pieces, expected = ids.split([12, 7, 1], 1), self.decoder(input_ids=ids, use_cache=False)[0]
             self.install()
             try:
-                error = relative_error(self.decoder(input_ids=ids, use_cache=False)[0], expected)
-            except (RuntimeError, TypeError, AttributeError, ValueError) as failure:
-                raise UnsupportedModelError(self._model, f"its attention cannot be replaced ({failure})") from failure
+                error = relative_error(torch.cat([self.decoder(input_ids=x, **cache)[0] for x in pieces], 1), expected)
             finally:
                 self.remove()
-        self.config, self.layers = config, layers
+        self.config, self.anatomy = config, anatomy
         if not error < (1e-3 if expected.dtype == torch.float32 else 0.1):
             raise UnsupportedModelError(self._model, f"its output would differ from the stock model's by {error:.1%}")
+
+
+@contextmanager
+def _refusing(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedModelError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
+        raise UnsupportedModelError(model, f"its attention cannot be replaced ({error})") from error
 
 
 def _without_length_warning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,9 @@ class Reader:
         window = min(_WINDOW, trained_window(model.config) // 4)
         # Nothing here is compared with the stock model, so the faster arithmetic may be used throughout.
         self.runner = Runner(
-            model, {"type": "stream-llm", "n_init": 4, "n_local": window, "exc_block_size": window, "onednn": True}
+            model,
+            {"type": "stream-llm", "n_init": 4, "n_local": window, "exc_block_size": window, "onednn": True},
+            stock_rope=True,
         )
         self.tokenizer = tokenizer
         self._distance = window

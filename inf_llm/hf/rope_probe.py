@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,15 +24,17 @@ Layout = tuple[bool, bool, int]  # Interleaved pairs, trailing channels, directi
 class Frequencies:
     """A rotary embedding's frequencies by layer type, computed afresh: casting a model rounds its own."""
 
-    def __init__(self, rotary: nn.Module, base: float | None = None, distance_scale: float = 1.0) -> None:
+    def __init__(self, rotary: nn.Module | None, base: float | None = None, distance_scale: float = 1.0) -> None:
+        self._distance_scale, self._ropes = distance_scale, dict[tuple[str, int, Layout], Rope]()
+        self._rotary: object = SimpleNamespace(inv_freq=torch.zeros(0, device="cpu"))
+        if rotary is None:
+            return
         config: PreTrainedConfig = copy.deepcopy(rotary.config)
         if base is not None:
             for parameters in rope_parameters(config):
                 parameters["rope_theta"] = base
         with torch.device("cpu"):
             self._rotary = type(rotary)(config)
-        self._distance_scale = distance_scale
-        self._ropes: dict[tuple[str, int, Layout], Rope] = {}
 
     def rope(self, layer_type: str | None, head_dim: int, layout: Layout) -> Rope:
         """Layers that rotate alike get the same object, and so share its tables."""

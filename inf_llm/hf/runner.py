@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,10 +18,10 @@ from ..attention.store import Store
 from ..config import PLACEMENT_SETTINGS
 from ..kernels.inputs import Inputs
 from .anatomy import fit_settings, input_device
-from .forward import PlannedCall
 from .graphs import Graphs
 from .hooks import NAME
 from .patch import Patch, find_patch
+from .planned_call import PlannedCall
 
 
 class _LastLayerReached(Exception):
@@ -31,15 +32,19 @@ class Runner:
     """An unpatched model is patched for the length of each pass, with full attention.
 
     `settings` take the place of the model's own, for this runner only, which then never reads again. Where things
-    are kept and run stays as it is.
+    are kept and run stays as it is. `stock_rope` sets aside the patch's `base` and `distance_scale`.
     """
 
-    def __init__(self, model: PreTrainedModel, settings: Mapping[str, object] | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, settings: Mapping[str, object] | None = None, stock_rope: bool = False
+    ) -> None:
         installed = find_patch(model)
         self.model = model
-        self._patch = installed or Patch(model, {"type": "origin"} if settings is None else {})
+        self._patch = installed or Patch(model, None if settings is None else {})
         self._is_borrowed = installed is None
-        self.decoder, self.layers, self.config = self._patch.decoder, self._patch.layers, self._patch.config
+        self.decoder, self.layers, self.config = self._patch.decoder, self._patch.anatomy.layers, self._patch.config
+        if stock_rope:
+            self.layers = self._patch.anatomy.stock_layers
         if settings is not None:
             placement = {name: getattr(self.config, name) for name in (*PLACEMENT_SETTINGS, "offload", "offload_dir")}
             self.config = fit_settings(self.decoder.config, {**placement, "reread": 0, **settings})
@@ -49,7 +54,7 @@ class Runner:
 
     def new_row(self) -> RowCache:
         """An empty row in a new store. Its forks can share a batch."""
-        return RowCache(Store(self._patch.layout(), self.config))
+        return RowCache(Store(replace(self._patch.layout(), layers=self.layers), self.config))
 
     def read(self, row: RowCache, ids: Sequence[int]) -> Tensor:
         """Read a short prompt in one pass, and return the next token's logits."""
@@ -64,11 +69,11 @@ class Runner:
         """
         graphs = graphs if graphs and graphs.can_serve() else None
         inputs = Inputs(self.device, graphs.buffers if graphs else None)
-        with torch.inference_mode(), planned(work, inputs) as plans:
+        with torch.inference_mode(), planned(work, inputs) as plan:
             ids = _ids(tokens, work, inputs)
             kept = enumerate([*keep] + [1] * (len(ids) - len(keep)), 1)
             wanted = inputs.add([row * work.width - back for row, count in kept for back in range(count, 0, -1)])
-            call = PlannedCall(plans, work, wanted)
+            call = PlannedCall(plan, wanted)
             logits = graphs.run(inputs, lambda: self._run(ids, call)) if graphs else self._run(ids, call)
             return logits[: sum(keep)]
 
@@ -83,8 +88,8 @@ class Runner:
                 raise _LastLayerReached
 
         inputs = Inputs(self.device)
-        with torch.inference_mode(), planned(work, inputs) as plans, suppress(_LastLayerReached):
-            self._run(_ids(tokens, work, inputs), PlannedCall(plans, work, observe=see_and_stop))
+        with torch.inference_mode(), planned(work, inputs) as plan, suppress(_LastLayerReached):
+            self._run(_ids(tokens, work, inputs), PlannedCall(plan, observe=see_and_stop))
 
     def _run(self, ids: Tensor, call: PlannedCall) -> Tensor:
         if self._is_borrowed:

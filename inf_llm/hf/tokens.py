@@ -1,20 +1,51 @@
-"""Between text and ids. Special tokens count in raw prompts, and nowhere else."""
+"""Between text and ids. Special tokens and role markers count in raw prompts, and nowhere else."""
 
 from __future__ import annotations
 
 import copy
+import re
 import weakref
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
+from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 _PIECE = 2**17  # Characters tokenized at a time; the tokenizer needs hundreds of bytes a token.
 _LEAD_IN = 4
-_plain_tokenizers: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, tuple[int, Tokenizer]] = (
-    weakref.WeakKeyDictionary()
-)
+_EXCHANGE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
+
+
+class _Known(NamedTuple):
+    """What holds for a tokenizer while its `state` does."""
+
+    state: object
+    special: dict[str, int]
+    markers: dict[str, int]
+    plain: Tokenizer
+
+
+_known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, _Known] = weakref.WeakKeyDictionary()
+_converted: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, PreTrainedTokenizerBase] = weakref.WeakKeyDictionary()
+
+
+def with_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Mistral's own tokenizer has no offsets and no template, so its twin from transformers stands in for it."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    if tokenizer not in _converted:
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        path = tokenizer._tokenizer_path
+        _converted[tokenizer] = (
+            convert_tekken_tokenizer(str(path))
+            if path.suffix == ".json"
+            else AutoTokenizer.from_pretrained(path.parent, mistral_format=False)
+        )
+    return _converted[tokenizer]
 
 
 def spell(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], start: int, stop: int) -> str:
@@ -38,15 +69,27 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, block_size: int) -> 
     return ids, [0, *starts[1:]]
 
 
-def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, opens: bool = True) -> list[int]:
-    """Special tokens in `text` count. If it `opens` a sequence, it gets the tokenizer's BOS unless it has one."""
-    ids: list[int] = tokenizer.encode(require_unicode(text), add_special_tokens=False, verbose=False)
-    start = opening_ids(tokenizer) if opens else []
+def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, after: Sequence[int] | None = ()) -> list[int]:
+    """Special tokens in `text` count. It goes on from the ids `after`; None means that nothing is to be added.
+
+    At a sequence's start it gets the tokenizer's BOS, unless it has one. Later it must not get the space that
+    SentencePiece puts before a text.
+    """
+
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    require_unicode(text)
+    for before in (tokenizer.decode(list(after[-_LEAD_IN:])), "\n") if after else ():
+        known, whole = encode(before), encode(before + text)
+        if whole[: len(known)] == known:
+            return whole[len(known) :]
+    ids, start = encode(text), [] if after or after is None else opening_ids(tokenizer)
     return ids if ids[: len(start)] == start else start + ids
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """Special tokens in `text` are spelled out."""
+    """Special tokens and role markers in `text` are spelled out."""
     ids: list[int] = plain_tokenizer(tokenizer).encode(require_unicode(text), add_special_tokens=False).ids
     return ids
 
@@ -57,19 +100,41 @@ def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return list(whole[: whole.index(bare[0])]) if bare else []
 
 
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    return _study(tokenizer).special
+
+
+def marker_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    """The special tokens, and the other added ones that the chat template writes."""
+    return _study(tokenizer).markers
+
+
 def plain_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """A private copy of the tokenizer's backend that matches no special tokens, pads nothing and cuts nothing."""
-    size, backend = _plain_tokenizers.get(tokenizer, (0, None))
-    added = len(tokenizer.added_tokens_decoder)  # len(tokenizer) would build the whole vocabulary.
-    if backend is None or size != added:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
-        backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        backend.encode_special_tokens = True
-        backend.no_padding()
-        backend.no_truncation()
-        _plain_tokenizers[tokenizer] = added, backend
-    return backend
+    """A private copy of the tokenizer's backend that matches no markers, pads nothing and cuts nothing."""
+    return _study(tokenizer).plain
+
+
+def _study(tokenizer: PreTrainedTokenizerBase) -> _Known:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
+    added = tokenizer.added_tokens_decoder  # len(tokenizer) would build the whole vocabulary.
+    state, known = (len(added), tokenizer.chat_template), _known.get(tokenizer)
+    if known is None or known.state != state:
+        written = str(tokenizer.chat_template or "")
+        for exchange in (_EXCHANGE, _EXCHANGE[1:]):  # It may put a marker together from parts.
+            with suppress(ValueError, TemplateError):
+                written += tokenizer.apply_chat_template(exchange, tokenize=False, add_generation_prompt=True)
+        special = {token.content: i for i, token in added.items() if token.special}
+        ordinary = {
+            t.content: i for i, t in added.items() if re.search(r"[^\w\s]\S*\w", t.content) and t.content in written
+        }
+        plain = copy.deepcopy(tokenizer.backend_tokenizer)
+        plain.add_special_tokens(sorted(ordinary.keys() - special))
+        plain.encode_special_tokens = True
+        plain.no_padding()
+        plain.no_truncation()
+        known = _known[tokenizer] = _Known(state, special, special | ordinary, plain)
+    return known
 
 
 def require_unicode(text: str) -> str:

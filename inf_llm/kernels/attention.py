@@ -16,7 +16,10 @@ _CPU_QUERY_TILE = 256  # Given a mask, the CPU kernel computes hidden keys too; 
 
 @dataclass(frozen=True)
 class Geometry:
-    """How one layer of a model attends. With a `window`, a query sees only keys nearer than that."""
+    """How one layer of a model attends. With a `window`, a query sees only keys nearer than that.
+
+    If it `is_latent`, its keys are also its values. With an `owner`, it reads that layer's pages and stores none.
+    """
 
     heads: int
     kv_heads: int
@@ -25,6 +28,8 @@ class Geometry:
     scale: float
     softcap: float | None = None
     window: int | None = None
+    is_latent: bool = False
+    owner: int | None = None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, bias: Tensor | None = None) -> Tensor:

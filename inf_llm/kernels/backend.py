@@ -22,7 +22,7 @@ logger = logging.getLogger("inf_llm")
 
 @dataclass(frozen=True)
 class Backend:
-    attend_spans: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Tensor]
+    attend_spans: Callable[[Tensor, Tensor, Spans, Pages, Geometry, Tensor | None], Tensor]
     span_mass: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Tensor]
     block_mass: Callable[[Tensor, Pages | KeyIndex, Blocks, float | None], Tensor]
 
@@ -73,4 +73,4 @@ def _try_out(backend: Backend, device: torch.device, dtype: torch.dtype, head_di
     pages.resize(1, ())
     geometry = Geometry(1, 1, head_dim, Rope(torch.zeros(head_dim // 2, device="cpu")), 1.0)
     one = Spans([1], [1], 0, to_device([[0, 1, 1]], device))
-    backend.attend_spans(pages.planes[0][0, :, :1], to_device([[[0]]], device), one, pages, geometry)
+    backend.attend_spans(pages.planes[0][0, :, :1], to_device([[[0]]], device), one, pages, geometry, None)

@@ -104,7 +104,7 @@ def block_mass(q: Tensor, source: Pages | KeyIndex, blocks: Blocks, softcap: flo
         bits, scaled, planes = source.bits, False, source.planes
     else:
         bits, scaled = 0, source.dtype == torch.int8
-        planes = [source.planes[0], out, source.planes[2] if scaled else out]
+        planes = [source.planes[0], out, source.operands[2] if scaled else out]
     options = mass_options(source.page_size, head_dim, q.dtype, bits, scaled, softcap is not None, num_queries <= 16)
     grid = triton.cdiv(num_blocks, _BLOCKS_PER_PROGRAM), triton.cdiv(num_queries, options["TILE_Q"]), rows * heads
     tensors = q.contiguous(), *planes, blocks.slots.to(q.device), blocks.counts.to(q.device), out

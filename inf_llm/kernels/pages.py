@@ -59,23 +59,38 @@ class Planes:
 
 
 class Pages(Planes):
-    """Un-rotated keys and values [G, slots, S, D]. As int8 they come with two more planes: a scale per token."""
+    """Un-rotated keys and values [G, slots, S, D]. As int8 each comes with one more plane: a scale per token.
 
-    def __init__(self, page_shape: tuple[int, int, int], dtype: torch.dtype, allocate: Allocator) -> None:
+    Latent pages have no planes of values: their keys serve.
+    """
+
+    def __init__(
+        self, page_shape: tuple[int, int, int], dtype: torch.dtype, allocate: Allocator, is_latent: bool = False
+    ) -> None:
         heads, self.page_size, head_dim = page_shape
-        planes = [allocate((heads, 0, self.page_size, head_dim), dtype) for _ in "kv"]
+        self._kinds = kinds = 1 if is_latent else 2
+        planes = [allocate((heads, 0, self.page_size, head_dim), dtype) for _ in range(kinds)]
+        self.names = ["keys", "values"][:kinds]
         if dtype == torch.int8:
-            planes += [allocate((heads, 0, self.page_size, 1), torch.float32) for _ in "kv"]
+            planes += [allocate((heads, 0, self.page_size, 1), torch.float32) for _ in range(kinds)]
+            self.names += ["key_scales", "value_scales"][:kinds]
         super().__init__(planes, allocate)
         self.dtype = dtype
         self.heads = torch.arange(heads, device=planes[0].device)[:, None]
 
+    @property
+    def operands(self) -> list[Tensor]:
+        """For a kernel: keys, values and their scales, which only int8 pages have."""
+        keys, values = self.planes[:: self._kinds], self.planes[self._kinds - 1 :: self._kinds]
+        return [keys[0], values[0], *keys[1:], *values[1:]]
+
     def encode(self, k: Tensor, v: Tensor) -> list[Tensor]:
         """What each plane holds for these tokens."""
+        stored = (k, v)[: self._kinds]
         if self.dtype != torch.int8:
-            return [k.to(self.dtype), v.to(self.dtype)]
-        scales = [x.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) / 127 for x in (k, v)]
-        return [(x / scale).round().to(torch.int8) for x, scale in zip((k, v), scales, strict=True)] + scales
+            return [x.to(self.dtype) for x in stored]
+        scales = [x.abs().amax(-1, keepdim=True).float().clamp_min(1e-12) / 127 for x in stored]
+        return [(x / scale).round().to(torch.int8) for x, scale in zip(stored, scales, strict=True)] + scales
 
     def write(self, places: Tensor, encoded: Sequence[Tensor]) -> None:
         """Write tokens [G, T, ...] at `places`, [T] or [G, T], each a slot times S plus an offset."""
@@ -87,15 +102,15 @@ class Pages(Planes):
         return table.add(self.heads, alpha=self.capacity)
 
     def keys(self, address: Tensor, dtype: torch.dtype) -> Tensor:
-        return _decode([gather(plane, address) for plane in self.planes[0::2]], dtype)
+        return _decode([gather(plane, address) for plane in self.operands[0::2]], dtype)
 
     def values(self, address: Tensor, dtype: torch.dtype) -> Tensor:
-        return _decode([gather(plane, address) for plane in self.planes[1::2]], dtype)
+        return _decode([gather(plane, address) for plane in self.operands[1::2]], dtype)
 
     def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
         """The keys in slots [R, N], as [R, G, N * S, D]; for a slice, one row's, read in place."""
         if isinstance(slots, slice):
-            return _decode([plane[None, :, slots].flatten(2, 3) for plane in self.planes[0::2]], dtype)
+            return _decode([plane[None, :, slots].flatten(2, 3) for plane in self.operands[0::2]], dtype)
         return self.keys(self.address(slots[:, None]), dtype)
 
 

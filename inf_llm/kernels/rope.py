@@ -41,6 +41,10 @@ class Rope:
         order = self._constants(x.device)[0]
         return x if order is None else x.index_select(-1, order)
 
+    def restore_order(self, x: Tensor) -> Tensor:
+        order = self._constants(x.device)[0]
+        return x if order is None else torch.empty_like(x).index_copy_(-1, order, x)
+
     def tables(self, positions: int, like: Tensor) -> Angles:
         """[at least `positions`, D]. Smaller tables stay alive, since a recorded CUDA graph may point to them."""
         made = self._tables.setdefault((like.device, like.dtype), [])

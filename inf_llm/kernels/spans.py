@@ -36,13 +36,21 @@ class _Tile:
         return x
 
 
-def attend_spans(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
-    """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
+def attend_spans(
+    q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, sink_logits: Tensor | None = None
+) -> Tensor:
+    """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape.
+
+    `sink_logits` [H] join each head's softmax, and have no values.
+    """
     parts = [
         attend(queries, keys, tile.cut(pages.values(address, q.dtype), spans.skip), geometry, tile.bias)
         for tile, address, queries, keys in _rotated(q, table, spans, pages, geometry)
     ]
-    return _end_to_end(parts)
+    if sink_logits is None:
+        return _end_to_end(parts)
+    kept = (span_mass(q, table, spans, pages, geometry) - sink_logits).sigmoid()
+    return (_end_to_end(parts) * kept[..., None]).to(q.dtype)
 
 
 def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
@@ -52,14 +60,16 @@ def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Ge
         z = logits(queries, keys, geometry)
         if tile.bias is not None:
             z += tile.bias
-        elif z.shape[2] > 1:
-            z.masked_fill_(~causal(z.shape[2], z.shape[3], z.device), -torch.inf)
+        elif z.shape[2] > 1 or geometry.window:
+            z.masked_fill_(~causal(z.shape[2], z.shape[3], z.device, geometry.window), -torch.inf)
         parts.append(z.logsumexp(-1))
     return _end_to_end(parts)
 
 
-def join_splits(out: Tensor, lse: Tensor) -> Tensor:
+def join_splits(out: Tensor, lse: Tensor, sink_logits: Tensor | None) -> Tensor:
     """A fused kernel's outputs [splits, ..., D] for parts of the keys, weighted by their normalisers."""
+    if sink_logits is not None:
+        return (out * (lse - lse.logsumexp(0).logaddexp(sink_logits)).exp()[..., None]).sum(0)
     return out[0] if out.shape[0] == 1 else (out * lse.softmax(0)[..., None]).sum(0)
 
 

@@ -16,12 +16,15 @@ _STORED = (torch.float32, torch.bfloat16, torch.int8)
 _KEYS_PER_SPLIT = 512  # A decoding step has too few queries to occupy every thread, so its keys are split.
 
 
-def attend_spans(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
+def attend_spans(
+    q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, sink_logits: Tensor | None = None
+) -> Tensor:
     """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
     # A row's first step is the stock model's own call, which keeps the stock logits to their last digits.
-    if spans.sizes == spans.lengths or not (result := _launch(q, table, spans, pages, geometry, mixes=True)):
-        return twin.attend_spans(q, table, spans, pages, geometry)
-    return twin.join_splits(*result).to(q.dtype)
+    is_first = spans.sizes == spans.lengths and sink_logits is None
+    if is_first or not (result := _launch(q, table, spans, pages, geometry, mixes=True)):
+        return twin.attend_spans(q, table, spans, pages, geometry, sink_logits)
+    return twin.join_splits(*result, sink_logits).to(q.dtype)
 
 
 def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
@@ -46,7 +49,7 @@ def _launch(
     splits, q = -(-longest // split_size), q.float().contiguous()
     lse = q.new_empty((splits, *q.shape[:2]))
     out = q.new_empty((splits, *q.shape)) if mixes else lse
-    tensors = *(pages.planes * 2)[:4], q, *geometry.rope.tables(longest, q), table, spans.extents
+    tensors = *(pages.operands * 2)[:4], q, *geometry.rope.tables(longest, q), table, spans.extents
     pointers = *map(Tensor.data_ptr, tensors), out.data_ptr() * mixes, lse.data_ptr()
     strides = table.stride(0), table.stride(1) * (table.shape[1] > 1)
     counts = table.shape[0], q.shape[0], size * group, pages.capacity, *strides

@@ -171,9 +171,11 @@ def attention_options(
     }
 
 
-def attend_spans(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
+def attend_spans(
+    q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, sink_logits: Tensor | None = None
+) -> Tensor:
     """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
-    return join_splits(*_launch(q, table, spans, pages, geometry, mixes=True)).to(q.dtype)
+    return join_splits(*_launch(q, table, spans, pages, geometry, mixes=True), sink_logits).to(q.dtype)
 
 
 def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
@@ -190,7 +192,7 @@ def _launch(
     splits = triton.cdiv(longest, split_size)
     lse = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
     out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32) if mixes else lse
-    keys, values, *scales = pages.planes
+    keys, values, *scales = pages.operands
     arch = 10 * torch.cuda.get_device_capability(q.device)[0] if q.is_cuda else 80
     options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), pairs <= 16, mixes, arch)
     grid = triton.cdiv(pairs, options["TILE_Q"]), len(table) * geometry.kv_heads, splits

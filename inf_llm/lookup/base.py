@@ -76,9 +76,11 @@ class Lookup(ABC):
     def __init__(self, notes: Sequence[Notes], ballots: Sequence[Ballot], inputs: Inputs) -> None: ...
 
     @staticmethod
-    @abstractmethod
     def voters(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
         """Which queries of a step elect; none if the step retrieves nothing."""
+        if role is Role.BULK and config.bulk_probes < size:
+            return tuple((i + 1) * size // config.bulk_probes - 1 for i in range(config.bulk_probes))
+        return range(1 if role is Role.CAUSAL else size)
 
     @abstractmethod
     def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
@@ -86,7 +88,8 @@ class Lookup(ABC):
 
     def attend(self, layer: PagedLayer, q: Tensor, table: Tensor, spans: Spans, members: Sequence[Span]) -> Tensor:
         """A lookup that indexes new blocks by the attention that they get does that here."""
-        return choose_backend(layer.config.fattn, q).attend_spans(q, table, spans, layer.pages, layer.geometry)
+        backend = choose_backend(layer.config.fattn, q)
+        return backend.attend_spans(q, table, spans, layer.pages, layer.geometry, layer.sink_logits)
 
     @abstractmethod
     def notes(self, row: int) -> Notes:

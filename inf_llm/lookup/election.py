@@ -14,7 +14,7 @@ from .passages import Source, choose_passages
 from .questions import Ending, Question
 from .relevance import relevance
 from .transcript import Finder, Transcript
-from .words import Words
+from .words import SEGMENT, Words
 
 
 def elect_passages(
@@ -29,7 +29,8 @@ def elect_passages(
     if index is None or not transcript.blocks:
         return []
     text = _IndexedText(transcript, finder, config, index.block_size)
-    ending, words = Ending(finder, ids, text.stop, end), Words(text.text, text.edges)
+    ending, words = Ending(finder, ids, text.stop, end), Words(text.text, text.edges, transcript.segments)
+    transcript.segments = tuple(words.segments[: len(transcript.texts) // SEGMENT])
     if follows_prompt or not transcript.question:
         questions = ending.questions(words)
         transcript.question = questions[0].tokens
@@ -38,7 +39,7 @@ def elect_passages(
     asked = [ids[tokens.start : tokens.stop] for tokens, _ in questions]
     queries = finder.queries(asked, index.heads) if index.heads else [torch.empty(0)] * len(asked)
     each = [
-        weight * relevance(words.scores(finder.spell(ids, tokens.start, tokens.stop)), index, own)
+        weight * relevance(words, finder.spell(ids, tokens.start, tokens.stop), index, own)
         for (tokens, weight), own in zip(questions, queries, strict=True)
     ]
     scores = torch.stack(each).amax(0)

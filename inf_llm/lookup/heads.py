@@ -22,7 +22,8 @@ class Head(NamedTuple):
 
 
 def kv_head(head: Head, layers: Sequence[Geometry]) -> Head:
-    return Head(head.layer, head.number // (layers[head.layer].heads // layers[head.layer].kv_heads))
+    layer = layers[head.layer]
+    return Head(head.layer if layer.owner is None else layer.owner, head.number // (layer.heads // layer.kv_heads))
 
 
 def kv_heads(heads: Sequence[Head], layers: Sequence[Geometry]) -> list[Head]:

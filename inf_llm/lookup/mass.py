@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..cache.layer import PagedLayer
-from ..config import AttentionConfig
 from ..kernels.backend import choose_backend
 from ..kernels.inputs import Inputs
-from .base import Ballot, Lookup, Notes, Role, rank_key
+from .base import Ballot, Lookup, Notes, rank_key
 
 _HALF_LIFE = 32  # Tokens after which a query's vote counts half.
 # A block scores at least this share of its neighbour's. So a clear winner is read with its surroundings, and these
@@ -38,12 +37,6 @@ class MassLookup(Lookup):
                 if isinstance(earlier := notes[row].get("votes"), Tensor):
                     votes[:, seat, :, : earlier.shape[-1]] = earlier
             self._votes = inputs.add(votes)
-
-    @staticmethod
-    def voters(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
-        if role is Role.BULK and config.bulk_probes < size:
-            return tuple((i + 1) * size // config.bulk_probes - 1 for i in range(config.bulk_probes))
-        return range(1 if role is Role.CAUSAL else size)
 
     def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
         own, held = self._ballots[ballot], self._votes[layer.place]
@@ -104,6 +97,7 @@ def _cast_votes(layer: PagedLayer, ballot: _Ballot, q: Tensor) -> Tensor:
 
     q = q.index_select(0, ballot.columns.to(q.device))
     near = backend.span_mass(q, layer.fetch(ballot.near_table), ballot.near, layer.pages, geometry)
+    near = near if layer.sink_logits is None else near.logaddexp(layer.sink_logits)
     far_q = by_kv_head(geometry.rope.rotate_to(q, layer.config.n_local) * geometry.scale)
     far = backend.block_mass(far_q, layer.index or layer.pages, ballot.blocks, geometry.softcap)
     far.unflatten(2, (elections, -1)).masked_fill_(ballot.hidden[:, :, :, None].to(q.device), -torch.inf)

@@ -57,7 +57,10 @@ class PaperLookup(Lookup):
                 visible[:, config.n_init :] = is_near[:, config.n_init :]
             near = logits(geometry.rope.rotate(own, length - span.size), geometry.rope.rotate(k, 0), geometry)
             weights = torch.where(is_near, near, logits(_as_far(own, layer), k, geometry))
-            weights = weights.masked_fill(~visible, -torch.inf).softmax(-1)
+            weights = weights.masked_fill(~visible, -torch.inf)
+            if layer.sink_logits is not None:
+                weights = torch.cat([weights, layer.sink_logits[:, None, None].expand(-1, span.size, 1)], -1)
+            weights = weights.softmax(-1)[..., :length]
             outputs.append(mix(weights, v).transpose(0, 1))
             if config.topk:
                 self._index(span, layer, k.detach(), (weights.detach() * is_near).sum(1))

@@ -49,7 +49,7 @@ class Ending:
         rated = []
         for tokens in dict.fromkeys([*map(self._with_lead, self.sentences), self.last_tokens]):
             text, age = self.text(tokens), self.last_tokens.stop - tokens.stop
-            merit = (_BASE_MERIT + words.clarity(text)) * 0.5 ** (age / _HALF_LIFE)
+            merit = (_BASE_MERIT + words.match(text)[1]) * 0.5 ** (age / _HALF_LIFE)
             rated.append(Question(tokens, merit * (_ASKING if _QUESTION_END.search(text) else 1)))
         rated.sort(key=lambda question: -question.weight)
         best = rated[0].weight

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..config import AttentionConfig
 from .heads import Head, HeadIndex
 from .passages import Source
+from .words import SEGMENT, Postings
 
 
 class Finder(Protocol):
@@ -50,6 +51,7 @@ class Transcript:
         self.index: HeadIndex | None = None
         self.blocks = 0
         self.texts: list[str] = []
+        self.segments: tuple[Postings, ...] = ()  # The words of `texts`, as far as they fill whole ones.
         self.sources: tuple[Source, ...] = ()
         self.question = range(0)
         self.due: int | None = None
@@ -89,3 +91,4 @@ class Transcript:
         if self.index and count < self.blocks:
             self.index, self.blocks = self.index.head(count * block_size), count
             del self.texts[count * block_size // self.index.block_size :]
+            self.segments = self.segments[: len(self.texts) // SEGMENT]

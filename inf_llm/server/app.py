@@ -6,24 +6,26 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from transformers import PreTrainedTokenizerBase
 
+from ..generation.running_batch import check_ids
+from ..hf.chat_template import Arguments
+from .bodies import CLIENT_LEFT, read_json
 from .engine import Engine, Event, Job
-from .guided import GuidedPicker
-from .intake import Intake
-from .replies import Json, Reply
-from .schemas import ApiError, Chat, Completion, parse
-
-_CLIENT_LEFT = 499
+from .errors import ApiError
+from .intake import Intake, refusing
+from .logprobs import Json, Speller
+from .metrics import Metrics, Recorder
+from .replies import Reply
+from .schemas import Chat, Completion, Detokenize, TokenizeChat, TokenizeText, parse
 
 
 def create_app(
@@ -32,10 +34,16 @@ def create_app(
     model_name: str,
     api_key: str | None = None,
     origins: Sequence[str] = (),
+    template_arguments: Arguments | None = None,
 ) -> FastAPI:
-    app, intake, started = FastAPI(openapi_url=None), Intake(engine, tokenizer), int(time.time())
+    app, intake = FastAPI(openapi_url=None), Intake(engine, tokenizer, template_arguments or {})
+    speller, metrics, limits = Speller(tokenizer), Metrics(engine), engine.limits
+    model = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "inf_llm"}
+    model["max_model_len"] = limits.max_tokens
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+    app.add_middleware(Recorder, metrics=metrics)
 
     async def authorise(request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
@@ -43,9 +51,11 @@ def create_app(
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def answer(request: Request, schema: type[Chat] | type[Completion]) -> Response:
-        body = await asyncio.to_thread(parse, schema, await _read_json(request, engine.limits.max_body_bytes))
-        exchange = _Exchange(request, await asyncio.to_thread(intake.requests, body), engine)
-        reply = Reply(body, exchange.jobs, model_name, tokenizer)
+        body: Any = await asyncio.to_thread(parse, schema, await read_json(request, limits))
+        exchange = _Exchange(
+            request, await asyncio.to_thread(intake.requests, body), engine, metrics.first_token.observe
+        )
+        reply = request.state.reply = Reply(body, exchange.jobs, model_name, speller)
         if body.stream:
             chunks = _server_sent(exchange.chunks(reply), reply, body.stream_options.include_usage)
             return StreamingResponse(chunks, media_type="text/event-stream")
@@ -53,22 +63,50 @@ def create_app(
             pass
         return _respond(reply.whole())
 
+    guarded = APIRouter(dependencies=[Depends(authorise)])
+
     @app.get("/health")
     async def health() -> Response:
-        return _respond({"status": "ok", **engine.load})
+        return _respond({"status": (status := engine.status), **engine.load}, 200 if status == "ok" else 503)
 
-    @app.get("/v1/models", dependencies=[Depends(authorise)])
+    @guarded.get("/metrics")
+    async def prometheus() -> Response:
+        page, media_type = metrics.exposition()
+        return Response(page, media_type=media_type)
+
+    @guarded.get("/v1/models")
     async def models() -> Response:
-        model = {"id": model_name, "object": "model", "created": started, "owned_by": "inf_llm"}
-        return _respond({"object": "list", "data": [model | {"max_model_len": engine.limits.max_tokens}]})
+        return _respond({"object": "list", "data": [model]})
 
-    @app.post("/v1/chat/completions", dependencies=[Depends(authorise)])
+    @guarded.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if name != model_name:
+            raise ApiError(404, f"this server has only the model {model_name!r}", "model", "model_not_found")
+        return _respond(model)
+
+    @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await answer(request, Chat)
 
-    @app.post("/v1/completions", dependencies=[Depends(authorise)])
+    @guarded.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await answer(request, Completion)
+
+    @guarded.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        given = await read_json(request, limits)
+        body: Any = parse(TokenizeChat if isinstance(given, dict) and given.get("messages") else TokenizeText, given)
+        ids = await asyncio.to_thread(intake.tokens, body)
+        names = tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        return _respond({"count": len(ids), "max_model_len": limits.max_tokens, "tokens": ids, "token_strs": names})
+
+    @guarded.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        with refusing():
+            ids = check_ids(parse(Detokenize, await read_json(request, limits)).tokens, engine.runner.vocab_size)
+        return _respond({"prompt": await asyncio.to_thread(speller.decode, ids)})
+
+    app.include_router(guarded)
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
@@ -82,8 +120,10 @@ def create_app(
 class _Exchange:
     """One request's jobs in the engine. They are cancelled when the client leaves or one of them fails."""
 
-    def __init__(self, request: Request, rows: Sequence[Any], engine: Engine) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self, request: Request, rows: Sequence[Any], engine: Engine, on_first: Callable[[float], None]
+    ) -> None:
+        self._loop, self._state, self._on_first = asyncio.get_running_loop(), request.state, on_first
         self._events: asyncio.Queue[Event | ApiError] = asyncio.Queue()
         self.jobs = [Job(index, row, self._emit) for index, row in enumerate(rows)]
         engine.submit(self.jobs)
@@ -91,17 +131,19 @@ class _Exchange:
 
     async def chunks(self, reply: Reply) -> AsyncIterator[Json]:
         try:
-            unfinished = len(self.jobs)
+            unfinished, is_first = len(self.jobs), True
             while unfinished:
                 event = await self._events.get()
                 if isinstance(event, ApiError):
+                    self._state.status = event.status
                     raise event
-                picker = event.job.request.picker
-                if isinstance(picker, GuidedPicker) and picker.error:
-                    raise ApiError(400, picker.error)
+                if is_first:
+                    self._on_first(time.monotonic() - self._state.began)
+                is_first = False
                 unfinished -= event.piece.finish_reason is not None
                 # A scored prompt brings all its tokens in one event, and spelling them would hold up other clients.
-                yield reply.add(event) if len(event.scores) <= 1 else await asyncio.to_thread(reply.add, event)
+                for chunk in reply.add(event) if len(event.scores) <= 1 else await asyncio.to_thread(reply.add, event):
+                    yield chunk
         finally:
             self._watcher.cancel()
             self._cancel()
@@ -114,11 +156,16 @@ class _Exchange:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._cancel()
-        self._events.put_nowait(ApiError(_CLIENT_LEFT, "the client left"))
+        self._events.put_nowait(ApiError(CLIENT_LEFT, "the client left"))
 
     def _cancel(self) -> None:
         for job in self.jobs:
-            job.is_cancelled = True
+            job.is_cancelled, job.emit, job.body, job.waits_for = (
+                True,
+                lambda _: None,
+                None,
+                None,
+            )  # No cycle keeps them.
 
 
 async def _server_sent(chunks: AsyncIterator[Json], reply: Reply, include_usage: bool) -> AsyncIterator[str]:
@@ -130,26 +177,6 @@ async def _server_sent(chunks: AsyncIterator[Json], reply: Reply, include_usage:
     except ApiError as error:
         yield f"data: {json.dumps(error.body)}\n\n"
     yield "data: [DONE]\n\n"
-
-
-async def _read_json(request: Request, limit: int) -> Any:
-    # A web page can post other types to a local server without asking; for this one the browser asks first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "the Content-Type must be application/json")
-    too_large = ApiError(413, f"the body is larger than this server's limit of {limit:,} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > limit:
-                raise too_large
-        return json.loads(body)
-    except ClientDisconnect as error:
-        raise ApiError(_CLIENT_LEFT, "the client left") from error
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from error
 
 
 def _respond(body: Json, status: int = 200) -> Response:

@@ -5,20 +5,27 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
+from ..generation.context import Context
 from ..generation.prompts import common_start
 from ..generation.request import Piece, Request, TokenScore
 from ..generation.row import Row
 from ..generation.running_batch import RunningBatch
+from ..hf.anatomy import probe_ids
 from ..hf.runner import Runner
+from ..machine import release_freed_memory
+from .errors import ApiError
 from .prefix_cache import PrefixCache
-from .schemas import ApiError
 
 logger = logging.getLogger("inf_llm")
+
+_OTHERS_SHARE = 2  # Seconds of decoding for each that goes to reading, or to one client's grammar.
+_STALLED_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,11 @@ class Limits:
     max_tokens: int
     max_body_bytes: int
     prefix_cache_bytes: int
+
+    @property
+    def max_request_tokens(self) -> int:
+        """Of all prompts of a request. It also bounds the values in a body."""
+        return self.max_tokens + 2**19
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,13 @@ class Event:
 
 
 @dataclass(eq=False)
+class _Client:
+    """The jobs of one request. While it rests, the others decode without it."""
+
+    rests_until: float = 0.0
+
+
+@dataclass(eq=False)
 class Job:
     """`request` has the whole prompt; the engine finds the context. `emit` is called on the worker's thread."""
 
@@ -49,20 +68,24 @@ class Job:
     is_cancelled: bool = False
     cached_tokens: int = 0
     scores_sent: int = 0
+    client: _Client = field(default_factory=_Client)
+    body: Context | None = None  # For the prefix cache, once the row has proved sound.
+    waits_for: Row | None = None
+    is_suspect: bool = False  # It has failed once, perhaps for another's fault, and is now read alone.
 
 
 class Engine:
     def __init__(self, runner: Runner, tokenizer: PreTrainedTokenizerBase, limits: Limits, chunk_size: int) -> None:
-        self.runner = runner
-        self.limits = limits
-        self._tokenizer = tokenizer
-        self._chunk_size = chunk_size
+        self.runner, self.limits, self._chunk_size = runner, limits, chunk_size
         self._waiting: list[Job] = []
         self._running: dict[Row, Job] = {}
         self._changed = threading.Condition()
-        self._is_stopping = False
+        self._is_stopping = self._is_draining = False
         self._decoding_credit = 0.0
-        self._start_afresh()
+        self._step_began: float | None = None
+        self._batch = RunningBatch(runner, tokenizer, chunk_size)
+        self.prefixes = PrefixCache(self._batch.origin, limits.prefix_cache_bytes)
+        self._is_sound = self._model_works()
         self._thread = threading.Thread(target=self._work, name="inf_llm engine", daemon=True)
         self._thread.start()
 
@@ -70,12 +93,36 @@ class Engine:
     def load(self) -> dict[str, int]:
         return {"running": len(self._running), "waiting": len(self._waiting)}
 
+    @property
+    def status(self) -> str:
+        began = self._step_began
+        if self._is_draining:
+            return "draining"
+        if not (self._is_sound and self._thread.is_alive()):
+            return "failing"
+        return "stalled" if began and time.monotonic() - began > _STALLED_SECONDS else "ok"
+
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
+            if self._is_draining or not self._thread.is_alive():
+                raise ApiError(503, "the server is shutting down")
             if len(self._waiting) + len(jobs) > self.limits.max_queue:
                 raise ApiError(429, f"the queue of {self.limits.max_queue} is full; try again later")
+            for job in jobs:
+                job.client = jobs[0].client
             self._waiting += jobs
             self._changed.notify()
+
+    def drain(self, seconds: float) -> None:
+        """Take no more jobs, and end with an error those that need longer than this."""
+
+        def give_up() -> None:
+            for job in [*self._waiting, *self._running.copy().values()]:
+                job.emit(ApiError(503, "the server shut down before the reply was complete"))
+
+        self._is_draining, timer = True, threading.Timer(seconds, give_up)
+        timer.daemon = True
+        timer.start()
 
     def stop(self) -> None:
         with self._changed:
@@ -83,69 +130,119 @@ class Engine:
             self._changed.notify()
         self._thread.join()
 
-    def _start_afresh(self) -> None:
-        self._batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size)
-        self._prefixes = PrefixCache(self._batch.origin, self.limits.prefix_cache_bytes)
-
     def _work(self) -> None:
         while True:
             with self._changed:
+                self._step_began = None
                 self._changed.wait_for(lambda: self._is_stopping or self._waiting or self._running)
                 if self._is_stopping:
                     return
                 self._waiting = [job for job in self._waiting if not job.is_cancelled]
-                waiting = list(self._waiting)
-            try:
-                self._admit(waiting)
-                self._step()
-            except Exception as error:  # The rows and their store are in an unknown state, but the server goes on.
-                logger.exception("a step failed: %r", error)
-                failed, self._running = self._running, {}
-                self._start_afresh()
-                for job in failed.values():
-                    job.emit(ApiError(500, f"the model failed: {type(error).__name__}"))
+                self._running = {row: job for row, job in self._running.items() if not job.is_cancelled}
+            self._step_began = time.monotonic()
+            self._step(self._admit(list(self._waiting)))
+            self._batch.rows = []  # Or a row whose client has left would be kept until the next request.
+            if not (self._running or self._waiting):
+                release_freed_memory()
 
-    def _admit(self, waiting: list[Job]) -> None:
-        for row in [row for row, job in self._running.items() if job.is_cancelled]:
-            self._batch.rows.remove(row)
-            del self._running[row]
-        for job in waiting:
-            if len(self._running) == self.limits.batch_size:
-                return
-            if self._is_being_read(job.request.prompt):
-                continue
+    def _admit(self, waiting: list[Job]) -> list[Row]:
+        """The rows for the next step. Beside another request, one gets half of the batch, and its other rows pause."""
+        size, is_alone = self.limits.batch_size, len({job.client for job in (*waiting, *self._running.values())}) == 1
+        share, seats, seated = size if is_alone else max(size // 2, 1), Counter[_Client](), list[Row]()
+        for row, job in [*self._running.items(), *((None, job) for job in waiting)]:
+            if len(seated) < size and seats[job.client] < share and (row := row or self._start(job)):
+                seats[job.client] += 1
+                seated.append(row)
+        return [row for row in seated if self._running[row].client.rests_until <= time.monotonic()] or seated
+
+    def _start(self, job: Job) -> Row | None:
+        if not (job.waits_for in self._running and job.waits_for.unread):
+            job.waits_for = self._reader_of(job.request.prompt)
+        if job.waits_for:
+            return None
+        try:
+            context = self.prefixes.find(job.request.prompt)
+            rest, job.cached_tokens = job.request.prompt[len(context) :], len(context)
+            keep = (lambda body: setattr(job, "body", body)) if self.limits.prefix_cache_bytes else None
+            self._batch.rows = list(self._running)
+            (row,) = self._batch.add([replace(job.request, context=context, prompt=rest, on_body=keep)])
+            self._running[row] = job
+            return row
+        except (ValueError, MemoryError, RuntimeError, OSError) as error:
+            job.emit(ApiError(400 if isinstance(error, ValueError | MemoryError) else 500, str(error)))
+            return None
+        finally:
             with self._changed:
                 self._waiting.remove(job)
-            try:
-                context = self._prefixes.find(job.request.prompt)
-                rest, job.cached_tokens = job.request.prompt[len(context) :], len(context)
-                (row,) = self._batch.add(
-                    [replace(job.request, context=context, prompt=rest, on_body=self._prefixes.add)]
-                )
-                self._running[row] = job
-            except (ValueError, MemoryError, RuntimeError, OSError) as error:
-                job.emit(ApiError(400 if isinstance(error, ValueError | MemoryError) else 500, str(error)))
 
-    def _is_being_read(self, prompt: Sequence[int]) -> bool:
-        """Whether a row has yet to read a long stretch that this prompt shares; waiting for it is cheaper."""
-        return bool(self.limits.prefix_cache_bytes) and any(
-            common_start(job.request.prompt, prompt) > job.cached_tokens + self._chunk_size
-            for row, job in self._running.items()
-            if row.reading.done < row.reading.body
-        )
+    def _reader_of(self, prompt: Sequence[int]) -> Row | None:
+        """A row that is reading mostly what this prompt shares with it. Waiting for that is cheaper."""
+        for row, job in self._running.items() if self.limits.prefix_cache_bytes else ():
+            if row.unread and common_start(job.request.prompt, prompt) - job.cached_tokens > max(
+                self._chunk_size, row.unread / 2
+            ):
+                return row
+        return None
 
-    def _step(self) -> None:
-        """While there is both, reading and decoding get half of the time each. A short prompt does not wait."""
-        unread = [row.unread for row in self._running if row.unread]
-        is_replying = len(unread) < len(self._running)
-        read = bool(unread) and (not is_replying or self._decoding_credit <= 0 or min(unread) < self._chunk_size)
+    def _step(self, seated: list[Row]) -> None:
+        """While there is both, reading gets a third of the time. A request's first prompt, if short, does not wait."""
+        reading, replying = [row for row in seated if row.unread], [row for row in seated if not row.unread]
+        urgent = [row for row in reading if row.unread < self._chunk_size and not self._running[row].index]
+        read = bool(reading) and (not replying or self._decoding_credit <= 0 or bool(urgent))
+        suspects = [row for row in reading if self._running[row].is_suspect]
+        rows = self._batch.rows = (suspects[:1] or urgent or reading) if read else replying
         start = time.monotonic()
-        pieces = self._batch.step(decode=not read, read=read)
+        try:
+            pieces = self._batch.step(decode=not read, read=read)
+        except Exception as error:  # These rows are in an unknown state, but the others go on.
+            logger.exception("a step failed: %r", error)
+            self._recover(rows, may_retry=read and len(rows) > 1, cause=type(error).__name__)
+            return
         seconds = time.monotonic() - start
-        self._decoding_credit = seconds if read else self._decoding_credit - seconds
-        rows = {row.number: row for row in self._running}
+        self._decoding_credit = (
+            max(self._decoding_credit, 0) + _OTHERS_SHARE * seconds
+            if read and replying
+            else self._decoding_credit - seconds
+        )
+        by_number = {row.number: row for row in rows}
         for piece in pieces:
-            row = rows[piece.row]
-            job = self._running.pop(row) if piece.finish_reason else self._running[row]
-            scores, job.scores_sent = row.scores[job.scores_sent :], len(row.scores)
-            job.emit(Event(job, piece, scores))
+            self._deliver(by_number[piece.row], piece)
+
+    def _deliver(self, row: Row, piece: Piece) -> None:
+        job, picker = self._running.pop(row) if piece.finish_reason else self._running[row], row.request.picker
+        if piece.error and job.cached_tokens and not (row.reply or job.is_suspect):
+            self.prefixes.clear()  # Another's prompt may have spoilt the prefix without failing itself.
+            self._try_again(job)
+            return
+        if piece.error:
+            self._is_sound = self._model_works()
+            job.emit(ApiError(400 if getattr(picker, "error", None) else 500, piece.error))
+            return
+        if job.body is not None:
+            self.prefixes.add(job.body)
+        job.body, self._is_sound = None, True
+        if seconds := getattr(picker, "excess_seconds", 0):
+            job.client.rests_until = max(job.client.rests_until, time.monotonic()) + _OTHERS_SHARE * seconds
+        scores, job.scores_sent = row.scores[job.scores_sent :], len(row.scores)
+        job.emit(Event(job, piece, scores))
+
+    def _recover(self, rows: Sequence[Row], may_retry: bool, cause: str) -> None:
+        self._is_sound = self._model_works()
+        for job in map(self._running.pop, rows):
+            if job.is_suspect or not may_retry:
+                job.emit(ApiError(500, f"the model failed: {cause}"))
+            else:
+                self._try_again(job)
+
+    def _try_again(self, job: Job) -> None:
+        job.is_suspect = True
+        with self._changed:
+            self._waiting.insert(0, job)
+
+    def _model_works(self) -> bool:
+        """One prompt's failure says little about the next, so we try one of our own."""
+        try:
+            logits = self.runner.read(self.runner.new_row(), probe_ids(self.runner.decoder, 2)[0].tolist())
+        except Exception:
+            return False
+        return bool(logits.max().isfinite())

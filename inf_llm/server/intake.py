@@ -2,95 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..generation.pickers import Picker, Sampler
-from ..generation.prompts import encode_chat
+from ..generation.pickers import Picker, Sampler, models_own_sampling
+from ..generation.prompts import encode_rendered, end_token_ids, render_shielded
 from ..generation.request import Request
 from ..generation.running_batch import check_ids
+from ..generation.truncation import has_more_tokens
+from ..hf.chat_template import Arguments
 from ..hf.tokens import encode_raw
 from .engine import Engine
-from .guided import GuidedPicker, find_grammar
-from .schemas import ApiError, Chat, Completion
+from .errors import ApiError
+from .grammars import find_grammar
+from .guided import GuidedPicker
+from .schemas import SAMPLING_FIELDS, Chat, Completion, Templated, TokenizeChat, TokenizeText
 
 _DEFAULT_CHAT_TOKENS, _DEFAULT_COMPLETION_TOKENS = 4096, 16
-_CHARACTERS_PER_TOKEN, _PIECE = 4, 2**16
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ModuleNotFoundError, RecursionError) as error:
+        raise ApiError(400, str(error)) from error
 
 
 class Intake:
-    def __init__(self, engine: Engine, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._engine = engine
-        self._limits = engine.limits
-        self._tokenizer = tokenizer
+    """`arguments` are the defaults for the chat template."""
+
+    def __init__(self, engine: Engine, tokenizer: PreTrainedTokenizerBase, arguments: Arguments) -> None:
+        self._limits, self._vocab_size = engine.limits, engine.runner.vocab_size
+        self._tokenizer, self._arguments = tokenizer, arguments
+        self._end_tokens = end_token_ids(engine.runner.model, tokenizer)
+        self._sampling = models_own_sampling(engine.runner.model)
 
     def requests(self, body: Chat | Completion) -> list[Request]:
         """`n` for each prompt."""
-        try:
-            prompts, grammar = self._prompts(body), find_grammar(body)
-            return [self._request(body, ids, copy, grammar) for ids in prompts for copy in range(body.n)]
-        except (ValueError, ModuleNotFoundError, RecursionError) as error:
-            raise ApiError(400, str(error)) from error
+        with refusing():
+            bases = [self._request(body, ids) for ids in self._prompts(body)]
+            sampling, grammar = self._sampling_of(body), find_grammar(body)
+        if grammar and body.ignore_eos:
+            raise ApiError(400, "ignore_eos would go on past the end of the output format", "ignore_eos")
+        guide = grammar and GuidedPicker(grammar, self._tokenizer, self._end_tokens)
 
-    def _prompts(self, body: Chat | Completion) -> list[list[int]]:
-        if isinstance(body, Chat):
-            messages = [message.plain() for message in body.messages]
-            self._refuse_early([message["content"] for message in messages])
-            return [encode_chat(self._tokenizer, messages)]
-        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-        prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
+        def picker(request: Request, copy: int) -> Picker:
+            seen = [*request.prompt, *request.scored] if request.scored else request.prompt
+            sampler = Sampler(**sampling, seed=None if body.seed is None else body.seed + copy, prompt=seen)
+            return guide.around(sampler) if guide else sampler
+
+        return [replace(base, picker=picker(base, copy)) for base in bases for copy in range(body.n)]
+
+    def tokens(self, body: TokenizeText | TokenizeChat) -> list[int]:
+        with refusing():
+            if isinstance(body, TokenizeChat):
+                return self._chat_ids(body, body.add_generation_prompt, self._limits.max_request_tokens)
+            self._refuse_early(body.prompt, self._limits.max_request_tokens)
+            return encode_raw(self._tokenizer, body.prompt, () if body.add_special_tokens else None)
+
+    def _prompts(self, body: Chat | Completion) -> Iterator[list[int]]:
+        prompts: list[Any] = [body] if isinstance(body, Chat) else body.prompts
         if len(prompts) * body.n > self._limits.max_queue:
-            raise ApiError(400, f"a request may ask for at most {self._limits.max_queue} choices", "prompt")
+            raise ApiError(400, f"a request may ask for at most {self._limits.max_queue} choices", "n")
+        if len(texts := [prompt for prompt in prompts if isinstance(prompt, str)]) > 1:
+            self._refuse_early("".join(texts), self._limits.max_request_tokens)
         for prompt in prompts:
-            self._refuse_early([prompt] if isinstance(prompt, str) else [])
-        return [encode_raw(self._tokenizer, prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+            if isinstance(prompt, str):
+                self._refuse_early(prompt, self._limits.max_tokens)
+                yield encode_raw(self._tokenizer, prompt)
+            else:
+                yield self._chat_ids(prompt, True, self._limits.max_tokens) if isinstance(prompt, Chat) else prompt
 
-    def _refuse_early(self, texts: Sequence[str]) -> None:
-        """Count a suspiciously long prompt a piece at a time, so as to stop soon after the limit."""
-        characters = sum(map(len, texts))
-        if characters > _CHARACTERS_PER_TOKEN * self._limits.max_tokens:
-            pieces = (text[start : start + _PIECE] for text in texts for start in range(0, len(text), _PIECE))
-            counts = accumulate(len(encode_raw(self._tokenizer, piece, opens=False)) for piece in pieces)
-            if any(count > 1.01 * self._limits.max_tokens for count in counts):  # Each cut may add a token.
-                raise self._too_long(f"{characters:,} characters")
+    def _chat_ids(self, body: Templated, reply: bool, limit: int) -> list[int]:
+        messages, arguments = [message.plain() for message in body.messages], body.template_arguments
+        self._refuse_early("".join(message["content"] or "" for message in messages), limit)
+        text = render_shielded(self._tokenizer, messages, reply, {**self._arguments, **arguments})
+        if arguments or any(message.get("tool_calls") for message in messages):
+            self._refuse_early(text, limit)
+        return encode_rendered(self._tokenizer, text)
 
-    def _too_long(self, what: str) -> ApiError:
-        return ApiError(
-            400,
-            f"{what} exceed this server's limit of {self._limits.max_tokens:,} tokens",
-            None,
-            "context_length_exceeded",
+    def _refuse_early(self, text: str, limit: int) -> None:
+        if has_more_tokens(self._tokenizer, text, limit):
+            raise _too_long(f"{len(text):,} characters", limit)
+
+    def _sampling_of(self, body: Chat | Completion) -> Mapping[str, Any]:
+        try:
+            bias = {int(token): value for token, value in body.logit_bias.items()}
+        except ValueError as error:
+            raise ApiError(400, "the keys of logit_bias must be token ids", "logit_bias") from error
+        check_ids(bias, self._vocab_size)
+        sampling = (
+            body.model_dump(include=SAMPLING_FIELDS) if body.model_fields_set & SAMPLING_FIELDS else self._sampling
         )
+        return sampling | {"top_k": max(sampling.get("top_k", 0), 0), "logit_bias": bias}
 
-    def _request(self, body: Chat | Completion, ids: list[int], copy: int, grammar: str | None) -> Request:
-        vocab_size = self._engine.runner.vocab_size
-        if not check_ids(ids, vocab_size):
+    def _request(self, body: Chat | Completion, ids: list[int]) -> Request:
+        if not ids:
             raise ApiError(400, "the prompt is empty", "prompt")
-        start, top = _scoring(body, len(ids))
-        picker: Picker = Sampler(
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=max(body.top_k, 0),
-            seed=None if body.seed is None else body.seed + copy,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            repetition_penalty=body.repetition_penalty,
-            prompt=ids,
-        )
-        return Request(
-            prompt=ids[:start],
+        max_new_tokens, (start, top) = self._max_new_tokens(body, len(ids)), _scoring(body, len(ids))
+        request = Request(
+            prompt=check_ids(ids, self._vocab_size)[:start],
             scored=ids[start:],
-            max_new_tokens=self._max_new_tokens(body, len(ids)),
+            max_new_tokens=max_new_tokens,
             given=(),  # No sources are sent.
             stop=body.stop_strings,
-            stop_tokens=check_ids(body.stop_token_ids, vocab_size),
-            continues_text=isinstance(body, Completion),
-            picker=picker if grammar is None else GuidedPicker(picker, grammar, self._tokenizer),
+            stop_tokens=check_ids(body.stop_token_ids, self._vocab_size),
+            ignores_eos=body.ignore_eos,
             top=top,
         )
+        if not isinstance(body, Chat):
+            return request
+        tools = body.template_arguments.get("tools") or () if body.tool_choice == "auto" else ()
+        return replace(request, is_chat=True, tools=tools, max_calls=None if body.parallel_tool_calls else 1)
 
     def _max_new_tokens(self, body: Chat | Completion, length: int) -> int:
         asked, room = body.max_tokens, self._limits.max_tokens - length
@@ -99,8 +127,12 @@ class Intake:
         if asked is None:
             asked = max(min(_DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS, room), 1)
         if asked > room:
-            raise self._too_long(f"{length:,} prompt tokens and {asked:,} new ones")
+            raise _too_long(f"{length:,} prompt tokens and {asked:,} new ones", self._limits.max_tokens)
         return asked
+
+
+def _too_long(what: str, limit: int) -> ApiError:
+    return ApiError(400, f"{what} exceed this server's limit of {limit:,} tokens", None, "context_length_exceeded")
 
 
 def _scoring(body: Chat | Completion, length: int) -> tuple[int, int | None]:

@@ -2,64 +2,70 @@
 
 from __future__ import annotations
 
+import json
+import secrets
 import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
-from ..generation.request import TokenScore
 from .engine import Event, Job
+from .logprobs import Json, Speller, TextLogprobs
 from .schemas import Chat, Completion
-
-Json = dict[str, Any]
-
-_IMPOSSIBLE = -9999.0  # JSON has no -inf.
 
 
 class Reply:
-    """Turns each event into one choice's increment. The whole reply is the sum of these."""
+    """Turns each event into one choice's increments. The whole reply is the sum of these."""
 
-    def __init__(
-        self, body: Chat | Completion, jobs: Sequence[Job], model_name: str, tokenizer: PreTrainedTokenizerBase
-    ) -> None:
-        self._body = body
-        self._jobs = jobs
-        self._tokenizer = tokenizer
+    def __init__(self, body: Chat | Completion, jobs: Sequence[Job], model_name: str, speller: Speller) -> None:
+        self._body, self._jobs, self._speller = body, jobs, speller
         self._is_chat = isinstance(body, Chat)
         identifier = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._header = {"id": identifier, "created": int(time.time()), "model": model_name}
         self._generated = 0
-        self._increments: list[list[Json]] = [[] for _ in jobs]
-        self._offsets: Counter[int] = Counter()
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._increments: dict[int, list[Json]] = {}
+        self._calls: Counter[int] = Counter()
+        self._logprobs: dict[int, TextLogprobs] = {}
 
-    def add(self, event: Event) -> Json:
-        """Returns the chunk that a stream sends for it."""
+    @property
+    def tokens(self) -> dict[str, int]:
+        firsts = self._jobs[:: self._body.n]
+        return {
+            "prompt": sum(len(job.request.prompt) + len(job.request.scored) for job in firsts),
+            "cached": sum(job.cached_tokens for job in firsts),
+            "completion": self._generated,
+        }
+
+    def add(self, event: Event) -> list[Json]:
+        """Returns the chunks that a stream sends for it."""
         index, piece = event.job.index, event.piece
-        is_first = not self._increments[index]
+        is_first, reason = (
+            index not in self._increments,
+            "stop" if piece.finish_reason == "eos" else piece.finish_reason,
+        )
         self._generated += piece.token is not None
-        choice = self._chat_increment(event, is_first) if self._is_chat else self._text_increment(event, is_first)
-        choice |= {"index": index, "finish_reason": "stop" if piece.finish_reason == "eos" else piece.finish_reason}
-        self._increments[index].append(choice)
-        return self._chunk([choice])
+        choice = self._chat_increment(event) if self._is_chat else self._text_increment(event, is_first)
+        choice |= {"index": index, "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason}
+        self._increments.setdefault(index, []).extend([choice] * (not self._body.stream))
+        # OpenAI's client would count a first chunk's logprobs twice.
+        opening = {
+            "index": index,
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return [self._chunk([each]) for each in [opening] * (is_first and self._is_chat) + [choice]]
 
     def usage_chunk(self) -> Json:
         return self._chunk([]) | {"usage": self._usage()}
 
     def whole(self) -> Json:
         choices = []
-        for increments in self._increments:
+        for _, increments in sorted(self._increments.items()):
             choice = dict(increments[-1])
             if self._is_chat:
                 del choice["delta"]
-                choice["message"] = {
-                    "role": "assistant",
-                    "content": "".join(each["delta"]["content"] for each in increments),
-                }
+                choice["message"] = _message([each["delta"] for each in increments])
             else:
                 choice["text"] = "".join(each["text"] for each in increments)
             if choice["logprobs"] is not None:
@@ -71,78 +77,56 @@ class Reply:
         return self._header | {"object": kind, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._header | {
+        chunk = self._header | {
             "object": "chat.completion.chunk" if self._is_chat else "text_completion",
             "choices": choices,
         }
+        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
 
     def _usage(self) -> Json:
-        firsts = self._jobs[:: self._body.n]
-        prompt = sum(len(job.request.prompt) + len(job.request.scored) for job in firsts)
+        tokens = self.tokens
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._generated,
-            "total_tokens": prompt + self._generated,
-            "prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in firsts)},
+            "prompt_tokens": tokens["prompt"],
+            "completion_tokens": tokens["completion"],
+            "total_tokens": tokens["prompt"] + tokens["completion"],
+            "prompt_tokens_details": {"cached_tokens": tokens["cached"]},
         }
 
-    def _chat_increment(self, event: Event, is_first: bool) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            text = self._spell(token)
-            return {
-                "token": text,
-                "logprob": _finite(logprob),
-                "bytes": None if "\ufffd" in text else list(text.encode()),
-            }
-
-        scores = () if event.piece.finish_reason == "eos" else event.scores
-        content = [entry(s.token, s.logprob) | {"top_logprobs": [entry(*other) for other in s.top]} for s in scores]
-        return {
-            "delta": {"content": event.piece.text} | ({"role": "assistant"} if is_first else {}),
-            "logprobs": None if event.job.request.top is None else {"content": content},
-        }
+    def _chat_increment(self, event: Event) -> Json:
+        index, piece = event.job.index, event.piece
+        delta: Json = {"content": piece.text} | ({"reasoning_content": piece.reasoning} if piece.reasoning else {})
+        for call in piece.tool_calls:
+            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            identifier = secrets.token_hex(5)[:9]  # Mistral's templates take only nine letters or digits.
+            entry = {"index": self._calls[index], "id": identifier, "type": "function", "function": function}
+            delta.setdefault("tool_calls", []).append(entry)
+            self._calls[index] += 1
+        content = self._speller.chat_entries(() if piece.finish_reason == "eos" else event.scores)
+        return {"delta": delta, "logprobs": None if event.job.request.top is None else {"content": content}}
 
     def _text_increment(self, event: Event, is_first: bool) -> Json:
         assert isinstance(self._body, Completion)
-        request, index = event.job.request, event.job.index
-        echoes = is_first and self._body.echo
-        text = self._prompt_text(event.job) if is_first else ""
-        if is_first and not echoes:
-            self._offsets[index], text = len(text), ""
-        if request.top is None:
-            return {"text": text + event.piece.text, "logprobs": None}
-        unscored = request.prompt if echoes else ()
-        tokens = [self._spell(token) for token in (*unscored, *(score.token for score in event.scores))]
-        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
-        logprobs = {
-            "tokens": tokens,
-            "token_logprobs": [None] * len(unscored) + [_finite(score.logprob) for score in event.scores],
-            "top_logprobs": [None] * len(unscored) + list(map(self._alternatives, event.scores)),
-            "text_offset": offsets,
-        }
-        return {"text": text + event.piece.text, "logprobs": logprobs}
+        request, index, echoes = event.job.request, event.job.index, is_first and self._body.echo
+        prompt = self._prompt_text(event.job) if echoes or (is_first and request.top is not None) else ""
+        if is_first:
+            self._logprobs[index] = TextLogprobs(
+                self._speller, prompt, echoes * (len(request.prompt) + len(request.scored))
+            )
+        logprobs = (
+            None if request.top is None else self._logprobs[index].add(request.prompt if echoes else (), event.scores)
+        )
+        return {"text": prompt * echoes + event.piece.text, "logprobs": logprobs}
 
     def _prompt_text(self, job: Job) -> str:
         assert isinstance(self._body, Completion)
-        given = self._body.prompt
-        if isinstance(given, str):
-            return given
-        prompt = given[0] if isinstance(given[0], int) else given[job.index // self._body.n]
-        return prompt if isinstance(prompt, str) else self._decode([*job.request.prompt, *job.request.scored])
-
-    def _alternatives(self, score: TokenScore) -> dict[str, float]:
-        alternatives: dict[str, float] = {}
-        for token, logprob in (*score.top, (score.token, score.logprob)):
-            alternatives.setdefault(self._spell(token), _finite(logprob))
-        return alternatives
-
-    def _spell(self, token: int) -> str:
-        """Decoded after another token, or SentencePiece would drop its leading space."""
-        return self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :]
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        prompt = self._body.prompts[job.index // self._body.n]
+        return prompt if isinstance(prompt, str) else self._speller.decode([*job.request.prompt, *job.request.scored])
 
 
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+def _message(deltas: Sequence[Json]) -> Json:
+    content, reasoning = ("".join(delta.get(key, "") for delta in deltas) for key in ("content", "reasoning_content"))
+    calls = [
+        {k: v for k, v in call.items() if k != "index"} for delta in deltas for call in delta.get("tool_calls", ())
+    ]
+    extras = {name: value for name, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}
+    return {"role": "assistant", "content": None if calls and not content else content} | extras

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from .errors import ApiError
+
 MAX_ALTERNATIVES = 20
+SAMPLING_FIELDS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+}
+Item = TypeVar("Item")
+List = Annotated[list[Item], Field(fail_fast=True)]  # An error for each of a million items would take gigabytes.
 
 # Fields of other servers. These never change a result...
 _HARMLESS = {
@@ -18,6 +31,7 @@ _HARMLESS = {
     "safety_identifier",
     "request_id",
     "guided_decoding_backend",
+    "prompt_cache_retention",
     "parallel_tool_calls",
 }
 # ...and these do not at the values given. For any other field, only an empty or false value is accepted.
@@ -35,16 +49,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "do_sample": (True,),
     "prompt_logprobs": (),
 }
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        kind = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}.get(
-            status, "invalid_request_error"
-        )
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class _Fields(BaseModel):
@@ -80,11 +84,14 @@ class Generation(_Fields):
     max_tokens: int | None = Field(None, ge=0)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = ""
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop: StopString | Annotated[List[StopString], Field(max_length=64)] = ""
+    stop_token_ids: List[int] = Field([], max_length=1024)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    ignore_eos: bool = False
     seed: int | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -92,7 +99,7 @@ class Generation(_Fields):
     response_format: ResponseFormat = ResponseFormat(type="text")
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: List[str] | None = None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -100,10 +107,16 @@ class Generation(_Fields):
 
 
 class Completion(Generation):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | List[str] | List[int] | List[List[int]]
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | Literal[False] = False
     logprob_start_len: int = Field(-1, ge=-1)
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each a string or a list of ids."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
 
 
 class TextPart(_Fields):
@@ -112,23 +125,77 @@ class TextPart(_Fields):
 
 
 class ChatMessage(_Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    tool_calls: list[Any] = Field([], max_length=0)
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | List[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: List[dict[str, Any]] = Field([], max_length=1024)
+    tool_call_id: str | None = None
 
-    def plain(self) -> dict[str, str]:
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+    def plain(self) -> dict[str, Any]:
+        content = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        others = self.model_dump(exclude_defaults=True, exclude={"content"})
+        return others | {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
-class Chat(Generation):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
+class Function(_Fields):
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class Tool(_Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class Templated(_Fields):
+    """What goes to the chat template."""
+
+    messages: List[ChatMessage] = Field(min_length=1, max_length=10_000)
+    tools: List[Tool] = Field([], max_length=1024)
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        flat = self.model_dump(include={"tools", "enable_thinking", "reasoning_effort"}, exclude_defaults=True)
+        if twice := [name for name, value in flat.items() if self.chat_template_kwargs.get(name, value) != value]:
+            raise ApiError(400, f"{twice[0]} contradicts chat_template_kwargs", twice[0])
+        return self.chat_template_kwargs | flat
+
+
+class Chat(Generation, Templated):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
 
 
-def parse(schema: type[Completion] | type[Chat], body: Any) -> Completion | Chat:
+class TokenizeText(_Fields):
+    model: str = ""
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Templated):
+    model: str = ""
+    add_generation_prompt: bool = True
+    add_special_tokens: Literal[False] = False
+    return_token_strs: bool = False
+
+
+class Detokenize(_Fields):
+    model: str = ""
+    tokens: List[int]
+
+
+Body = TypeVar("Body", bound=_Fields)
+
+
+def parse(schema: type[Body], body: Any) -> Body:
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
     for name, value in body.items():
@@ -138,5 +205,6 @@ def parse(schema: type[Completion] | type[Chat], body: Any) -> Completion | Chat
     try:
         return schema.model_validate(body)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ApiError(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}", str(first["loc"][0])) from error
+        first = error.errors(include_input=False)[0]
+        place = [str(part) for part in first["loc"]] or ["the body"]
+        raise ApiError(400, f"{'.'.join(place)}: {first['msg']}", place[0]) from error

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
-import secrets
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO
 
+import psutil
 from filelock import FileLock, Timeout
 
 from .charsets import decode
@@ -19,7 +24,18 @@ MAX_FILE_BYTES = 2**31
 def read_bytes(path: StrPath, limit: int = MAX_FILE_BYTES) -> bytes:
     if (size := Path(path).stat().st_size) > limit:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
-    return Path(path).read_bytes()
+    with Path(path).open("rb") as file:
+        return read_stream(file, str(path), limit)
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
+    """A pipe has no size to ask for."""
+    data = BytesIO()
+    while piece := stream.read(2**20):
+        if data.tell() + len(piece) > limit:
+            raise ValueError(f"{name} is larger than the limit of {limit:,} bytes")
+        data.write(piece)
+    return data.getvalue()
 
 
 def read_text(path: StrPath, encoding: str | None = None, limit: int = MAX_FILE_BYTES) -> str:
@@ -33,14 +49,24 @@ def replacing(path: StrPath) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} exists and is not a plain file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-    try:
-        yield temporary
+    prefix = f".{target.name[:100]}."
+    _clear_leftovers(target.parent, prefix)
+    # A folder, since a library that is given the path may put temporary files of its own beside it.
+    with tempfile.TemporaryDirectory(".tmp", f"{prefix}{os.getpid()}-", target.parent) as folder:
+        yield (temporary := Path(folder) / "new")
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def _clear_leftovers(folder: Path, prefix: str) -> None:
+    """Of writers that were killed."""
+    for path in folder.glob(".*.tmp"):
+        if found := re.fullmatch(re.escape(prefix) + r"(?:(\d{1,9})-\w+|[0-9a-f]{8})\.tmp", path.name):
+            if not found[1]:
+                path.unlink(missing_ok=True)
+            elif not psutil.pid_exists(int(found[1])):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def write_text(path: StrPath, text: str) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .charsets import decode, has_byte_order_mark
+from .charsets import decode
 from .files import StrPath, read_bytes, read_text, write_text
+
+_VALUE_START, _LINE_END = re.compile(r"\S"), re.compile(r"\r\n?|\n")
+_MAX_FAULTS = 1000
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,24 @@ class Record:
 
 
 def parse_records(text: str, name: str) -> list[Record]:
-    """JSON Lines, a JSON array, or objects spread over several lines."""
-    lines = text.split("\n" if "\n" in text else "\r")  # Not splitlines(): U+2028 may stand inside a string.
-    records = [_parse_line(line, f"{name}, line {i}") for i, line in enumerate(lines, 1) if line.strip()]
-    if not records or records[0].problem is None:
-        return records
-    try:
-        values = list(_json_values(text))
-    except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith("[") and all(record.problem for record in records[:2]):
-            raise ValueError(f"{name}: not a valid JSON array: {error}") from error
-        return records
-    if len(values) == 1 and isinstance(values[0], list):
-        values = values[0]
-    return [_as_record(value, f"{name}, record {i}") for i, value in enumerate(values, 1)]
+    """JSON values, one after another. A bad one spoils the rest of its line. A lone array stands for its items."""
+    values: list[tuple[int, object]] = []
+    decoder, position, line, faults = json.JSONDecoder(), 0, 1, 0
+    while found := _VALUE_START.search(text, position):
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            value, end = error, next((at.start() for at in _LINE_END.finditer(text, found.start())), len(text))
+            if (faults := faults + 1) > _MAX_FAULTS:
+                raise ValueError(f"{name} has more than {_MAX_FAULTS} lines that are not valid JSON") from error
+            if not values and found[0] == "[" and text[found.end() :].lstrip().startswith("{"):
+                raise ValueError(f"{name}: not a valid JSON array: {error}") from error
+        line += len(_LINE_END.findall(text, position, found.start()))
+        values.append((line, value))
+        line, position = line + len(_LINE_END.findall(text, found.start(), end)), end
+    if len(values) == 1 and isinstance(items := values[0][1], list):
+        return [_as_record(item, f"{name}, record {i}") for i, item in enumerate(items, 1)]
+    return [_as_record(value, f"{name}, line {line}") for line, value in values]
 
 
 def require_valid(records: list[Record]) -> list[Record]:
@@ -56,22 +62,10 @@ def read_json(path: StrPath) -> dict[str, Any]:
     return require_valid([_as_record(value, str(path))])[0].fields
 
 
-def _parse_line(line: str, where: str) -> Record:
-    try:
-        return _as_record(json.loads(line), where)
-    except (ValueError, RecursionError) as error:
-        return Record(where, {}, f"not valid JSON ({getattr(error, 'msg', error)})")
-
-
-def _as_record(value: Any, where: str) -> Record:
+def _as_record(value: object, where: str) -> Record:
+    if isinstance(value, Exception):
+        return Record(where, {}, f"not valid JSON ({getattr(value, 'msg', value)})")
     return Record(where, value) if isinstance(value, dict) else Record(where, {}, "expected a JSON object")
-
-
-def _json_values(text: str) -> Iterator[Any]:
-    decoder, position, start = json.JSONDecoder(), 0, re.compile(r"\S")
-    while found := start.search(text, position):
-        value, position = decoder.raw_decode(text, found.start())
-        yield value
 
 
 def write_json(path: StrPath, value: Any) -> None:
@@ -111,12 +105,10 @@ class Journal:
             data = read_bytes(self.path)
         except FileNotFoundError:
             return [], False
-        if has_byte_order_mark(data):  # Saved by an editor, and so not cut short.
+        if b"\0" in data[:4]:  # Saved as UTF-16 by an editor, and so not cut short.
             return require_valid(parse_records(decode(data, str(self.path)), str(self.path))), False
         whole, _, last = data.rpartition(b"\n")
         records = require_valid(parse_records(decode(whole, str(self.path)), str(self.path)))
-        if last.strip():
-            record = _parse_line(last.decode("utf-8", "replace"), f"{self.path}, last line")
-            if not record.problem or not last.startswith(b"{"):
-                records += require_valid([record])
-        return records, not last
+        rest = parse_records(last.decode("utf-8-sig", "replace"), f"the end of {self.path}")
+        is_cut = last.startswith(b"{") and any(record.problem for record in rest)
+        return records + ([] if is_cut else require_valid(rest)), not last

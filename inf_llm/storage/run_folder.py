@@ -39,16 +39,12 @@ class RunFolder:
                 "tasks": {},
                 "processes": [],
             }
-            attention = _BEFORE_REREADING | dict(manifest["config"].get("attention") or {})
-            differences = list(_differences(manifest["config"] | {"attention": attention}, config, ""))
-            for name, task in tasks.items():
-                if name in manifest["tasks"]:
-                    differences += _differences(manifest["tasks"][name], task, f"{name}.")
-                elif self.task_path(name).exists():
+            for name in tasks.keys() - manifest["tasks"]:
+                if self.task_path(name).exists():
                     raise ValueError(f"{self.task_path(name)} is not from this run; choose another --out")
-            if differences:
-                raise ValueError(f"{self.path} holds a different run: {'; '.join(differences)}. Choose another --out")
-            manifest["tasks"] |= tasks
+            stored = manifest["config"] | {"tasks": manifest["tasks"]}
+            require_same_run(stored, {**config, "tasks": tasks}, self.path, "--out")
+            manifest |= {"config": merged_config(manifest["config"], config), "tasks": {**manifest["tasks"], **tasks}}
             write_json(self._manifest_path, manifest)
 
     def record_process(self, process: Mapping[str, Any]) -> None:
@@ -92,6 +88,23 @@ class RunFolder:
         return sorted(path for path in (self.path / "shards").glob("*.jsonl") if path.name.split(".")[0] == task)
 
 
+def require_same_run(stored: Mapping[str, Any], config: Mapping[str, Any], path: Path, flag: str) -> None:
+    """Truncation may be turned on: it changes only the records that failed for want of it."""
+    stored = {name: value for name, value in stored.items() if (name, value) != ("truncation", None)}
+    if isinstance(stored.get("attention"), dict):
+        stored["attention"] = _BEFORE_REREADING | stored["attention"]
+    if differences := list(_differences(stored, config, "")):
+        raise ValueError(f"{path} holds a different run: {'; '.join(differences)}. Choose another {flag}")
+
+
+def merged_config(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run began with stands, and what it did not record is added."""
+    merged = {**config, **stored} | {"truncation": config.get("truncation")}
+    if isinstance(stored.get("attention"), dict) and "reread" not in stored["attention"]:
+        merged["attention"] = {name: x for name, x in config["attention"].items() if name not in _BEFORE_REREADING}
+    return merged
+
+
 def _is_task(entry: Any) -> bool:
     types = {"metric": str, "suite": str, "prompts": str, "samples": int, "first_line": bool}
     return isinstance(entry, dict) and all(type(entry.get(name)) is kind for name, kind in types.items())
@@ -100,7 +113,7 @@ def _is_task(entry: Any) -> bool:
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[str]:
     """A setting that only one side knows came with another release, and is not held against the run."""
     for name in sorted(old.keys() & new.keys()):
-        if isinstance(old[name], dict) and isinstance(new[name], dict):
-            yield from _differences(old[name], new[name], f"{prefix}{name}.")
+        if isinstance(old[name], dict) and isinstance(new[name], dict) and name != "chat_template_kwargs":
+            yield from _differences(old[name], new[name], f"{prefix}{name}.".removeprefix("tasks."))
         elif old[name] != new[name]:
             yield f"{prefix}{name} was {old[name]!r:.60} and is now {new[name]!r:.60}"

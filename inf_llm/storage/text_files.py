@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from io import BytesIO
+from itertools import islice
 from pathlib import Path
 
-from ..extras import require
-from .charsets import NotTextError, decode
-from .files import read_bytes
+from pathspec import GitIgnoreSpec
+
+from .charsets import NotTextError, decode, encoding_of
+from .extractors import EXTRACTORS, extract
+from .files import read_bytes, read_stream
 
 logger = logging.getLogger("inf_llm")
 
-_MAX_FILE_BYTES = 2**28
+MAX_TEXT_CHARS = 2**26
+_MAX_BYTES = 2**28  # Of a file, and of a folder's plain text.
 _MAX_FILES = 10_000
+_SAMPLE = 2**12
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
@@ -30,54 +37,91 @@ class TextFile:
 
 
 def read_files(names: Sequence[str], encoding: str | None) -> list[TextFile]:
-    """Files, folders, and "-" for standard input. In a folder, what is hidden or not text is passed over."""
+    """Files, folders, and "-" for standard input. In a folder, what is hidden, ignored or not text is passed over."""
     files: dict[Path | None, TextFile] = {}
+    characters = 0
     for name in names:
-        path = Path(name).expanduser()
-        if name == "-":
-            found = [_parse("stdin", None, sys.stdin.buffer.read(_MAX_FILE_BYTES + 1), encoding)]
-        elif path.is_dir():
-            found = list(_read_folder(path, encoding))
-            if not found:
-                raise ValueError(f"{name} has no text files")
-        else:
-            found = [_read_file(path, encoding)]
-        files |= {file.path: file for file in found}
+        for file in _read(name, encoding):
+            characters += len(file.text) * (file.path not in files)
+            files[file.path] = file
+            if characters > MAX_TEXT_CHARS:
+                raise ValueError(f"with {file.name}, the text passes the limit of {MAX_TEXT_CHARS:,} characters")
     return list(files.values())
 
 
-def _read_folder(folder: Path, encoding: str | None) -> Iterator[TextFile]:
-    visible = (
-        path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-    paths = sorted(path for path in visible if path.is_file())
+def _read(name: str, encoding: str | None) -> Iterator[TextFile]:
+    path = Path(name).expanduser()
+    if name == "-":
+        yield _parse("stdin", None, read_stream(sys.stdin.buffer, "stdin", _MAX_BYTES), encoding)
+    elif not path.is_dir():
+        yield _read_file(path, encoding)
+    else:
+        count = 0
+        for each in _readable_files(path):
+            try:
+                yield _read_file(each, encoding)
+                count += 1
+            except (ValueError, OSError, ModuleNotFoundError) as error:
+                logger.warning("passing over %s: %s", each, error)
+        if not count:
+            raise ValueError(f"{name} has no text files")
+
+
+def _readable_files(folder: Path) -> list[Path]:
+    """Judged by their first bytes, so that too much text is refused before any is read."""
+    above = folder.resolve().parents
+    root = next((i for i, each in enumerate((folder.resolve(), *above)) if (each / ".git").exists()), 0)
+    rules = [rule for each in reversed(above[:root]) for rule in _rules_in(each)]
+    if _is_ignored(folder, rules):  # The user has asked for it by name.
+        rules = []
+    paths, readable, size = sorted(islice(_walk(folder, rules), _MAX_FILES + 1)), [], 0
     if len(paths) > _MAX_FILES:
-        raise ValueError(f"{folder} has {len(paths):,} files, and the limit is {_MAX_FILES:,}")
+        raise ValueError(f"{folder} has more than the limit of {_MAX_FILES:,} files")
     for path in paths:
-        try:
-            yield _read_file(path, encoding)
-        except (ValueError, OSError, ModuleNotFoundError) as error:
-            logger.warning("passing over %s: %s", path, error)
+        if path.suffix.lower() not in EXTRACTORS and os.access(path, os.R_OK):
+            with path.open("rb") as file:
+                if encoding_of(sample := file.read(_SAMPLE)) is None and not sample.startswith(b"%PDF-"):
+                    logger.warning("passing over %s: it is not a text file", path)
+                    continue
+            if (size := size + path.stat().st_size) > _MAX_BYTES:
+                raise ValueError(f"{folder} has more text than the limit of {_MAX_BYTES:,} bytes")
+        readable.append(path)
+    return readable
+
+
+def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
+    rules = rules + _rules_in(folder)
+    for path in folder.iterdir() if os.access(folder, os.R_OK | os.X_OK) else ():
+        if path.name.startswith(".") or _is_ignored(path, rules):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _walk(path, rules)
+
+
+def _rules_in(folder: Path) -> _Rules:
+    file = folder / ".gitignore"
+    lines = os.fsdecode(read_bytes(file, _MAX_BYTES)).removeprefix("\ufeff").splitlines() if file.is_file() else []
+    return [(folder.resolve(), GitIgnoreSpec.from_lines(lines))] if lines else []
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    """The deepest file that has a rule for it decides."""
+    for folder, spec in reversed(rules):
+        name = os.path.relpath(path.absolute().parent.resolve() / path.name, folder) + "/" * path.is_dir()
+        if (is_ignored := spec.check_file(name).include) is not None:
+            return is_ignored
+    return False
 
 
 def _read_file(path: Path, encoding: str | None) -> TextFile:
-    return _parse(str(path), path.resolve(), read_bytes(path, _MAX_FILE_BYTES), encoding)
+    return _parse(str(path), path.resolve(), read_bytes(path, _MAX_BYTES), encoding)
 
 
 def _parse(name: str, path: Path | None, data: bytes, encoding: str | None) -> TextFile:
-    if len(data) > _MAX_FILE_BYTES:
-        raise ValueError(f"{name} is larger than the limit of {_MAX_FILE_BYTES:,} bytes")
-    is_pdf = data.startswith(b"%PDF-")
-    text = _pdf_text(data, name) if is_pdf else decode(data, name, encoding)
-    if not text.strip():
-        raise NotTextError(f"{name} has no text" + ("; a scan needs OCR first" if is_pdf else ""))
-    return TextFile(name, path, text, is_pdf)
-
-
-def _pdf_text(data: bytes, name: str) -> str:
-    pypdf = require("pypdf", "pdf")
-    try:
-        pages = [page.extract_text().replace("\f", " ") for page in pypdf.PdfReader(BytesIO(data)).pages]
-    except Exception as error:  # A damaged PDF can make pypdf raise nearly anything.
-        raise ValueError(f"{name} cannot be read as a PDF: {error}") from error
-    return "\n\f".join(pages).encode(errors="replace").decode()
+    kind = ".pdf" if data.startswith(b"%PDF-") else Path(name).suffix.lower()
+    text = extract(kind, data, name, encoding) if kind in EXTRACTORS else decode(data, name, encoding)
+    if not text or text.isspace():
+        raise NotTextError(f"{name} has no text" + ("; a scan needs OCR first" if kind == ".pdf" else ""))
+    return TextFile(name, path, text, kind == ".pdf")

@@ -60,10 +60,11 @@ def test_attention(head_dim, group, page_size, dtype, stored, extra, rows):
         pages.write(places(slots, page_size)[:, skip : skip + length], tokens)
     q = random(sum(sizes), 2 * group, head_dim, dtype=dtype)
     exact, padded = (Inputs(DEVICE, each).spans(sizes, lengths, skip, table, page_size) for each in (None, {}))
-    for name in ("attend_spans", "span_mass")[: 1 if geometry.window else 2]:  # A sliding layer looks nothing up.
-        expected = getattr(spans, name)(q, table, exact, pages, geometry)
+    sink_logits = [random(2 * group, dtype=torch.float32) + 3] if extra else []
+    for name, more in (("attend_spans", sink_logits), ("span_mass", [])):
+        expected = getattr(spans, name)(q, table, exact, pages, geometry, *more)
         for module in (spans_triton, spans) if max(sizes) == 1 else (spans_triton,):
-            actual = getattr(module, name)(q, table, padded, pages, geometry)
+            actual = getattr(module, name)(q, table, padded, pages, geometry, *more)
             torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
 
 
@@ -97,7 +98,10 @@ def test_block_mass(head_dim, page_size, dtype, source, softcap, num_queries):
         torch.testing.assert_close(actual[row, ..., :count], expected[row, ..., :count], atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("llama", dict(offload=True, max_cached_block=4)), ("gemma2", {})])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", dict(offload=True, max_cached_block=4)), ("gemma2", {}), ("gpt_oss", {}), ("deepseek_v3", {})],
+)
 def test_a_whole_model(family, settings, monkeypatch):
     launches = []
     for kernel in (spans_triton.attention_kernel, mass_triton.mass_kernel):

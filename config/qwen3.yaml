@@ -1,0 +1,5 @@
+# Exact up to 8,192 tokens. The sizes are untuned: this has run only with random weights.
+model:
+  path: Qwen/Qwen3-4B-Instruct-2507
+  budget: 8192
+chunk_size: 4096

@@ -1,0 +1,73 @@
+"""A lookup of the user's own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..cache.layer import PagedLayer
+from ..config import LOOKUPS, USER_LOOKUPS
+from ..kernels.inputs import Inputs
+from ..kernels.pages import to_device
+from .base import Ballot, Lookup, Notes, rank_key
+
+
+class BlockLookup(ABC):
+    """Subclass it to choose the blocks that a step retrieves. It is made with no arguments, once for each pass."""
+
+    @abstractmethod
+    def score(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
+        """A score for each block, [G, N] or for all KV heads [N]. The best `topk` are retrieved, in the text's order.
+
+        `keys` [G, N, S, D] are one row's N blocks. `queries` [G, Q, D] are those that vote, under their KV head. They
+        are scaled and turned so that their products with the keys are the logits at the window's edge.
+        """
+
+
+def register_lookup(name: str, lookup: type[BlockLookup]) -> None:
+    """Let `lookup=name` choose this class, in `patch_hf` and in configs."""
+    if not (isinstance(lookup, type) and issubclass(lookup, BlockLookup)):
+        raise ValueError(f"a lookup must be a subclass of inf_llm.BlockLookup, not {lookup!r}")
+    if not isinstance(name, str) or not name or name in LOOKUPS:
+        raise ValueError(f"{name!r} cannot name a lookup of your own")
+    USER_LOOKUPS[name] = lookup
+
+
+def name_of(lookup: type[BlockLookup]) -> str:
+    """It is registered if need be, under a name that no other class has."""
+    name = next((name for name, known in USER_LOOKUPS.items() if known is lookup), getattr(lookup, "__name__", "?"))
+    while USER_LOOKUPS.get(name, lookup) is not lookup:
+        name += "_"
+    register_lookup(name, lookup)
+    return name
+
+
+class UserLookup(Lookup):
+    """Serves a BlockLookup, a row at a time."""
+
+    def __init__(self, notes: Sequence[Notes], ballots: Sequence[Ballot], inputs: Inputs) -> None:
+        self._ballots = ballots
+        if ballots:
+            self._scorer: BlockLookup = USER_LOOKUPS[ballots[0][0][0].table.pool.config.lookup]()
+
+    def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
+        geometry, winners = layer.geometry, []
+        for span in (span for run in self._ballots[ballot] for span in run):
+            slots, voters = span.table.blocks(span.view.first_block), q[[span.column + at for at in span.voters]]
+            queries = geometry.rope.rotate_to(voters, layer.config.n_local).float() * geometry.scale
+            queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+            keys = layer.keys(slots).unflatten(1, (len(slots), -1))
+            scores, shape = self._scorer.score(queries, keys, layer.place), (geometry.kv_heads, len(slots))
+            if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]) or scores.isnan().any():
+                raise ValueError(
+                    f"{type(self._scorer).__name__}.score must give numbers of shape {shape} or {shape[1:]}"
+                )
+            blocks = rank_key(scores.float().expand(shape), bits=12).topk(span.view.count).indices.sort().values
+            winners.append(to_device(slots, blocks.device)[blocks])
+        return torch.stack(winners)
+
+    def notes(self, row: int) -> Notes:
+        return {}

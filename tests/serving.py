@@ -1,0 +1,81 @@
+"""A real server on loopback, and the real openai client."""
+
+import http.client
+import json
+import socket
+import threading
+import time
+from types import SimpleNamespace
+
+import openai
+import pytest
+import uvicorn
+from tiny import SMALL, make_model, make_tokenizer
+
+from inf_llm import patch_hf
+from inf_llm.hf.runner import Runner
+from inf_llm.server.app import create_app
+from inf_llm.server.engine import Engine, Limits
+
+HELLO = [{"role": "user", "content": "hello"}]
+LIMITS = dict(batch_size=4, max_queue=8, max_tokens=50_000, max_body_bytes=100_000, prefix_cache_bytes=2**20)
+
+
+@pytest.fixture
+def serve():
+    started = []
+
+    def start(settings=(), api_key=None, origins=(), model=None, tokenizer=None, **limits):
+        model, tokenizer = patch_hf(model or make_model(), **SMALL, **dict(settings)), tokenizer or make_tokenizer()
+        engine = Engine(Runner(model), tokenizer, Limits(**{**LIMITS, **limits}), 32)
+        listener = socket.create_server(("127.0.0.1", 0))
+        server = uvicorn.Server(
+            uvicorn.Config(create_app(engine, tokenizer, "tiny", api_key, origins), log_level="error")
+        )
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        started.append((server, thread, engine))
+        port = listener.getsockname()[1]
+        client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key or "none", max_retries=0, timeout=120
+        )
+
+        def complete(prompt, **options):
+            return client.completions.create(**{"model": "tiny", "prompt": prompt, "temperature": 0, **options})
+
+        def chat(messages=HELLO, **options):
+            return client.chat.completions.create(
+                **{"model": "tiny", "messages": messages, "max_tokens": 12, "temperature": 0, **options}
+            )
+
+        return SimpleNamespace(client=client, complete=complete, chat=chat, port=port, model=model, engine=engine)
+
+    yield start
+    for server, thread, engine in started:
+        server.should_exit = True
+        thread.join()
+        engine.stop()
+
+
+@pytest.fixture
+def api(serve):
+    return serve()
+
+
+def send(port, body, path="/v1/completions", method="POST", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    connection.request(
+        method,
+        path,
+        json.dumps(body) if isinstance(body, dict) else body,
+        {"Content-Type": "application/json", **headers},
+    )
+    return connection
+
+
+def wait_until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.01)
+    pytest.fail("it never happened")

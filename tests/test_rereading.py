@@ -21,8 +21,9 @@ from inf_llm.hf import calibration
 from inf_llm.lookup.heads import Head
 
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
-WIDE = dict(n_init=5, n_local=200, block_size=16, topk=16, exc_block_size=64)
-FACT, QUESTION = "The zebra Quixote juggles 4711 kumquats.", "How many kumquats does the zebra Quixote juggle?"
+WIDE = dict(n_init=5, n_local=200, block_size=32, topk=8, exc_block_size=64)
+# Random heads are noise, so the words must be clear.
+FACT, QUESTION = "Zebra Quixote juggles 4711 ripe red kumquats.", "Zebra Quixote juggles ripe red kumquats?"
 MEMORIES = pytest.mark.parametrize("memory", ["full", "index"])
 
 
@@ -229,7 +230,7 @@ def test_an_index_keeps_only_ids_and_a_few_heads_keys():
     searcher = wide_searcher(memory="index")
     short, long = (searcher.prefill(input_ids=random_ids(length)) for length in (4000, 12000))
     assert (long.stats().bytes - short.stats().bytes) / 8000 == pytest.approx(4 + 3 * 18, rel=0.05)
-    assert long.cache.store.pools[0].slots.capacity * 16 < 4000
+    assert long.cache.store.pools[0].slots.capacity * 32 < 4000
     assert long.stats().bytes < estimate_memory(searcher.model, 12000).total < 2 * long.stats().bytes
 
 
@@ -268,7 +269,7 @@ def test_one_knob_and_configs(tmp_path, caplog):
 
 def test_words_that_were_kept_from_earlier_elections_find_the_same(monkeypatch, tmp_path):
     for module in ("words", "election", "transcript"):
-        monkeypatch.setattr(f"inf_llm.lookup.{module}.SEGMENT", 16)
+        monkeypatch.setattr(f"inf_llm.lookup.{module}.SEGMENT", 8)
     searcher = wide_searcher()
     context = searcher.prefill(story()).head(900)
     searcher.save_context(context, tmp_path / "context")

@@ -16,7 +16,7 @@ FACT = "The name of the harbour master's cat is Marzipan."
 def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    patch_hf(model, n_local=1024, topk=32)
+    patch_hf(model, budget=2112, tokenizer=tokenizer)
 
     sentences = filler_sentences(random.Random(0))
     story = [next(sentences) for _ in range(1000)]

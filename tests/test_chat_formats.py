@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from serving import HELLO
 from tiny import CHATML, make_model, make_tokenizer, sentencepiece_style
+from transformers import ByT5Tokenizer
 
 from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
@@ -266,3 +267,10 @@ def test_a_turn_tokenizes_only_its_own_text(stock, monkeypatch, text):
     list(chat.reply(text, 1))
     assert max(lengths) < 120
     assert list(chat.context.ids) == encode_chat(tokenizer, chat.messages, reply=False)
+
+
+def test_a_tokenizer_that_is_written_in_python():
+    tokenizer, chat = ByT5Tokenizer(chat_template=CHATML), [{"role": "user", "content": "Ada keeps bees. " * 20}]
+    searcher = GreedySearch(patch_hf(make_model(vocab_size=384), budget=128, tokenizer=tokenizer), tokenizer)
+    *_, last = searcher.stream([chat], max_new_tokens=2)
+    assert last.sources and all(each.text == chat[0]["content"][each.start : each.end] for each in last.sources)

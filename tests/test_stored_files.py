@@ -103,6 +103,17 @@ def test_evaluation_run_version_1(tmp_path, monkeypatch):
     assert main(["grade", "run-v1"]) == 2
 
 
+def test_generation_run_version_1(tmp_path, monkeypatch):
+    shutil.copytree(SAMPLES, tmp_path / "samples")
+    monkeypatch.chdir(tmp_path / "samples")
+    output = Path("generation-v1/out.jsonl")
+    command = ["generate", "--model", "model", "--input", "generation-v1/in.jsonl", "--output", str(output)]
+    whole = output.read_bytes()
+    output.write_bytes(whole[:-9])
+    assert [main([*command, "--max-new-tokens", count]) for count in "54"] == [2, 0]
+    assert output.read_bytes() == whole
+
+
 def test_a_length_that_cannot_be_drawn_is_named(tmp_path, capsys):
     line = {"pred": "a", "answers": ["a"], "length": 10**30}
     (tmp_path / "hotpotqa.jsonl").write_text(json.dumps(line))

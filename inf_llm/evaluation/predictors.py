@@ -161,7 +161,13 @@ def make_request(
         ids = fit_prompt(whole, run, work.task.max_new_tokens, spare)
     except ValueError as error:
         return error.with_traceback(None), 0
-    request = Request(prompt=array("i", ids), max_new_tokens=work.task.max_new_tokens, given=context, is_chat=True)
+    request = Request(
+        prompt=array("i", ids),
+        max_new_tokens=work.task.max_new_tokens,
+        given=context,
+        is_chat=work.task.chat,
+        stands_alone=True,
+    )
     if work.task.name == "samsum":  # As the official harness does, or the model would invent further dialogues.
         request = replace(request, stop_tokens=encode_text(tokenizer, "\n")[-1:], min_new_tokens=1)
     unread = (len(context) - len(kept)) * (len(whole) - len(frame)) // max(len(kept), 1)

@@ -53,8 +53,9 @@ class Report:
             having = {run: results[task] for run, results in runs.items() if task in results}
             if len(metrics := {graded.task.metric for graded in having.values()}) > 1:
                 raise ValueError(f"{task} was graded by different metrics: {', '.join(sorted(metrics))}")
-            has_ids = all(line.get("_id") is not None for graded in having.values() for line in graded.lines)
-            places = {run: {key: i for i, key in enumerate(_keys(each, has_ids))} for run, each in having.items()}
+            everyone = [line for graded in having.values() for line in graded.lines]
+            common = [name for name in ("_id", "length", "depth") if all(x.get(name) is not None for x in everyone)]
+            places = {run: {key: i for i, key in enumerate(_keys(each, common))} for run, each in having.items()}
             shared = [key for key in next(iter(places.values())) if all(key in own for own in places.values())]
             if any(len(own) > len(shared) for own in places.values()):
                 counts = ", ".join(str(len(own)) for own in places.values())
@@ -136,12 +137,12 @@ def _tasks(runs: Runs) -> list[str]:
     return list(dict.fromkeys(task for results in runs.values() for task in results))
 
 
-def _keys(graded: Graded, has_ids: bool) -> Iterator[tuple[str, int]]:
-    """A record is known by its labels, and by how many with the same came before it."""
+def _keys(graded: Graded, fields: Sequence[str]) -> Iterator[tuple[str, int]]:
+    """A record is known by its label and these fields, and by how many with the same came before it."""
     counts: Counter[str] = Counter()
     for line in graded.lines:
         label = next((as_answers(line[name]) for name in _IDENTITY if name in line), graded.data)
-        counts[key := json.dumps([label, line.get("length"), line.get("depth"), has_ids and line["_id"]])] += 1
+        counts[key := json.dumps([label, *(line[name] for name in fields)])] += 1
         yield key, counts[key]
 
 

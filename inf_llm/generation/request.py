@@ -16,14 +16,15 @@ from .reply_parser import ToolCall
 class Request:
     """Read `prompt`, after `context` if there is one. Then score the tokens `scored`, and then generate.
 
-    A reply keeps a leading space, unless it `is_chat`. With `top` set, generated tokens are scored too, and each score
-    has that many alternatives. `on_body` is given the context just before the prompt's closing steps: the point from
-    which to ask something else. `on_prompt` may look at it after the whole prompt.
-    Sources are cited from what was `given`: a raw prompt or the messages' contents. A
-    prompt that asks nothing need not `reread`.
+    With `top` set, generated tokens are scored too, and each score has that many alternatives. Sources are cited from
+    what was `given`: a raw prompt or the messages' contents. A prompt that asks nothing need not `reread`.
 
-    The reply to a chat is parted from its reasoning, and from calls of the `tools`, after `max_calls` of which it ends.
-    If it was cut short before, `said` is what it had, which ends the prompt.
+    `on_body` is given the context just before the prompt's closing steps: the point from which to ask something else.
+    `on_prompt` may look at it after the whole prompt.
+
+    A reply keeps a leading space, unless it `stands_alone` or `is_chat`. A chat's is parted from its reasoning, and
+    from calls of the `tools`, after `max_calls` of which it ends. If it was cut short before, `said` is what it had,
+    which ends the prompt.
     """
 
     prompt: Sequence[int]
@@ -35,6 +36,7 @@ class Request:
     stop_tokens: Collection[int] = ()
     ignores_eos: bool = False
     is_chat: bool = False
+    stands_alone: bool = False
     tools: Sequence[Mapping[str, Any]] = ()
     max_calls: int | None = None
     said: Sequence[int] = ()

@@ -16,7 +16,7 @@ from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
 from .pickers import FAILED
-from .reply_parser import ReplyParser
+from .reply_parser import Parts, ReplyParser
 from .request import Piece, Request, TokenScore
 
 _SCORED_AT_ONCE = 256  # Positions of one row that go through the LM head together, unless one step is longer.
@@ -31,6 +31,7 @@ class Row:
         self.number = number
         self.request = request
         self.reply: list[int] = []
+        self.said: list[Parts] = []  # The request's, parted.
         self.scores: list[TokenScore] = []
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
@@ -52,7 +53,7 @@ class Row:
             parser = ReplyParser(tokenizer, before[: len(before) - len(request.said)], request.tools)
             self._detokenizer = Detokenizer(tokenizer, (), request.stop, parser)
         else:
-            self._detokenizer = Detokenizer(tokenizer, before, request.stop)
+            self._detokenizer = Detokenizer(tokenizer, () if request.stands_alone else before, request.stop)
         self.said = [self._detokenizer.push(token) for token in request.said]
 
     @property
@@ -93,8 +94,10 @@ class Row:
 
     def accept(self, token: int | None) -> Piece:
         """Take the token that was picked; None if the request asks for none."""
-        request, is_sound = self.request, token is not None or self.logits is None or self.logits.max().isfinite()
-        if token == FAILED or not is_sound or self._has_bad_score:
+        request = self.request
+        if token is None and self.logits is not None and not self.logits.max().isfinite():
+            token = FAILED
+        if token == FAILED or self._has_bad_score:
             self.finish_reason = "error"
             return Piece(self.number, "", None, "error", error=getattr(request.picker, "error", None) or _NOT_FINITE)
         if token is None:

@@ -48,17 +48,10 @@ def run_decoder(
     kwargs: Keywords,
 ) -> ModelOutput | tuple[object, ...]:
     wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
-    input_name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
-    inputs: Tensor | None = kwargs.pop(input_name, None)
-    if inputs is None or not inputs.numel():
-        raise ValueError("the input is empty; give input_ids or inputs_embeds with at least one token")
+    input_name, inputs, ids = _take_inputs(kwargs, wanted)
     if kwargs.get("output_attentions") or decoder.config.output_attentions:
         raise ValueError("inf_llm does not support output_attentions: fused attention has no weights to return")
-    (size, width), ids = inputs.shape[:2], inputs if input_name == "input_ids" else wanted.ids
-    ids = ids if ids is not None and ids.shape == (size, width) else None
-    if ids is not None and kwargs.pop("per_layer_inputs", None) is not None:  # The decoder makes them from ids too.
-        input_name, inputs = "input_ids", ids
-        kwargs.pop("inputs_embeds", None)
+    size, width = inputs.shape[:2]
     is_new = kwargs.get("cache") is None and kwargs.get("past_key_values") is None
     # Logits that the caller will read must not depend on later tokens. One who brings a cache is reading a prompt.
     causal = width if wanted.has_labels or (is_new and not wanted.keep) else max(wanted.keep - 1, 0)
@@ -89,9 +82,8 @@ def run_decoder(
         own: Tokens = range(length) if ids is None else ids[i] if mask is None or length == width else ids[i, mask[i]]
         tail = min(causal, length) if mask is None or causal in (0, width) else int(mask[i, -causal:].sum())
         _give(reading, own, tail, MAX_PASS_TOKENS if is_chunked else width, is_kept)
-    is_chunked = is_chunked or not all([reading.is_one_chunk for reading in readings])
-    if state.rows[0].store.layout.recurrent and len({*lengths} - {0}) > 1:
-        is_chunked = True
+    would_pad_a_state = bool(state.rows[0].store.layout.recurrent) and len({*lengths} - {0}) > 1
+    is_chunked = is_chunked or would_pad_a_state or not all([reading.is_one_chunk for reading in readings])
     as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
     kwargs |= {cache_keyword(decoder): cache, "use_cache": cache is not None, "return_dict": True}
 
@@ -122,6 +114,21 @@ def run_decoder(
     state.columns += width
     state.unpadded_tail = state.unpadded_tail + width if min(lengths) == width else min(lengths) * is_left_padded
     return output.to_tuple() if as_tuple else output
+
+
+def _take_inputs(kwargs: Keywords, wanted: OutputsWanted) -> tuple[str, Tensor, Tensor | None]:
+    """Their keyword, the inputs, and their ids if those are known."""
+    given, embeddings = kwargs.pop("input_ids", None), kwargs.pop("inputs_embeds", None)
+    inputs, ids = (embeddings, wanted.ids) if given is None else (given, given)
+    if inputs is None or not inputs.numel():
+        raise ValueError("the input is empty; give input_ids or inputs_embeds with at least one token")
+    if given is not None and embeddings is not None:
+        raise ValueError("give input_ids or inputs_embeds, not both")
+    if ids is None or ids.shape != inputs.shape[:2]:
+        return "inputs_embeds", inputs, None
+    if kwargs.pop("per_layer_inputs", None) is not None or given is not None:  # The decoder makes those from ids too.
+        return "input_ids", ids, ids
+    return "inputs_embeds", inputs, ids
 
 
 def _give(reading: Reading, ids: Tokens, causal: int, chunk_size: int, is_kept: bool) -> None:

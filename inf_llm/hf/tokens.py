@@ -8,7 +8,7 @@ import weakref
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
@@ -19,13 +19,14 @@ _LEAD_IN = 4
 _EXCHANGE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
 
 
-class _Known(NamedTuple):
+@dataclass
+class _Known:
     """What holds for a tokenizer while its `state` does."""
 
     state: object
     special: dict[str, int]
     markers: dict[str, int]
-    plain: Tokenizer
+    plain: Tokenizer | None = None
 
 
 _known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, _Known] = weakref.WeakKeyDictionary()
@@ -50,7 +51,7 @@ def with_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
 
 def spell(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], start: int, stop: int) -> str:
     """The text that ids[start:stop] add to those before. A character that spans tokens goes with its last."""
-    first, decode = max(start - _LEAD_IN, 0), tokenizer.backend_tokenizer.decode
+    first, decode = max(start - _LEAD_IN, 0), getattr(tokenizer, "backend_tokenizer", tokenizer).decode
     before, whole = (decode(list(ids[first:end]), skip_special_tokens=False).rstrip("\ufffd") for end in (start, stop))
     return str(whole[len(before) :])
 
@@ -111,12 +112,20 @@ def marker_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
 
 def plain_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
     """A private copy of the tokenizer's backend that matches no markers, pads nothing and cuts nothing."""
-    return _study(tokenizer).plain
+    known = _study(tokenizer)
+    if known.plain is None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
+        plain = copy.deepcopy(tokenizer.backend_tokenizer)
+        plain.add_special_tokens(sorted(known.markers.keys() - known.special))
+        plain.encode_special_tokens = True
+        plain.no_padding()
+        plain.no_truncation()
+        known.plain = plain
+    return known.plain
 
 
 def _study(tokenizer: PreTrainedTokenizerBase) -> _Known:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(f"{type(tokenizer).__name__} is not backed by the tokenizers library, which this needs")
     added = tokenizer.added_tokens_decoder  # len(tokenizer) would build the whole vocabulary.
     state, known = (len(added), tokenizer.chat_template), _known.get(tokenizer)
     if known is None or known.state != state:
@@ -128,12 +137,7 @@ def _study(tokenizer: PreTrainedTokenizerBase) -> _Known:
         ordinary = {
             t.content: i for i, t in added.items() if re.search(r"[^\w\s]\S*\w", t.content) and t.content in written
         }
-        plain = copy.deepcopy(tokenizer.backend_tokenizer)
-        plain.add_special_tokens(sorted(ordinary.keys() - special))
-        plain.encode_special_tokens = True
-        plain.no_padding()
-        plain.no_truncation()
-        known = _known[tokenizer] = _Known(state, special, special | ordinary, plain)
+        known = _known[tokenizer] = _Known(state, special, special | ordinary)
     return known
 
 

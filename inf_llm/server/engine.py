@@ -168,7 +168,7 @@ class Engine:
             (row,) = self._batch.add([replace(job.request, context=context, prompt=rest, on_body=keep)])
             self._running[row] = job
             return row
-        except (ValueError, MemoryError, RuntimeError, OSError) as error:
+        except Exception as error:  # Whatever one request raises, the worker goes on.
             job.emit(ApiError(400 if isinstance(error, ValueError | MemoryError) else 500, str(error)))
             return None
         finally:

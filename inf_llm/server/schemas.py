@@ -50,6 +50,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (),
 }
 
+_OFF_IF_EMPTY = {"logit_bias", "min_p", "ignore_eos", "tools", "chat_template_kwargs", "reasoning_effort"}
+
 
 class _Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -198,6 +200,7 @@ Body = TypeVar("Body", bound=_Fields)
 def parse(schema: type[Body], body: Any) -> Body:
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
+    body = {name: value for name, value in body.items() if value or name not in _OFF_IF_EMPTY}
     for name, value in body.items():
         is_neutral = value is None or name in _HARMLESS or (value in _NEUTRAL[name] if name in _NEUTRAL else not value)
         if name not in schema.model_fields and not is_neutral:

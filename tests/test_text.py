@@ -1,5 +1,7 @@
 """Text on its way to ids and back."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,7 +10,7 @@ from tiny import CHATML, make_tokenizer, sentencepiece_style
 from inf_llm.cli.terminal import printable
 from inf_llm.generation.detokenizer import Detokenizer
 from inf_llm.generation.prompts import encode_chat
-from inf_llm.hf.tokens import encode_raw, encode_text
+from inf_llm.hf.tokens import encode_raw, encode_text, spell
 
 
 def stream(tokenizer, ids, prompt=(), stop=()):
@@ -26,9 +28,25 @@ def test_pieces_join_to_the_text(make, text):
     assert "".join(stream(tokenizer, tokenizer.encode(text))) == text
 
 
-def test_a_reply_keeps_its_first_indent():
+@pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_style])
+@given(text=st.text("de (é解释。🙂\n", max_size=16), size=st.integers(1, 9))
+def test_spellings_join_to_the_text_wherever_characters_are_cut(make, text, size):
+    tokenizer = make()
+    ids = tokenizer.encode(text)
+    edges = [*range(0, len(ids), size), len(ids)]
+    assert "".join(spell(tokenizer, ids, *pair) for pair in pairwise(edges)) == text
+
+
+def test_spellings_join_where_tokens_straddle_characters(real):
+    tokenizer, text = real[1], "请解释这段代码。한국어 문장 🙂👨‍👩‍👧 ที่นี่ हिन्दी, then English."
+    ids = tokenizer.encode(text)
+    assert "".join(spell(tokenizer, ids, at, at + 1) for at in range(len(ids))) == text
+
+
+@pytest.mark.parametrize("text", ["def f():\n", "解释", "🙂解"])
+def test_a_reply_keeps_its_first_indent(text):
     tokenizer = sentencepiece_style()
-    prompt, whole = tokenizer.encode("def f():\n"), tokenizer.encode("def f():\n    return")
+    prompt, whole = tokenizer.encode(text), tokenizer.encode(text + "    return")
     assert "".join(stream(tokenizer, whole[len(prompt) :], prompt)) == "    return"
 
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from ..hf.tokens import lead_in
 from .reply_parser import Parts, ReplyParser
-
-_LEAD_IN = 4
 
 
 class Detokenizer:
@@ -25,7 +24,7 @@ class Detokenizer:
         parser: ReplyParser | None = None,
     ) -> None:
         self._tokenizer, self._stop, self._parser = tokenizer, stop, parser
-        self._ids = list(prompt[-_LEAD_IN:])
+        self._ids = list(prompt[lead_in(tokenizer, prompt, len(prompt))[0] :])
         if self._decode(self._ids).endswith("\ufffd"):
             self._ids = []
         self._settled = len(self._ids)
@@ -44,8 +43,8 @@ class Detokenizer:
             if self._parser or not any(stop in self._held + new.rstrip("\ufffd") for stop in self._stop):
                 return Parts()
             new = new.rstrip("\ufffd")
-        lead_in = self._ids[self._settled :]
-        self._ids = lead_in if self._decode(lead_in) else self._ids
+        latest = self._ids[self._settled :]
+        self._ids = latest if self._decode(latest) else self._ids
         self._settled = len(self._ids)
         parts = self._parser.feed(new + marker, is_last) if self._parser else Parts(new)
         parts.text = self._release(parts.text, is_last)

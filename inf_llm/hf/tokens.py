@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 _PIECE = 2**17  # Characters tokenized at a time; the tokenizer needs hundreds of bytes a token.
-_LEAD_IN = 4
+_CHARACTER = 4  # The most tokens that one can span.
 _EXCHANGE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
 
 
@@ -51,9 +51,31 @@ def with_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
 
 def spell(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], start: int, stop: int) -> str:
     """The text that ids[start:stop] add to those before. A character that spans tokens goes with its last."""
-    first, decode = max(start - _LEAD_IN, 0), getattr(tokenizer, "backend_tokenizer", tokenizer).decode
-    before, whole = (decode(list(ids[first:end]), skip_special_tokens=False).rstrip("\ufffd") for end in (start, stop))
-    return str(whole[len(before) :])
+    first, before = lead_in(tokenizer, ids, start)
+    return _whole_characters(tokenizer, list(ids[first:stop]))[len(before) :]
+
+
+def lead_in(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], start: int) -> tuple[int, str]:
+    """Where to begin decoding so that ids[start:] come out as in the whole text, and the text up to `start` from there.
+
+    SentencePiece drops the space that starts a text, and spoils a whole run of bytes if it starts inside a character.
+    """
+    for reach in range(_CHARACTER, 2 * _CHARACTER + 1):
+        first = max(start - reach, 0)
+        text = _whole_characters(tokenizer, list(ids[first:start]))
+        if text and text[0] != "\ufffd":
+            break
+    return first, text
+
+
+def _whole_characters(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
+    decode, texts = getattr(tokenizer, "backend_tokenizer", tokenizer).decode, []
+    for cut in range(_CHARACTER):
+        text: str = decode(ids[: max(len(ids) - cut, 0)], skip_special_tokens=False)
+        texts.append(text.rstrip("\ufffd"))
+        if texts[-1] == text:
+            break
+    return max(texts, key=len)
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, block_size: int) -> tuple[Sequence[int], list[int]]:
@@ -81,7 +103,7 @@ def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, after: Sequence[in
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     require_unicode(text)
-    for before in (tokenizer.decode(list(after[-_LEAD_IN:])), "\n") if after else ():
+    for before in (tokenizer.decode(list(after[-_CHARACTER:])), "\n") if after else ():
         known, whole = encode(before), encode(before + text)
         if whole[: len(known)] == known:
             return whole[len(known) :]

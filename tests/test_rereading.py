@@ -172,6 +172,23 @@ def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instru
         assert any("4711" in source.text for source in last.sources)
 
 
+@pytest.mark.parametrize("indent", ["    ", "\t"])
+@pytest.mark.parametrize(
+    ("closing", "memory", "rereads"),
+    [
+        ("", "full", False),
+        ("next = a ? b.c : d?.e\nGo on:\n", "full", False),
+        ("", "index", True),
+        ("\nWhat is total?\n    " + "x" * 40, "full", True),
+        ("\nExplain total.", "full", True),
+        ("\n解释这段代码。", "full", True),
+    ],
+)
+def test_code_that_is_to_be_continued_is_not_interrupted(indent, closing, memory, rereads):
+    code = "def add(x):\n" + "".join(f"{indent}total += x[{i}]\n" for i in range(60))
+    assert bool(wide_searcher(memory=memory).prefill(code + closing).stats().sources) == rereads
+
+
 def test_the_commands_keep_sources(model_dir, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     common, text = ["--model", model_dir, "--max-new-tokens", "2"], story()

@@ -15,6 +15,7 @@ from .words import Words
 _REACH = 384  # Tokens before a prompt's end in which its question is looked for.
 _LAST, _LEAD, _LONGEST = 32, 48, 96  # Tokens.
 _QUESTION_END = re.compile(r"[?？؟]\W*$")
+_ASKED, _STATED = re.compile(r"\w[?？؟](?![\w.])"), re.compile(r"\w([.!](?!\w)|[。！])")
 _BASE_MERIT, _ASKING, _HALF_LIFE = 0.15, 2.0, 256
 _MOST, _WORTH_ASKING = 3, 0.5
 
@@ -36,6 +37,14 @@ class Ending:
         edges |= {edge for at in range(first, end) if ids[at] in finder.special_ids for edge in (at, at + 1)}
         self.sentences = [range(*pair) for pair in pairwise(sorted(edges))]
         self.last_tokens = range(max(end - _LAST, first), end)
+
+    @property
+    def is_open_code(self) -> bool:
+        """Most of its lines are indented, none asks anything, and no sentence closes it."""
+        text = "".join(self._pieces)
+        indented = [line[0] in " \t" for line in text.splitlines()[1:] if line.strip()]
+        is_request = _ASKED.search(text) or _STATED.search(self.text(self.last_tokens))
+        return 2 * sum(indented) > len(indented) and not is_request
 
     def text(self, tokens: range) -> str:
         return "".join(self._pieces[tokens.start - self._first : tokens.stop - self._first])

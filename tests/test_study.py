@@ -59,7 +59,13 @@ def test_a_sweep_loads_once_shards_resumes_and_is_reported(model_dir, monkeypatc
         assert budget / 2 < min(lengths) <= max(lengths) <= budget
     rows = report("runs", "--baseline", "budget=600,method=bm25")
     assert ([row["budget"] for row in rows], rows[0]["evidence_seen"]) == (["600", "400", "400", "600"], "100.0")
-    assert all(float(row["seconds"]) > 0 < float(row["peak_gib"]) for row in rows)
+    assert all(float(row["peak_gib"]) > 0 for row in rows)
+    path = Path("runs/budget=400,method=bm25/manifest.json")
+    for times, shown in (({"probe_passkey": 1.5}, "3.0"), ({"probe_passkey": 0.01}, "0.0"), ({}, "")):
+        manifest = json.loads(path.read_text())
+        manifest["processes"] = [each | {"task_seconds": times} for each in manifest["processes"]]
+        path.write_text(json.dumps(manifest))
+        assert report(str(path.parent))[0]["seconds"] == shown
     assert Path("report/score_by_budget.pdf").read_bytes().startswith(b"%PDF")
     assert main([*command[:-4], "--out", "blind", "model.budget=400", "model.type=stream-llm"]) == 0
     assert [line["evidence_seen"] for line in lines_of("blind/probe_passkey.jsonl")] == [0, 1]

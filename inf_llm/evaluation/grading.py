@@ -131,11 +131,11 @@ def _cost(manifest: Mapping[str, Any], task: str) -> Cost:
         budget = min(filter(None, (budget, config["max_len"])), default=None)
         if config["method"] != "attention" and config.get("max_source_chars", MAX_SOURCE_CHARS):
             budget = None  # It is one of characters.
-        # Older runs have only the time of all their tasks.
-        only = len(manifest["tasks"]) == 1
-        seconds = sum(each.get("task_seconds", {task: each["seconds"] * only}).get(task, 0) for each in processes)
+        only = len(manifest["tasks"]) == 1  # Older runs have only the time of all their tasks.
+        times = [each.get("task_seconds", {task: each["seconds"]} if only else {}).get(task) for each in processes]
+        known = [seconds for seconds in times if seconds is not None]
         peak = max((each["peak_device_bytes"] or each["peak_host_bytes"] for each in processes), default=0)
-        return Cost(budget and int(budget), round(seconds, 1) or None, round(peak / 2**30, 2) or None)
+        return Cost(budget and int(budget), round(sum(known), 1) if known else None, round(peak / 2**30, 2) or None)
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
         return Cost()
 

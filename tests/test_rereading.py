@@ -178,6 +178,8 @@ def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instru
     [
         ("", "full", False),
         ("next = a ? b.c : d?.e\nGo on:\n", "full", False),
+        ("    # Done.\n    x = 1\n", "full", False),
+        ("    Explain total.", "full", True),
         ("", "index", True),
         ("\nWhat is total?\n    " + "x" * 40, "full", True),
         ("\nExplain total.", "full", True),

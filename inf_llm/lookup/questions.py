@@ -40,11 +40,13 @@ class Ending:
 
     @property
     def is_open_code(self) -> bool:
-        """Most of its lines are indented, none asks anything, and no sentence closes it."""
+        """Most of its lines are indented, none asks anything, and no sentence ends from the last of them on."""
         text = "".join(self._pieces)
-        indented = [line[0] in " \t" for line in text.splitlines()[1:] if line.strip()]
-        is_request = _ASKED.search(text) or _STATED.search(self.text(self.last_tokens))
-        return 2 * sum(indented) > len(indented) and not is_request
+        lines = [line for line in text.splitlines()[1:] if line.strip()]
+        indented = [i for i, line in enumerate(lines) if line[0] in " \t"]
+        if 2 * len(indented) <= len(lines) or _ASKED.search(text):
+            return False
+        return not any(map(_STATED.search, lines[indented[-1] :]))
 
     def text(self, tokens: range) -> str:
         return "".join(self._pieces[tokens.start - self._first : tokens.stop - self._first])

@@ -188,7 +188,9 @@ def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instru
 )
 def test_code_that_is_to_be_continued_is_not_interrupted(indent, closing, memory, rereads):
     code = "def add(x):\n" + "".join(f"{indent}total += x[{i}]\n" for i in range(60))
-    assert bool(wide_searcher(memory=memory).prefill(code + closing).stats().sources) == rereads
+    searcher, pairs = wide_searcher(memory=memory), [(code + closing, "    total += 1\n")]
+    assert bool(searcher.prefill(code + closing).stats().sources) == rereads
+    assert (searcher.score(pairs) == wide_searcher(reread=0).score(pairs)) != rereads
 
 
 def test_the_commands_keep_sources(model_dir, tmp_path, monkeypatch, capsys):

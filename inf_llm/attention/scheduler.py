@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..lookup.base import Role
 from ..lookup.election import elect_passages
+from ..lookup.questions import ends_in_open_code
 from ..lookup.transcript import Finder
 from .row_cache import RowCache
 from .state import Step
@@ -85,7 +86,7 @@ class Reading:
         self._due = None
         after = min(_AFTER_PASSAGES, config.n_local // 2, config.topk * config.block_size // 2)
         cut = config.page_start(max(end - max(after, 1), start))
-        if self._finder and rereads and config.blocks_at(end - 1) > config.topk and config.blocks_at(cut):
+        if rereads and config.blocks_at(end - 1) > config.topk and config.blocks_at(cut) and self._wants_passages(end):
             self.body = max(cut - start, 0)
             self.add(even_steps(self.body, Role.BULK, config), chunk_size)._add_election(cut, end, True, chunk_size)
             return self.add(prompt_steps(length - self.body, config), chunk_size)
@@ -135,6 +136,12 @@ class Reading:
             self.row.transcript.keep_ids(start)  # The row may be a fork of one that had more to read.
             self.row.transcript.extend(ids)
         return start, start + len(ids)
+
+    def _wants_passages(self, end: int) -> bool:
+        """Open code would go on from a passage, so it makes do with retrieved blocks if the row keeps them."""
+        if not (self._finder and self.row.transcript):
+            return False
+        return self._config.memory == "index" or not ends_in_open_code(self._finder, self.row.transcript.ids, end)
 
     def _add_election(self, cut: int, end: int, follows_prompt: bool, chunk_size: int) -> None:
         self._queue.append(_Election(cut, end, follows_prompt, chunk_size))

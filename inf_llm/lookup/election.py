@@ -29,10 +29,7 @@ def elect_passages(
     if index is None or not transcript.blocks:
         return []
     text = _IndexedText(transcript, finder, config, index.block_size)
-    ending = Ending(finder, ids, text.stop, end)
-    if config.memory == "full" and not transcript.question and ending.is_open_code:
-        return []  # The model would go on from a passage. Retrieved blocks serve it as well, and interrupt nothing.
-    words = Words(text.text, text.edges, transcript.segments)
+    ending, words = Ending(finder, ids, text.stop, end), Words(text.text, text.edges, transcript.segments)
     transcript.segments = tuple(words.segments[: len(transcript.texts) // SEGMENT])
     if follows_prompt or not transcript.question:
         questions = ending.questions(words)

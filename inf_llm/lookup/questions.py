@@ -25,6 +25,16 @@ class Question(NamedTuple):
     weight: float = 1.0
 
 
+def ends_in_open_code(finder: Finder, ids: Sequence[int], end: int) -> bool:
+    """Most of its last lines are indented, none asks anything, and no sentence ends from the last indented one on."""
+    text = finder.spell(ids, max(end - _REACH, 0), end)
+    lines = [line for line in text.splitlines()[1:] if line.strip()]
+    indented = [i for i, line in enumerate(lines) if line[0] in " \t"]
+    if 2 * len(indented) <= len(lines) or _ASKED.search(text):
+        return False
+    return not any(map(_STATED.search, lines[indented[-1] :]))
+
+
 class Ending:
     """A row's last tokens, from `start` at the earliest, cut into sentences."""
 
@@ -37,16 +47,6 @@ class Ending:
         edges |= {edge for at in range(first, end) if ids[at] in finder.special_ids for edge in (at, at + 1)}
         self.sentences = [range(*pair) for pair in pairwise(sorted(edges))]
         self.last_tokens = range(max(end - _LAST, first), end)
-
-    @property
-    def is_open_code(self) -> bool:
-        """Most of its lines are indented, none asks anything, and no sentence ends from the last of them on."""
-        text = "".join(self._pieces)
-        lines = [line for line in text.splitlines()[1:] if line.strip()]
-        indented = [i for i, line in enumerate(lines) if line[0] in " \t"]
-        if 2 * len(indented) <= len(lines) or _ASKED.search(text):
-            return False
-        return not any(map(_STATED.search, lines[indented[-1] :]))
 
     def text(self, tokens: range) -> str:
         return "".join(self._pieces[tokens.start - self._first : tokens.stop - self._first])

@@ -68,6 +68,8 @@ NEWER = {
         ssm_state_size=4,
         n_groups=2,
         chunk_size=16,
+        time_step_min=1e-9,  # transformers 5.17 applies it to several tokens but not to one, and so contradicts itself.
+        time_step_floor=0.01,
     ),
     "gemma3n_text": dict(SHARED, activation_sparsity_pattern=[0.0] * 4, laurel_rank=4),
     "gemma4_text": dict(SHARED, global_head_dim=32),

@@ -16,11 +16,11 @@ from inf_llm.document.document import with_passages
 from inf_llm.filler import filler_sentences
 from inf_llm.hf import calibration, tokens
 from inf_llm.hf.reader import Reader
-from inf_llm.lookup import heads
-from inf_llm.lookup.heads import Head, HeadIndex
-from inf_llm.lookup.passages import choose_passages
-from inf_llm.lookup.relevance import relevance
-from inf_llm.lookup.words import Words
+from inf_llm.search import heads
+from inf_llm.search.heads import Head, HeadIndex
+from inf_llm.search.passages import choose_passages
+from inf_llm.search.relevance import relevance
+from inf_llm.search.words import Words
 
 TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]

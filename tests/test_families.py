@@ -31,7 +31,7 @@ from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf import calibration, forward
 from inf_llm.hf.patch import TESTED_MODEL_TYPES
 from inf_llm.hf.runner import Runner
-from inf_llm.lookup.heads import Head
+from inf_llm.search.heads import Head
 from inf_llm.server.prefix_cache import PrefixCache
 
 GREEDY = dict(do_sample=False, output_logits=True, return_dict_in_generate=True)

@@ -18,7 +18,7 @@ from inf_llm.attention import scheduler
 from inf_llm.cli import main
 from inf_llm.filler import filler_sentences
 from inf_llm.hf import calibration
-from inf_llm.lookup.heads import Head
+from inf_llm.search.heads import Head
 
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
 WIDE = dict(n_init=5, n_local=200, block_size=32, topk=8, exc_block_size=64)
@@ -289,8 +289,8 @@ def test_one_knob_and_configs(tmp_path, caplog):
 
 
 def test_words_that_were_kept_from_earlier_elections_find_the_same(monkeypatch, tmp_path):
-    for module in ("words", "election", "transcript"):
-        monkeypatch.setattr(f"inf_llm.lookup.{module}.SEGMENT", 8)
+    for module in ("search.words", "lookup.election", "lookup.transcript"):
+        monkeypatch.setattr(f"inf_llm.{module}.SEGMENT", 8)
     searcher = wide_searcher()
     context = searcher.prefill(story()).head(900)
     searcher.save_context(context, tmp_path / "context")

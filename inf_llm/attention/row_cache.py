@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..lookup.heads import HeadIndex, kv_heads, quantise
-from ..lookup.passages import Source
 from ..lookup.transcript import Finder, Transcript, index_block_size
+from ..search.heads import HeadIndex, kv_heads, quantise
+from ..search.passages import Source
 from .paged_state import PagedState
 from .recurrent_state import RecurrentState
 from .state import LayerState, Stored

@@ -14,7 +14,7 @@ from ..cache.footprint import Footprint, footprint, require_room
 from ..cache.pool import Pool
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from ..lookup.heads import max_kv_heads
+from ..search.heads import max_kv_heads
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
 _WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.

@@ -19,13 +19,13 @@ from ..hf.notices import Progress
 from ..hf.reader import Reader
 from ..hf.runner import Runner
 from ..hf.tokens import encode_text, with_backend
-from ..lookup.heads import check_heads
-from ..lookup.passages import Source, choose_passages
-from ..lookup.relevance import relevance
+from ..search.heads import check_heads
+from ..search.index import TextIndex
+from ..search.passages import Source, choose_passages
+from ..search.relevance import relevance
 from ..storage.files import StrPath
 from ..storage.formats import DOCUMENT
 from ..storage.tensor_file import Contents, loading_tensors, save_tensors, to_text
-from .index import Index
 from .indexer import Indexer
 from .limits import MAX_SOURCE_CHARS, check_questions
 
@@ -50,7 +50,7 @@ class AnswerStream:
 class Document:
     """Made by `read` or `load`. The model may be patched or not, and is left as it was."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: Index) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: TextIndex) -> None:
         self._model = model
         self._tokenizer = with_backend(tokenizer)
         self.index = index
@@ -166,6 +166,6 @@ def restore_document(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase,
     if layers[heads[0].layer].is_latent and not fields.get("latents"):  # It has each head's keys, so we read it again.
         text, indexer = to_text(tensors["text"]), Indexer(model, tokenizer)
         return Document(
-            model, tokenizer, Index.join([indexer.read(text[a:b]) for a, b in pairwise(tensors["breaks"].tolist())])
+            model, tokenizer, TextIndex.join([indexer.read(text[a:b]) for a, b in pairwise(tensors["breaks"].tolist())])
         )
-    return Document(model, tokenizer, Index.restore(tensors, heads, layers))
+    return Document(model, tokenizer, TextIndex.restore(tensors, heads, layers))

@@ -13,11 +13,11 @@ from ..cache.footprint import require_room
 from ..hf.calibration import retrieval_heads
 from ..hf.fingerprint import Fingerprint
 from ..hf.notices import Progress
-from ..hf.reader import BLOCK_SIZE, Reader
+from ..hf.reader import Reader
 from ..hf.tokens import encode_text, require_unicode, tokenize
-from ..lookup.heads import Head, kv_heads
+from ..search.heads import Head, kv_heads
+from ..search.index import BLOCK_SIZE, TextIndex
 from ..storage.text_files import MAX_TEXT_CHARS
-from .index import Index
 
 _TRIAL_TOKENS = 1024
 
@@ -35,11 +35,11 @@ class Indexer:
     def heads(self) -> Sequence[Head]:
         return retrieval_heads(self._reader, self.fingerprint)
 
-    def read(self, text: str, progress: Progress | None = None) -> Index:
+    def read(self, text: str, progress: Progress | None = None) -> TextIndex:
         check_text(text)
         ids, starts = tokenize(self._reader.tokenizer, text, BLOCK_SIZE)
         require_room({HOST: self._bytes(len(ids))}, "split the text")
-        return Index(text, [*starts, len(text)], [0, len(text)], self._reader.index(ids, self.heads, progress))
+        return TextIndex(text, [*starts, len(text)], [0, len(text)], self._reader.index(ids, self.heads, progress))
 
     def estimate_cost(self, text: str) -> tuple[int, float, int]:
         """About how many tokens, seconds and bytes `read` will take, from a trial on a part of the text."""

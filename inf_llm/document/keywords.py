@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.reader import BLOCK_SIZE
 from ..hf.tokens import tokenize
-from ..lookup.passages import Source, choose_passages
-from ..lookup.words import Words
+from ..search.index import BLOCK_SIZE
+from ..search.passages import Source, choose_passages
+from ..search.words import Words
 
 
 def keyword_search(

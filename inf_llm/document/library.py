@@ -12,10 +12,10 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.notices import Progress
+from ..search.index import TextIndex
 from ..storage.files import cache_folder
 from ..storage.text_files import TextFile
 from .document import Document, load_document
-from .index import Index
 from .indexer import Indexer, check_text
 from .places import Entry, Files
 
@@ -73,7 +73,7 @@ def index_files(
                     _keep(document, paths[i], reporter)
     indexes = [part.index for part in (onto and onto.document, *documents) if part]
     entries = [Entry(file.name, len(file.text), file.is_pdf) for file in files]
-    index = Index.join(indexes) if len(indexes) > 1 else indexes[0]
+    index = TextIndex.join(indexes) if len(indexes) > 1 else indexes[0]
     return Library(
         Document(model, tokenizer, index), Files(index.text, [*(onto.files.entries if onto else ()), *entries])
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..generation.citations import Citation
-from ..lookup.passages import Source
+from ..search.passages import Source
 from ..storage.text_files import TextFile
 
 Place = dict[str, Any]  # As `inf-llm ask --json` prints it.

@@ -24,8 +24,8 @@ from ..hf.chat_template import Arguments
 from ..hf.notices import Progress
 from ..hf.runner import Runner
 from ..hf.tokens import encode_text, opening_ids, spell
-from ..lookup.passages import Source
 from ..run_config import RunConfig
+from ..search.passages import Source
 from .plan import Assignment, Variant
 from .samples import Sample
 

@@ -10,7 +10,7 @@ from itertools import accumulate, groupby
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.tokens import marker_tokens, spell
-from ..lookup.passages import Source
+from ..search.passages import Source
 
 
 @dataclass(frozen=True)

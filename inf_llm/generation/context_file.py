@@ -14,9 +14,9 @@ from ..attention.row_cache import RowCache
 from ..attention.store import Store
 from ..config import require_count
 from ..hf.runner import Runner
-from ..lookup.heads import HeadIndex, check_heads
-from ..lookup.passages import Source
 from ..lookup.transcript import Transcript, index_block_size
+from ..search.heads import HeadIndex, check_heads
+from ..search.passages import Source
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context
 from .messages import check_messages

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..attention.row_cache import RowCache
 from ..figures import COLOURS, save_panels
-from ..lookup.passages import Source
+from ..search.passages import Source
 from ..storage.files import StrPath
 
 Range = tuple[int, int]

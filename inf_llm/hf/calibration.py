@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from ..filler import filler_sentences
-from ..lookup.heads import MAX_HEADS, Head, check_heads, kv_heads, max_kv_heads
+from ..search.heads import MAX_HEADS, Head, check_heads, kv_heads, max_kv_heads
+from ..search.index import BLOCK_SIZE
 from ..storage.files import cache_folder
 from ..storage.formats import CALIBRATION
 from ..storage.json_files import read_json, write_json
 from .fingerprint import Fingerprint
-from .reader import BLOCK_SIZE, Reader
+from .reader import Reader
 from .tokens import encode_text, tokenize
 
 logger = logging.getLogger("inf_llm")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..lookup.heads import Head
+from ..search.heads import Head
 from .anatomy import evaluating
 from .calibration import calibrate, retrieval_heads
 from .fingerprint import Fingerprint

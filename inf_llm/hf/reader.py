@@ -11,13 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..attention.scheduler import Reading, next_pass
 from ..attention.steps import prompt_steps
 from ..config import CHUNK_SIZE
-from ..lookup.heads import Head, HeadIndex, kv_heads, quantise
+from ..search.heads import Head, HeadIndex, kv_heads, quantise
+from ..search.index import BLOCK_SIZE
 from .anatomy import trained_window
 from .runner import Runner
 from .tokens import encode_text, opening_ids
 
 # Stored keys depend on these, so they are part of the file format.
-BLOCK_SIZE = 32
 _OPENING = "Text:\n"  # Gives attention somewhere to rest, other than the text's first words.
 _WINDOW = 128
 

@@ -10,11 +10,11 @@ from itertools import accumulate
 import torch
 
 from ..config import AttentionConfig
-from .passages import Source, choose_passages
+from ..search.passages import Source, choose_passages
+from ..search.relevance import relevance
+from ..search.words import SEGMENT, Words
 from .questions import Ending, Question
-from .relevance import relevance
 from .transcript import Finder, Transcript
-from .words import SEGMENT, Words
 
 
 def elect_passages(

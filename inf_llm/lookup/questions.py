@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from .passages import SENTENCE_END
+from ..search.passages import SENTENCE_END
+from ..search.words import Words
 from .transcript import Finder
-from .words import Words
 
 _REACH = 384  # Tokens before a prompt's end in which its question is looked for.
 _LAST, _LEAD, _LONGEST = 32, 48, 96  # Tokens.

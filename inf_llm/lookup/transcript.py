@@ -10,9 +10,9 @@ from typing import Protocol
 from torch import Tensor
 
 from ..config import AttentionConfig
-from .heads import Head, HeadIndex
-from .passages import Source
-from .words import SEGMENT, Postings
+from ..search.heads import Head, HeadIndex
+from ..search.passages import Source
+from ..search.words import SEGMENT, Postings
 
 
 class Finder(Protocol):

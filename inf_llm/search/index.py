@@ -10,15 +10,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..hf.reader import BLOCK_SIZE
 from ..kernels.attention import Geometry
-from ..lookup.heads import Head, HeadIndex
-from ..lookup.words import Words
 from ..storage.tensor_file import from_text, to_text
+from .heads import Head, HeadIndex
+from .words import Words
+
+BLOCK_SIZE = 32  # Tokens. Stored keys depend on it, so it is part of the file formats.
 
 
 @dataclass(frozen=True)
-class Index:
+class TextIndex:
     """Block i is `text[edges[i] : edges[i + 1]]`. Joined texts meet at `breaks`, which no passage crosses."""
 
     text: str
@@ -31,7 +32,7 @@ class Index:
         return Words(self.text, self.edges)
 
     @classmethod
-    def join(cls, parts: Sequence[Index]) -> Index:
+    def join(cls, parts: Sequence[TextIndex]) -> TextIndex:
         offsets = list(accumulate((len(part.text) for part in parts), initial=0))
         placed = list(zip(offsets, parts, strict=False))
         return cls(
@@ -46,7 +47,7 @@ class Index:
         return {"text": from_text(self.text), **self.keys.export(), **places}
 
     @classmethod
-    def restore(cls, tensors: Mapping[str, Tensor], heads: Sequence[Head], layers: Sequence[Geometry]) -> Index:
+    def restore(cls, tensors: Mapping[str, Tensor], heads: Sequence[Head], layers: Sequence[Geometry]) -> TextIndex:
         text, (edges, breaks) = (
             to_text(tensors["text"]),
             (tensors[name].long().tolist() for name in ("edges", "breaks")),

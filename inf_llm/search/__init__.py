@@ -1,0 +1,1 @@
+"""Text in, ranges out. Nothing here knows rows, pages or transformers."""

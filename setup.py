@@ -38,6 +38,7 @@ setup(
         "triton; sys_platform == 'linux'",
         "chardet>=7.8",
         "pathspec>=0.12",
+        "PyStemmer>=2.2",
         # The packages above bring these along; we import them too.
         "filelock",
         "huggingface_hub",

@@ -11,6 +11,7 @@ import statistics
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import psutil
@@ -19,11 +20,13 @@ from records import add_model_arguments, numbers, write_record
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedModel
 
 from inf_llm import cache_stats, patch_hf, unpatch_hf
-from inf_llm.attention.scheduler import Reading, pass_of
+from inf_llm.hf.driver import Reading, pass_of
 from inf_llm.hf.graphs import Graphs
+from inf_llm.hf.history import History
 from inf_llm.hf.hooks import cache_keyword, find_decoder
 from inf_llm.hf.loading import load_model, resolve_device
 from inf_llm.hf.runner import Runner
+from inf_llm.hf.view import Scripts
 from inf_llm.run_config import RunConfig, load_run_config
 
 SPELLS, SPELL = 3, 32  # Decoding is the median of spells, each long enough to include its lookups.
@@ -84,6 +87,12 @@ def now() -> float:
     return time.perf_counter()
 
 
+def decoding(row: History, ids: list[int]) -> Reading:
+    """The row is kept from new views, which are timed with the prefill."""
+    row.view = row.view and replace(row.view, until=row.num_tokens + 1)
+    return Reading(row.num_tokens).add(1, partial(Scripts(row, None, 1).causal, ids))
+
+
 def running_batch_step(model: PreTrainedModel, cache: DynamicCache, with_graphs: bool) -> float:
     """Seconds for a decoding step as the searcher and the server run it, with the picked ids read back."""
     runner, rows = Runner(model), [row.fork() for row in cache.layers[0].state.rows]
@@ -91,7 +100,7 @@ def running_batch_step(model: PreTrainedModel, cache: DynamicCache, with_graphs:
     for _ in range(SPELLS + 2):  # The first two record the graphs.
         began = now()
         for _ in range(SPELL):
-            work = pass_of([Reading(row).add_causal(ids, 1) for row, ids in zip(rows, tokens, strict=True)])
+            work = pass_of(list(map(decoding, rows, tokens)))
             tokens = runner.logits(work, tokens, [1] * len(rows), graphs).argmax(-1, keepdim=True).tolist()
         spells.append(now() - began)
     return statistics.median(spells[2:]) / SPELL

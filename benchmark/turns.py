@@ -15,7 +15,7 @@ import torch
 from records import add_model_arguments, write_record
 
 from inf_llm import GreedySearch
-from inf_llm.attention.scheduler import Reading, pass_of
+from inf_llm.attention.scheduler import Chunk, Pass
 from inf_llm.attention.state import Step
 from inf_llm.cache.page_table import extend
 from inf_llm.hf.loading import load_model, load_tokenizer
@@ -36,11 +36,13 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object], rounds
 
 
 def stepper(runner: Runner, pages: int, ids: list[int]) -> Callable[[], object]:
-    row = runner.new_row()
+    row = runner.new_history().body
     extend([row.paged[0].table], [pages * runner.config.block_size], upcoming=16 * len(ids))
 
     def step() -> object:
-        return runner.logits(pass_of([Reading(row).add([Step(len(ids), Role.BULK)])]), [ids], [1])
+        return runner.logits(
+            Pass([Chunk(row, [Step(len(ids), Role.BULK)], ids, range(0))], horizon=row.num_tokens), [ids], [1]
+        )
 
     for _ in range(1 + runner.config.n_local // len(ids)):  # Fills the window.
         step()

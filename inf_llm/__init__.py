@@ -10,11 +10,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .attention.row_cache import ContextManager
     from .document.document import Document
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.cache import cache_stats
+    from .hf.context_manager import ContextManager
     from .lookup.user import BlockLookup, register_lookup
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ __all__ = [
 ]
 _HOMES = {
     "BlockLookup": "lookup.user",
-    "ContextManager": "attention.row_cache",
+    "ContextManager": "hf.context_manager",
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
     "cache_stats": "hf.cache",

@@ -12,6 +12,9 @@ from typing import Any
 logger = logging.getLogger("inf_llm")
 
 CHUNK_SIZE = 1024  # Tokens in one pass, by default.
+MAX_HEADS = 6  # That a search uses.
+TEXT_BYTES = 20  # About what a token's id, text and words take.
+_KEY_BYTES = 900  # For a token, of the heads that a search uses.
 LOOKUPS = ("mass", "paper")
 USER_LOOKUPS: dict[str, type] = {}
 
@@ -36,7 +39,8 @@ _MINIMUM = {
     "max_cached_block": 0,
     "index_bits": 0,
 }
-_MAX_REREAD = 2048  # By default.
+_MAX_REREAD = 2048  # By default. It bounds the time to a first token.
+_MAX_PINNED = 0.8
 _POSITIVE = ("base", "distance_scale")
 _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 
@@ -62,6 +66,7 @@ class AttentionConfig:
     topk: int
     exc_block_size: int
     reread: int = 0
+    pinned_share: float = 0.5
     memory: str = "full"
     bulk_probes: int = 0
     lookup_interval: int = 16
@@ -105,15 +110,18 @@ class AttentionConfig:
         return self.type == "origin" or self.retrieves
 
     @property
-    def passage_pages(self) -> int:
-        return self.reread // self.block_size
+    def view_size(self) -> int:
+        """The part of the budget that is read as a fresh prompt, with room for the reply."""
+        return self.n_init + self.n_local + self.reread - self.reread % self.block_size
 
-    def page_start(self, token: int) -> int:
-        return token - (token - self.n_init) % self.block_size
+    @property
+    def blocks_beside_view(self) -> int:
+        """The rest of the budget is for stored blocks."""
+        return self.topk - self.reread // self.block_size if self.retrieves else 0
 
-    def next_election(self, length: int) -> int:
-        """When an answer elects passages again: at the start of a page, a window after the last time."""
-        return self.page_start(length + self.n_local + self.block_size - 1)
+    def fits(self, length: int) -> bool:
+        """Whether the last token of a row this long can see all the others."""
+        return length <= self.budget + self.block_size
 
     def blocks_at(self, length: int) -> int:
         """Whole blocks that have left the window of a row this long."""
@@ -185,6 +193,10 @@ def check_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+def max_kv_heads(head_dim: int) -> int:
+    return min(max(_KEY_BYTES // (head_dim + 2), 1), MAX_HEADS)
+
+
 def reject_unknown(names: Iterable[Any], valid: Collection[str], what: str) -> None:
     """Raise for the first name that is not valid, with the nearest one that is."""
     for name in names:
@@ -211,6 +223,8 @@ def _check_value(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be true or false, not {value!r}")
     if name in _POSITIVE and not (is_number and value >= 1e-6):
         raise ValueError(f"{name} must be a positive number, not {value!r}")
+    if name == "pinned_share" and not (is_number and 0 <= value <= _MAX_PINNED):
+        raise ValueError(f"pinned_share must be between 0 and {_MAX_PINNED}, not {value!r}")
     if name == "score_decay" and not (is_number and 0 <= value <= 1):
         raise ValueError(f"score_decay must be between 0 and 1, not {value!r}")
 
@@ -230,7 +244,7 @@ def _divide(budget: int, given: dict[str, Any]) -> None:
 
 def _fit_reread(given: Mapping[str, Any]) -> int:
     size, topk, is_index = given["block_size"], given["topk"], given.get("memory") == "index"
-    pages = min(topk * 3 // 4 or topk * is_index, max(_MAX_REREAD // size, 1))
+    pages = min(topk if is_index else topk * 3 // 4, max(_MAX_REREAD // size, 1))
     reread: int = given.get("reread", pages * size * (given.get("lookup") not in USER_LOOKUPS))  # It would hide theirs.
     if not topk or given.get("lookup") == "paper":
         reread = 0

@@ -47,23 +47,24 @@ def coarse(score, bits=8):
 
 @dataclass
 class Row:
-    """Where a row's tokens, and the passages that it sees before token `cut`, lie among all that were ever read."""
+    """Where a row's tokens lie among all that were ever read. A view retrieves `topk` of the `body`'s blocks."""
 
     tokens: Sequence[int]
-    passages: Sequence[int] = ()
-    cut: int = 0
+    body: Sequence[int] = ()
+    topk: int = 0
+
+    def block(self, c, n):
+        return [(self.body or self.tokens)[j] for j in block(c, n)]
 
     def seen(self, c, count, retrieved, stop):
-        first = c.n_init + count * c.block_size
-        cut = max(self.cut, first)
-        before, after = [*range(min(c.n_init, stop)), *retrieved, *range(first, min(cut, stop))], range(cut, stop)
-        return [*(self.tokens[t] for t in before), *self.passages, *(self.tokens[t] for t in after)]
+        first = c.n_init if self.body else c.n_init + count * c.block_size
+        return [*self.tokens[: min(c.n_init, stop)], *retrieved, *self.tokens[first:stop]]
 
 
 def mass_votes(q, k, row, t, count, c):
     """The votes of the query at t."""
     group, votes = len(q) // len(k), torch.zeros(len(k), count, dtype=torch.float64)
-    near, blocks = row.seen(c, count, [], t + 1), [[row.tokens[j] for j in block(c, n)] for n in range(count)]
+    near, blocks = row.seen(c, count, [], t + 1), [row.block(c, n) for n in range(count)]
     for h in range(len(q)):
         z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, near[-1]], len(near) - 1)
         far = torch.stack([(k[h // group, own] @ rotate(q[h, near[-1]], c.n_local)).exp().sum() for own in blocks])
@@ -87,20 +88,21 @@ def elect(votes, topk):
 
 
 def mass_attention(q, k, v, steps, c, tally):
-    """A step may bring its Row. One whose role is "passages" reads that row's."""
+    """A step may bring its Row."""
     out, group, cast = torch.zeros_like(q), len(q) // len(k), {}
     for number, (start, stop, role, *row) in enumerate(steps):
         row = row[0] if row else Row(range(stop))
         if role != "same view":
-            count = max(start - c.n_init - c.n_local, 0) // c.block_size
-            topk = c.topk - c.reread // c.block_size * bool(row.passages)
-            is_whole = count <= topk and role != "passages" and not (row.passages and c.memory == "index")
+            count, topk = max(start - c.n_init - c.n_local, 0) // c.block_size, c.topk
+            if row.body:
+                count, topk = (len(row.body) - c.n_init) // c.block_size, row.topk * (start >= c.n_init)
+            is_whole = count <= topk and not row.body
             chosen = [range(count) if is_whole else []] * len(k)
             size, probes = stop - start, min(c.bulk_probes, stop - start)
             queries = (
                 [start + (i + 1) * size // probes - 1 for i in range(probes)] if role == "bulk" else range(start, stop)
             )
-            if count > topk > 0 and queries and c.memory == "full":
+            if topk and queries and not is_whole:
                 cast |= {t: mass_votes(q, k, row, t, count, c) for t in queries}
                 fresh = torch.zeros(len(k), count, dtype=torch.float64)
                 for t, votes in cast.items():
@@ -110,13 +112,8 @@ def mass_attention(q, k, v, steps, c, tally):
                 tally[number] = tally.get(number, 0) + fresh.mean(0)
                 chosen = [elect((of_head + tally[number]).tolist(), topk) for of_head in fresh]
         for h in range(len(q)):
-            retrieved = [j for n in chosen[h // group] for j in block(c, n)]
+            retrieved = [j for n in chosen[h // group] for j in row.block(c, n)]
             views = [row.seen(c, count, retrieved, t + 1) for t in range(start, stop)]
-            if role == "passages":
-                views = [
-                    replace(row, passages=row.passages[: i + 1]).seen(c, count, [], stop)
-                    for i in range(len(row.passages))
-                ]
             for seen in views:
                 z = rotate(k[h // group, seen], range(len(seen))) @ rotate(q[h, seen[-1]], len(seen) - 1)
                 out[h, seen[-1]] = z.softmax(0) @ v[h // group, seen]
@@ -153,23 +150,14 @@ def reference_logits(stock, ids, config, prompt_length=None):
     return logits_by_steps(stock, ids, config, steps)
 
 
-def rereading_logits(stock, ids, c, prompt_length, elected):
-    """As `reference_logits`, for a prompt past the budget. `elected` has each election's ids, in turn."""
-    after = min(64, c.n_local // 2, c.topk * c.block_size // 2)
-    cut = prompt_length - after - (prompt_length - after - c.n_init) % c.block_size
-    read, tokens, end = ids[:cut], list(range(cut)), prompt_length
-    steps = [(t, min(t + c.exc_block_size, cut), "bulk", Row(tokens)) for t in range(0, cut, c.exc_block_size)]
-    for passages in elected:
-        row = Row(tokens, range(len(read), len(read) + len(passages)), cut)
-        stop = min(end + c.n_local + -(end + c.n_local - c.n_init) % c.block_size, len(ids))
-        tokens += range(row.passages.stop, row.passages.stop + stop - cut)
-        read += [*passages, *ids[cut:stop]]
-        closing = [(cut + a, cut + b, role) for a, b, role in prompt_steps(end - cut, c)]
-        answer = causal_steps(end, stop, replace(c, n_init=0, n_local=0, topk=-1), end - 1 if closing else None)
-        steps += [(*step, row) for step in [(cut, cut, "passages"), *closing, *answer]]
-        cut = end = stop
-    assert cut == len(ids), "an election is missing"
-    return logits_by_steps(stock, read, c, steps)[tokens]
+def logits_in_view(stock, body, view, reply, c):
+    """For the last token of the `view`, and for the `reply`. They retrieve blocks of the `body`."""
+    row = Row(range(len(body), len(body) + len(view) + len(reply)), range(len(body)), c.topk - c.reread // c.block_size)
+    steps = [(t, min(t + c.exc_block_size, len(body)), "bulk") for t in range(0, len(body), c.exc_block_size)]
+    own = prompt_steps(len(view), c)
+    own += causal_steps(len(view), len(view) + len(reply), replace(c, n_init=0, n_local=0, topk=-1), len(view) - 1)
+    steps += [(*step, row) for step in own]
+    return logits_by_steps(stock, [*body, *view, *reply], c, steps)[len(body) + len(view) - 1 :]
 
 
 def logits_by_steps(stock, ids, config, steps):

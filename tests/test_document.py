@@ -4,6 +4,7 @@ import random
 import sys
 from itertools import islice, pairwise
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -18,8 +19,10 @@ from inf_llm.hf import calibration, tokens
 from inf_llm.hf.reader import Reader
 from inf_llm.search import heads
 from inf_llm.search.heads import Head, HeadIndex
+from inf_llm.search.index import TextIndex
 from inf_llm.search.passages import choose_passages
-from inf_llm.search.relevance import relevance
+from inf_llm.search.relevance import head_scores, relevance
+from inf_llm.search.terms import terms_of
 from inf_llm.search.words import Words
 
 TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))
@@ -52,7 +55,7 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
 def test_the_index_scores_as_plain_attention_does(stock, tokenizer, monkeypatch):
     monkeypatch.setattr(heads, "_KEYS_AT_ONCE", 64)
     reader, (ids, _) = Reader(stock, tokenizer), tokens.tokenize(tokenizer, TEXT, 32)
-    keys = torch.cat([chunk for _, chunk in reader._observe([ids], [Head(1, 1)], of_keys=True)], 1)[0]
+    keys = torch.cat([chunk for _, chunk in reader._vectors([ids], [Head(1, 1)], of_keys=True)], 1)[0]
     queries = torch.randn(3, 5, 16) / 4
     expected = torch.stack([block.sum(1).max() for block in (queries[2] @ keys.T).softmax(1).split(32, 1)])
     assert len(ids) % 32
@@ -73,7 +76,7 @@ def test_passages_are_ordered_apart_and_within_the_budget(text, budget, data):
     edges = [*range(0, len(text), 40), len(text)]
     breaks = sorted({0, data.draw(st.sampled_from(edges)), len(text)})
     scores = torch.rand(len(edges) - 1, generator=torch.Generator().manual_seed(budget))
-    sources = choose_passages(text, edges, breaks, scores, budget)
+    sources = choose_passages(TextIndex(text, edges, breaks), scores.numpy(), budget)
     assert sum(source.end - source.start for source in sources) <= budget
     assert all(one.end <= other.start for one, other in pairwise(sources))
     assert not any(source.start < at < source.end for source in sources for at in breaks)
@@ -81,14 +84,64 @@ def test_passages_are_ordered_apart_and_within_the_budget(text, budget, data):
 
 def test_a_passage_is_widened_to_whole_sentences():
     text = "First one here. The second is the one. A third follows."
-    (source,) = choose_passages(text, [0, 20, 30, len(text)], [0, len(text)], torch.tensor([0.0, 1, 0]), 30)
+    (source,) = choose_passages(TextIndex(text, [0, 20, 30, len(text)], [0, len(text)]), np.float32([0, 1, 0]), 30)
     assert text[source.start : source.end] == "The second is the one."
 
 
 def test_bm25_prefers_the_rare_word():
     blocks = ["the cat ", "the the ", "the dog ", "the the ", "the the ", "the 鲸鱼 ", "the the "]
-    words = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(8)])
+    words = Words().covering("".join(blocks), [len("".join(blocks[:i])) for i in range(8)])
     assert [int(words.match(question)[0].argmax()) for question in ("The DOG?", "什么鲸")] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "likeness"),
+    [
+        ("cat", "cats", "same"),
+        ("studied", "Studies", "same"),
+        ("Jahr", "Jahren", "same"),
+        ("internet", "interest", "apart"),
+        ("1234567", "1234568", "apart"),
+        ("getUserName", "getUserEmail", "partly"),
+        ("getUserName", "get_user_name", "same"),
+        ("HTTPServer", "server", "partly"),
+    ],
+)
+def test_which_words_are_the_same(one, other, likeness):
+    first, second = set(terms_of(one)), set(terms_of(other))
+    assert ("same" if first == second else "partly" if first & second else "apart") == likeness
+
+
+@pytest.mark.parametrize("inside", ["saw Dr. Lee about", "read U.S. law with", "met J. Doe, e.g. for"])
+def test_an_abbreviation_ends_no_sentence(inside):
+    sentence = f"On that day she {inside} the matter of the old mill by the river."
+    text = f"{'It rained. ' * 20}{sentence} {'It rained. ' * 20}"
+    for at in range(225, 215 + len(sentence)):
+        index = TextIndex(text, [0, at, at + 1, len(text)], [0, len(text)])
+        assert [text[s.start : s.end] for s in choose_passages(index, np.float32([0, 1, 0]), 90)] == [sentence]
+
+
+def test_a_passage_that_is_too_long_loses_whole_words():
+    text = "alpha beta gamma delta " * 20
+    for budget in range(12, 60):
+        (source,) = choose_passages(
+            TextIndex(text, [0, 101, 203, len(text)], [0, len(text)]), np.float32([0, 1, 0]), budget
+        )
+        assert set(text[source.start : source.end].split()) <= {"alpha", "beta", "gamma", "delta"}
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=5))
+def test_an_index_that_grows_and_shrinks_matches_as_a_fresh_one(monkeypatch, lengths):
+    monkeypatch.setattr("inf_llm.search.words._SEGMENT", 4)
+    index, blocks = TextIndex(), []
+    for seed, length in enumerate(lengths):
+        added = ["".join(random.Random(f"{seed} {i}").choices("ab ", k=9)) for i in range(len(blocks), length)]
+        index, blocks = index.head(length).with_blocks(added), blocks[:length] + added
+    fresh = TextIndex().with_blocks([*blocks, " ab"])
+    assert (
+        index.with_blocks([" ab"]).words.match("ab bb a").scores.tolist()
+        == fresh.words.match("ab bb a").scores.tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +158,7 @@ def test_bm25_prefers_the_rare_word():
 )
 def test_words_match_in_any_script(filler, fact, question):
     blocks = [f"{filler} "] * 4 + [f"{fact} "] + [f"{filler} "] * 4
-    scores = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(10)]).match(question)[0]
+    scores = Words().covering("".join(blocks), [len("".join(blocks[:i])) for i in range(10)]).match(question)[0]
     assert scores[4] > max(scores[3], 2 * scores[0])
 
 
@@ -216,9 +269,12 @@ def test_a_real_model_finds_a_fact_in_other_words(real, monkeypatch):
 def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     blocks = [f"The filler number {i} stands here. " for i in range(200)]
     blocks[50] = "Some digits are lost in the snow. "
-    words = Words("".join(blocks), [len("".join(blocks[:i])) for i in range(201)])
-    keys = torch.randint(-20, 20, (1, 200, 4), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
-    keys[0, 120] = 24
-    index, queries = HeadIndex([Head(0, 0)], [0], 1, ((keys, torch.full((1, 200), 0.05)),)), torch.ones(1, 1, 4)
+    words = Words().covering("".join(blocks), [len("".join(blocks[:i])) for i in range(201)])
+    keys = torch.randint(-20, 20, (1, 200 * 32, 4), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    keys[0, 120 * 32 : 121 * 32] = 16
+    index, queries = HeadIndex([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
-    assert [int(relevance(words, question, index, queries).argmax()) for question in questions] == [120, 50]
+    assert [int(relevance(words.match(question), head_scores(index, queries)).argmax()) for question in questions] == [
+        120,
+        50,
+    ]

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
 from inf_llm import patch_hf
-from inf_llm.attention.scheduler import Reading, pass_of
+from inf_llm.attention.scheduler import Chunk, Pass
 from inf_llm.attention.state import Step
 from inf_llm.cache.page_table import extend
 from inf_llm.hf.runner import Runner
@@ -64,11 +64,11 @@ def test_a_prefill_step_does_the_same_however_many_pages_are_stored(model):
     def work(pages):
         cache, ids = DynamicCache(), torch.tensor([random_ids(64)])
         model(ids, **cache_kwarg(model, cache))
-        (row,) = cache.layers[0].state.rows
+        row = cache.layers[0].state.rows[0].body
         extend([row.paged[0].table], [8 * pages], upcoming=1000)
         bulk = [Step(16, Role.BULK)] * 4
         with Work() as counted:
-            lines = lines_run(lambda: Runner(model).logits(pass_of([Reading(row).add(bulk)]), ids.tolist(), [0]))
+            lines = lines_run(lambda: Runner(model).logits(Pass([Chunk(row, bulk, (), range(64))]), ids.tolist(), [0]))
         return counted.operators, counted.elements, lines
 
     work(500)

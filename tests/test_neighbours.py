@@ -111,7 +111,7 @@ def test_waiting_copies_cost_nothing_and_leave_seats(serve, monkeypatch):
 def test_a_rows_pages_are_given_back(serve):
     api = serve(prefix_cache_bytes=0)
     api.complete("a" * 4000)
-    (pool,) = api.engine._batch.origin.cache.store.pools
+    (pool,) = api.engine._batch.origin.history.store.pools
     wait_until(lambda: sum(pool.slots.users) == 1)
     assert pool.slots.capacity <= 256
 

@@ -102,7 +102,7 @@ def test_the_millionth_position_is_as_exact_as_the_hundredth():
     )
     logits_of(model, ids, **cache_kwarg(model, cache))
     far = copy.deepcopy(cache)
-    (row,) = far.layers[0].state.rows
+    row = far.layers[0].state.rows[0].body
     stored = [(tensors, {"dropped": numbers["dropped"] + 125_000}) for tensors, numbers in row.export()]
     row.truncate(0)
     row.paged[0].restore(stored)

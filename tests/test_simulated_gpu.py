@@ -163,7 +163,7 @@ def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_fr
     searcher = GreedySearch(on_gpu(gpu), tokenizer)
     with gpu:
         start = searcher.prefill("A")
-        pool, long = start.cache.store.pools[0], searcher.prefill(input_ids=random_ids(3000), context=start)
+        pool, long = start.history.store.pools[0], searcher.prefill(input_ids=random_ids(3000), context=start)
         assert pool.resident == 16 + 300 - 18
         actual = searcher.score(["and more"], context=long)
         del long
@@ -198,7 +198,7 @@ def test_stored_files_cross_between_devices(gpu, tokenizer, tmp_path):
 
 
 def test_each_gpu_must_have_room(gpu, monkeypatch):
-    store = Runner(on_cpu(offload=False)).new_row().store
+    store = Runner(on_cpu(offload=False)).new_store()
     store.layout.devices[:] = torch.device("cuda:0"), torch.device("cuda:1")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if device.index == 0 else 2**10, 2**30))
     with pytest.raises(MemoryError, match="GPU memory on cuda:1"):

@@ -73,10 +73,48 @@ def test_context_and_chat_version_2(pair, memory):
     model = patch_hf(copy.deepcopy(pair[0]), **SMALL, memory=memory)
     context = load("context", SAMPLES / f"context-v2-{memory}.safetensors", model, pair[1])
     assert [[source.start, source.end] for source in context.stats().sources] == expected["sources"] != []
-    scores = GreedySearch(model, pair[1]).score([" And then"], context=context)[0]
-    assert scores == pytest.approx(expected["scores"], abs=1e-3)
+    # Its logits are kept. What follows is read in a view, as after the same text read today.
+    searcher = GreedySearch(model, pair[1])
+    scores, today = (
+        searcher.score([" And then"], context=each)[0] for each in (context, searcher.prefill(input_ids=context.ids))
+    )
+    assert scores[0] == pytest.approx(expected["scores"][0], abs=1e-3)
+    assert scores[1:] == pytest.approx(today[1:], abs=0.1)
     chat = load("chat", SAMPLES / "chat-v2.safetensors", model, pair[1])
     assert (len(chat.conversation.context) > 0, chat.sources[0][0]["file"]) == (memory == "full", "message 1")
+
+
+@pytest.mark.parametrize("memory", ["full", "index"])
+def test_context_and_chat_version_3(pair, memory):
+    expected = json.loads((SAMPLES / "expected-v3.json").read_text())[memory]
+    model = patch_hf(copy.deepcopy(pair[0]), **SMALL, memory=memory)
+    context = load("context", SAMPLES / f"context-v3-{memory}.safetensors", model, pair[1])
+    assert [[source.start, source.end] for source in context.stats().sources] == expected["sources"] != []
+    scores = GreedySearch(model, pair[1]).score([" And then"], context=context)[0]
+    assert scores == pytest.approx(expected["scores"], abs=1e-3)
+    chat = load("chat", SAMPLES / "chat-v3.safetensors", model, pair[1])
+    assert (len(chat.conversation.context) > 0, len(chat.conversation.messages)) == (memory == "full", 2)
+
+
+@pytest.mark.parametrize("command", ["generate", "eval"])
+def test_a_run_that_found_passages_the_old_way_is_not_continued(model_dir, tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    record = {"prompt": "word " * 200, "context": "word " * 200, "input": "Who?", "answers": ["a"]}
+    Path("hotpotqa.jsonl").write_text((json.dumps(record) + "\n") * 2)
+    flags, note, output = {
+        "generate": (["--input", "hotpotqa.jsonl", "--output", "out.jsonl"], ".out.jsonl.run.json", "out.jsonl"),
+        "eval": (["--data", "hotpotqa.jsonl", "--out", "run"], "run/manifest.json", "run/hotpotqa.jsonl"),
+    }[command]
+    words = [command, *flags, "--model", model_dir, "--max-new-tokens", "2"]
+    assert main(words) == 0
+    stored = json.loads(Path(note).read_text())
+    del stored["config"]["search"]
+    Path(note).write_text(json.dumps(stored))
+    assert main(words) == 0  # It is complete.
+    first = Path(output).read_text().splitlines(keepends=True)[0]
+    Path(output).write_text(first)
+    assert (main(words), Path(output).read_text()) == (2, first)
+    assert "must not mix two methods" in capsys.readouterr().err
 
 
 def test_version_1_goes_on_without_reading_again(pair):

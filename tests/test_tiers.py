@@ -84,7 +84,7 @@ def test_memory_that_was_never_written_is_never_used(monkeypatch, settings, fatt
 
 @given(st.lists(st.tuples(st.sampled_from(["grow", "fork", "cut", "end"]), st.integers(0, 9), st.integers(0, 3000))))
 def test_every_slot_is_free_or_held_by_exactly_its_tables(actions):
-    pool = Runner(patch_hf(make_model(), **SMALL)).new_row().store.pools[0]
+    pool = Runner(patch_hf(make_model(), **SMALL)).new_store().pools[0]
     tables = [PageTable(pool)]
     for action, which, count in actions:
         which %= len(tables)
@@ -117,7 +117,7 @@ def bytes_in_ram(pool):
 def test_a_row_that_ends_gives_its_memory_back_and_harms_no_other(model, tokenizer):
     searcher = GreedySearch(model, tokenizer)
     start = searcher.prefill("A")
-    pool, long = start.cache.store.pools[0], searcher.prefill(input_ids=random_ids(8000), context=start)
+    pool, long = start.history.store.pools[0], searcher.prefill(input_ids=random_ids(8000), context=start)
     short = searcher.prefill(input_ids=random_ids(100), context=start)  # Its pages lie after the long row's.
     expected, before = searcher.score(["more"], context=short), bytes_in_ram(pool)
     del long

@@ -35,8 +35,7 @@ class PagedPlan:
         tables, self._selections, notes = zip(*rows, strict=True)
         self._owners: dict[int, PagedLayer] = {}
         self._pool, self._columns = tables[0].pool, inputs.rows(len(rows)) * width
-        targets = [_target(table, own) for table, own in zip(tables, spans, strict=True)]
-        places = extend(targets, [sum([span.size for span in own]) for own in spans], upcoming)
+        places = extend(tables, [sum([span.size for span in own]) for own in spans], upcoming)
         self._writes = _writes(places, width, self._pool, inputs)
         self._waves = [_Wave(runs, self._selections, self._columns, inputs) for runs in _waves(spans, self._pool)]
         self._lookup = lookup(notes, [ballot for wave in self._waves for ballot in wave.ballots], inputs)
@@ -58,7 +57,7 @@ class PagedPlan:
         return geometry.rope.restore_order(out) if geometry.is_latent else out
 
     def positions(self) -> list[int]:
-        """Each column's position in its view."""
+        """Each column's position among the keys that it sees."""
         positions = [0] * self._columns
         for wave in self._waves:
             for span, length in zip(wave.members, wave.lengths, strict=True):
@@ -101,13 +100,13 @@ class _Wave:
         columns = [column for span in members for column in range(span.column, span.column + span.size)]
         self.columns = None if columns == list(range(width)) else inputs.add(columns)
 
-        slots, self.lengths = zip(*[span.keys(span.size - 1, span.view.count) for span in members], strict=True)
-        self.label = [(span.view, own[-1]) for span, own in zip(members, slots, strict=True)]
-        tables, counts = inputs.table(slots), sorted({span.view.count for span in members} - {0})
+        slots, self.lengths = zip(*[span.keys(span.size - 1, span.scope.count) for span in members], strict=True)
+        self.label = [(span.scope, own[-1]) for span, own in zip(members, slots, strict=True)]
+        tables, counts = inputs.table(slots), sorted({span.scope.count for span in members} - {0})
         if counts:
             tables = tables.repeat(len(layers), 1, layers[0].kv_heads, 1)
         for count in counts:
-            held = {i: selections[s.row] for i, s in enumerate(members) if s.view.count == count and not s.voters}
+            held = {i: selections[s.row] for i, s in enumerate(members) if s.scope.count == count and not s.voters}
             if kept := {i: x for i, x in held.items() if x is not None and x.shape[-1] == count}:
                 places = to_device(list(kept), inputs.device)
                 tables[:, places, :, _selected(members[min(kept)])] = torch.stack(list(kept.values()), 1)
@@ -116,20 +115,16 @@ class _Wave:
 
         place = {span.column: i for i, span in enumerate(members)}
         self.ballots = [ballot for count in counts if (ballot := _ballot(runs, count, inputs))]
-        inputs.keys += [ballot[0][0].view.count for ballot in self.ballots]
+        inputs.keys += [ballot[0][0].scope.count for ballot in self.ballots]
         self.targets = [
             (inputs.add([place[span.column] for run in ballot for span in run]), _selected(ballot[0][0]))
             for ballot in self.ballots
         ]
 
 
-def _target(table: PageTable, spans: Sequence[Span]) -> PageTable:
-    return table.passages if table.passages and spans and spans[0].is_passage else table
-
-
 def _selected(span: Span) -> slice:
     """Where its elected blocks are in its table."""
-    return slice(span.table.sink_pages, span.table.sink_pages + span.view.count)
+    return slice(span.table.sink_pages, span.table.sink_pages + span.scope.count)
 
 
 def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Span]]]:
@@ -141,7 +136,7 @@ def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Sp
     def runs(own: Sequence[Span]) -> list[list[Span]]:
         if len(own) <= 1 or pool.resident is not None or pool.config.uses_far_keys:
             return [[span] for span in own]
-        work = max(span.view.first_block * len(span.voters) for span in own)
+        work = max(span.scope.first_block * len(span.voters) for span in own)
         most, alike = (
             min(_BLOCKS_PER_WAVE // (work + 1) + 1, _SPANS_PER_WAVE),
             [list(g) for _, g in groupby(own, voters)],
@@ -158,7 +153,7 @@ def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Sp
 def _ballot(runs: list[list[Span]], count: int, inputs: Inputs) -> Ballot:
     """The runs' elections, made a rectangle by holding some again, which changes nothing."""
     ballot = [
-        own for own in ([span for span in run if span.voters and span.view.count == count] for run in runs) if own
+        own for own in ([span for span in run if span.voters and span.scope.count == count] for run in runs) if own
     ]
     if not ballot:
         return ballot

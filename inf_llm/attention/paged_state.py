@@ -15,7 +15,7 @@ from ..cache.page_table import PageTable
 from ..cache.pool import Pool
 from ..config import LOOKUPS
 from ..kernels.inputs import Inputs
-from ..lookup.base import Lookup, Notes, Role, Span, View
+from ..lookup.base import Lookup, Notes, Role, Scope, Span
 from ..lookup.mass import MassLookup
 from ..lookup.paper import PaperLookup
 from ..lookup.user import UserLookup
@@ -33,12 +33,11 @@ class PagedState:
 
     def __init__(self, pool: Pool) -> None:
         self.table = PageTable(pool)
-        self.view: View | None = None
+        self.scope: Scope | None = None
         self.selection: Tensor | None = None
         self.notes: Notes = {}
         self._voted_at: int | None = None
         self._config = config = pool.config
-        self._indexed = 0 if config.topk else sys.maxsize  # Later blocks are not let go before their keys are taken.
         self._lookup: type[Lookup] = (
             PaperLookup if config.uses_far_keys else MassLookup if config.lookup in LOOKUPS else UserLookup
         )
@@ -50,15 +49,16 @@ class PagedState:
     def num_tokens(self) -> int:
         return self.table.length
 
-    def blocks(self) -> tuple[int, int]:
-        """Blocks stored outside the window, and blocks that the latest step attended to."""
-        topk = self._config.topk
-        stored = self._config.blocks_at(self.num_tokens) if topk else 0
-        return stored, self.view.count if self.view and self.view.first_block else min(stored, topk)
+    @property
+    def num_retrieved(self) -> int:
+        """Blocks that the latest step attended to."""
+        if self.scope and self.scope.first_block:
+            return self.scope.count
+        return min(self._config.blocks_at(self.num_tokens), self._config.topk)
 
     def selected_blocks(self) -> list[list[list[int]]]:
         """By layer and KV head, the numbers of those that the latest step retrieved."""
-        blocks = selected_blocks(self.table, self.view, self.selection)
+        blocks = selected_blocks(self.table, self.scope, self.selection)
         return [] if blocks is None else blocks.tolist()
 
     @property
@@ -68,8 +68,7 @@ class PagedState:
     def layer_bytes(self, number: int) -> int:
         pool = self.table.pool
         summaries = self.notes["summaries"][pool.places[number]].nbytes if "summaries" in self.notes else 0
-        pages = len(self.table.slots) + len(self.table.passages.slots if self.table.passages else ())
-        return summaries + (pages * pool.layers[number].page_bytes if number in pool.layers else 0)
+        return summaries + (len(self.table.slots) * pool.layers[number].page_bytes if number in pool.layers else 0)
 
     @classmethod
     @contextmanager
@@ -85,22 +84,24 @@ class PagedState:
             yield plan
             for i, row in enumerate(rows):
                 row.selection, row.notes = plan.outcome(i)
-                if row.view and not row._config.keeps_blocks:
-                    # A prompt's last tokens may have to be read again, after its passages.
-                    row.table.drop_blocks(min(row.view.first_block - row._config.passage_pages, row._indexed))
+                if row.scope and not row._config.keeps_blocks:
+                    row.table.drop_blocks(row.scope.first_block)
 
     def keys(self, number: int, start: int, stop: int) -> Tensor:
-        """A layer's un-rotated keys for these blocks, fp32 [G, T, D]."""
-        with self.table.pool, torch.no_grad():
-            return self.table.pool.layers[number].keys(self.table.blocks(stop, start))
+        """A layer's un-rotated keys for these tokens, fp32 [G, T, D]."""
+        table = self.table
+        first_page, offset = divmod(table.place(start), self._config.block_size)
+        with table.pool, torch.no_grad():
+            keys = table.pool.layers[number].keys(table.slots[first_page : table.pages_for(stop)])
+        return keys[:, offset : offset + stop - start]
 
-    def mark_indexed(self, blocks: int) -> None:
-        """The transcript has what it needs of the first `blocks`."""
-        self._indexed = blocks if self._config.topk else sys.maxsize
-
-    def forget_passages(self) -> None:
-        if self.table.passages:
-            self.table.passages = self.view = None
+    def borrow_blocks(self, lender: PagedState, length: int, count: int) -> None:
+        """From now on, retrieve `count` of the blocks within the first `length` tokens of another row."""
+        if self._config.topk:
+            self.table.lender = lender.table.fork()
+            self.table.lender.truncate(length)
+            self.table.borrowed = min(count, self.table.lender.num_blocks)
+            self.scope = None
 
     def fork(self) -> PagedState:
         twin = copy.copy(self)
@@ -115,23 +116,16 @@ class PagedState:
     def truncate(self, length: int) -> None:
         if length < self.num_tokens:
             self.table.truncate(length)
-            self.view, self.selection, self.notes, self._voted_at = None, None, {}, None
-
-    def rewind(self, length: int) -> None:
-        self.forget_passages()
-        self.truncate(length)
+            self.scope, self.selection, self.notes, self._voted_at = None, None, {}, None
 
     def export(self) -> dict[int, Stored]:
-        return export_pages(self.table, Snapshot(self.view, self.selection, self.notes, self._voted_at))
+        return export_pages(self.table, Snapshot(self.scope, self.selection, self.notes, self._voted_at))
 
     def restore(self, layers: Sequence[Stored]) -> None:
-        self.view, self.selection, self.notes, self._voted_at = restore_pages(self.table, layers)
+        self.scope, self.selection, self.notes, self._voted_at = restore_pages(self.table, layers)
 
     def _spans(self, row: int, steps: Sequence[Step], end_column: int) -> Iterator[Span]:
         """The steps as they run: joined while everything is in view, and causal ones cut where a lookup is due."""
-        if steps and steps[0].role is Role.PASSAGE:
-            yield from self._passage_spans(row, steps, end_column)
-            return
         start, size = self.num_tokens, 0
         joined: list[Step] = []
         for step in steps:
@@ -146,45 +140,35 @@ class PagedState:
         for step in joined:
             stop, is_causal = start + step.size, step.role is Role.CAUSAL
             while start < stop:
-                if is_causal and self.view and start < self.view.expires:
-                    span = Span(row, self.table, offset + start, start, stop - start, self.view)
+                if is_causal and self.scope and start < self.scope.expires:
+                    span = Span(row, self.table, offset + start, start, stop - start, self.scope)
                 else:
-                    span = self._open_view(row, offset + start, start, step)
-                if is_causal and span.size != (size := min(stop, span.view.expires) - start):
+                    span = self._open_scope(row, offset + start, start, step)
+                if is_causal and span.size != (size := min(stop, span.scope.expires) - start):
                     span = replace(span, size=size)
                 start += span.size
                 yield span
 
-    def _passage_spans(self, row: int, steps: Sequence[Step], end_column: int) -> Iterator[Span]:
-        """They see the sinks, the window and each other."""
-        if self.table.passages is None:
-            self.table.passages, self.table.cut = PageTable(self.table.pool, has_sinks=False), self.num_tokens
-        self.view = view = View(self._first_block(self.num_tokens), 0, 0)
-        start, column = self.table.passages.length, end_column - sum(step.size for step in steps)
-        for step in steps:
-            yield Span(row, self.table, column, start, step.size, view, is_passage=True)
-            start, column = start + step.size, column + step.size
-
-    def _open_view(self, row: int, column: int, start: int, step: Step) -> Span:
+    def _open_scope(self, row: int, column: int, start: int, step: Step) -> Span:
+        config, lender = self._config, self.table.lender
+        first_block = lender.num_blocks if lender else max(config.blocks_at(start), self.table.dropped)
+        count = self.table.borrowed if lender else config.topk
         voters: Sequence[int] = ()
-        config, age, first_block = self._config, None, self._first_block(start)
+        age = None
         if step.opens_prompt or step.role is Role.BULK:
             self._voted_at = None
-        count = config.topk - config.passage_pages * bool(self.table.passages)
-        if self._is_exact(start) or (first_block <= count and config.keeps_blocks):
+        if self._is_exact(start) or (not lender and first_block <= count and config.keeps_blocks):
             first_block = 0
-        elif config.retrieves and count and (voters := self._lookup.voters(step.role, step.size, config)):
+        elif config.retrieves and count and start >= config.n_init:
+            voters = self._lookup.voters(step.role, step.size, config)
+        if voters:
             age = None if self._voted_at is None else start + voters[-1] - self._voted_at
             self._voted_at = None if step.role is Role.BULK else start + voters[-1]
         interval = min(config.lookup_interval, config.exc_block_size)
-        self.view = View(
-            first_block, count * bool(voters), self._exact_until if self._is_exact(start) else start + interval
-        )
-        return Span(row, self.table, column, start, step.size, self.view, voters, age)
-
-    def _first_block(self, start: int) -> int:
-        return max(self._config.blocks_at(start), self.table.dropped)
+        expires = self._exact_until if self._is_exact(start) else start + interval
+        self.scope = Scope(first_block, count if voters else 0, expires)
+        return Span(row, self.table, column, start, step.size, self.scope, voters, age)
 
     def _is_exact(self, start: int) -> bool:
-        """Whether a step that starts here sees every token at its true distance."""
-        return start < self._exact_until and not (self.table.passages or self.table.dropped)
+        """Whether a step that starts here sees every token at its true distance, and nothing else."""
+        return start < self._exact_until and not (self.table.lender or self.table.dropped)

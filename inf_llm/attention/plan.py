@@ -20,8 +20,8 @@ from .store import Layout
 class Plan:
     """`layers` has each layer that attends, by the model's own index: its number among those, and its plan.
 
-    `positions` [B, L] are the queries' places in their views, if the model needs them. `recurrent` is for the pass to
-    update, if the rows keep such a state.
+    `positions` [B, L] are the queries' places among the keys that they see, if the model needs them. `recurrent` is
+    for the pass to update, if the rows keep such a state.
     """
 
     layout: Layout
@@ -34,13 +34,13 @@ class Plan:
 @contextmanager
 def planned(work: Pass, inputs: Inputs) -> Iterator[Plan]:
     """The model runs inside the block; if it raises, the rows are left unusable."""
-    rows, steps = [chunk.reading.row for chunk in work.chunks], [chunk.steps for chunk in work.chunks]
+    rows, steps, width = [chunk.row for chunk in work.chunks], [chunk.steps for chunk in work.chunks], work.width
     store, layout = rows[0].store, rows[0].store.layout
-    if layout.limit and max(chunk.reading.row.num_tokens + chunk.size for chunk in work.chunks) > layout.limit:
+    if layout.limit and max(chunk.row.num_tokens + chunk.size for chunk in work.chunks) > layout.limit:
         raise ValueError(f"this model's rope changes past {layout.limit:,} tokens; to read more, call patch_hf first")
     with ExitStack() as stack:
         plans = [
-            stack.enter_context(PagedState.plan(states, steps, work.width, work.upcoming, inputs))
+            stack.enter_context(PagedState.plan(states, steps, width, work.upcoming, inputs))
             for states in zip(*[row.paged for row in rows], strict=True)
         ]
         recurrent = [row.recurrent for row in rows if row.recurrent]
@@ -48,6 +48,6 @@ def planned(work: Pass, inputs: Inputs) -> Iterator[Plan]:
             layout,
             work,
             {index: (number, plans[store.kind_of[number]]) for number, index in enumerate(layout.indices)},
-            inputs.add(plans[store.main_kind].positions()).view(-1, work.width) if layout.needs_positions else None,
+            inputs.add(plans[store.main_kind].positions()).view(-1, width) if layout.needs_positions else None,
             stack.enter_context(RecurrentState.plan(recurrent, steps, inputs)) if recurrent else None,
         )

@@ -18,7 +18,7 @@ from .store import CHECKPOINTS, Layout
 class RecurrentState:
     """A LayerState. It cannot go back, so it keeps a checkpoint after each of its last few chunks of prompts.
 
-    Its tensors [1, ...] are replaced and never changed, so a fork shares them. Passages stay in them.
+    Its tensors [1, ...] are replaced and never changed, so a fork shares them.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -63,12 +63,8 @@ class RecurrentState:
     def truncate(self, length: int) -> None:
         if length < self.num_tokens:
             self._tensors = self._checkpoints.get(length, {})
-            self.rewind(length)
-
-    def rewind(self, length: int) -> None:
-        """The tensors stay as they are: they will meet those few tokens twice."""
-        self.num_tokens = length
-        self._checkpoints = {at: tensors for at, tensors in self._checkpoints.items() if at <= length}
+            self.num_tokens = length
+            self._checkpoints = {at: tensors for at, tensors in self._checkpoints.items() if at <= length}
 
     def export(self) -> dict[int, Stored]:
         """As one more layer, after those that attend."""
@@ -85,7 +81,7 @@ class RecurrentState:
 
     def _advance(self, tensors: Mapping[str, Tensor], steps: Sequence[Step]) -> None:
         self._tensors = tensors
-        self.num_tokens += sum(step.size for step in steps if step.role is not Role.PASSAGE)
+        self.num_tokens += sum(step.size for step in steps)
         if steps[-1].role in (Role.BULK, Role.QUESTION):
             self._tensors = {name: x.clone() for name, x in tensors.items()}  # A view would keep its whole batch.
             self._checkpoints = dict([*self._checkpoints.items(), (self.num_tokens, self._tensors)][-CHECKPOINTS:])

@@ -38,9 +38,6 @@ class LayerState(Protocol):
 
     def truncate(self, length: int) -> None: ...
 
-    def rewind(self, length: int) -> None:
-        """Go back a few tokens, in order to read them again after new passages."""
-
     def export(self) -> Mapping[int, Stored]: ...
 
     def restore(self, layers: Sequence[Stored]) -> None:

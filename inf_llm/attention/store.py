@@ -12,9 +12,8 @@ import torch
 from ..cache.allocators import HOST
 from ..cache.footprint import Footprint, footprint, require_room
 from ..cache.pool import Pool
-from ..config import AttentionConfig
+from ..config import TEXT_BYTES, AttentionConfig, max_kv_heads
 from ..kernels.attention import Geometry
-from ..search.heads import max_kv_heads
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
 _WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
@@ -68,9 +67,9 @@ class Store:
         sizes = Counter(footprint(layers, self.layout.dtype, lengths))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
-        if self.config.memory == "index":  # Ids, and as many heads as calibration may choose.
+        if self.config.memory == "index":  # Ids, words, and as many heads as calibration may choose.
             head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
-            sizes[HOST] += sum(lengths) * (4 + max_kv_heads(head_dim) * (head_dim + 2))
+            sizes[HOST] += sum(lengths) * (TEXT_BYTES + max_kv_heads(head_dim) * (head_dim + 2))
         return sizes
 
     def require_room(self, lengths: Sequence[int]) -> None:

@@ -80,9 +80,8 @@ def footprint(
     movable: Counter[torch.device] = Counter()
     for geometry, config, device in layers:
         (stored, index), size = page_bytes(geometry, config, device, dtype), config.block_size
-        tokens = sum(
-            length if config.keeps_blocks else min(length, config.budget + size + config.reread) for length in lengths
-        )
+        view = (config.budget + size) * bool(config.reread)
+        tokens = sum(_held(length, config) + view * (length > config.budget) for length in lengths)
         home = HOST if is_offloaded(config, device) else device
         sizes[config.offload_dir if config.offload_dir and config.retrieves else home] += tokens * stored // size
         sizes[device] += tokens * index // size
@@ -96,6 +95,10 @@ def footprint(
         moved = min(size, max(sizes[device] - device_room(device), 0))
         sizes.update({device: -moved, HOST: moved})
     return sizes
+
+
+def _held(length: int, config: AttentionConfig) -> int:
+    return length if config.keeps_blocks else min(length, config.budget + config.block_size)
 
 
 def device_room(device: torch.device) -> int:

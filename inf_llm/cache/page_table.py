@@ -12,23 +12,25 @@ class PageTable:
     """Sink pages, then a page for each block. The first page starts `skip` tokens in, so the sinks end at an edge.
 
     A page that is shared never changes: a table that has to write there takes a copy first.
+
+    A table with a `lender` retrieves that one's blocks, `borrowed` at a time, and always sees all of its own pages.
     """
 
-    def __init__(self, pool: Pool, has_sinks: bool = True) -> None:
+    def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.slots: list[int] = []
         self.length = 0
         self.dropped = 0  # Blocks let go, directly after the sinks.
         self._size = pool.config.block_size
-        self.skip = -pool.config.n_init % self._size * has_sinks
-        self.sink_pages = (pool.config.n_init + self.skip) // self._size * has_sinks
-        self.passages: PageTable | None = None  # Transient pages, which are seen just before token `cut`.
-        self.cut = 0
+        self.skip = -pool.config.n_init % self._size
+        self.sink_pages = (pool.config.n_init + self.skip) // self._size
+        self.lender: PageTable | None = None  # It is never changed, so forks share it.
+        self.borrowed = 0
         weakref.finalize(self, pool.release, self.slots).atexit = False
 
     def fork(self) -> PageTable:
-        twin = PageTable(self.pool, bool(self.sink_pages))
-        twin.passages, twin.cut = self.passages and self.passages.fork(), self.cut
+        twin = PageTable(self.pool)
+        twin.lender, twin.borrowed = self.lender, self.borrowed
         with self.pool:
             self.pool.slots.share(self.slots)
             twin.slots[:], twin.length, twin.dropped = self.slots, self.length, self.dropped
@@ -41,16 +43,21 @@ class PageTable:
     def pages_for(self, length: int) -> int:
         return -(-self.place(length) // self._size) if length else 0
 
-    def view(self, first_block: int, gap: int, length: int, transient: int) -> tuple[list[int], int]:
-        """Slots and their count of keys: sinks, `gap` blocks to come, the window up to `length`, `transient` tokens."""
-        first = self.sink_pages + first_block - self.dropped
-        window = self.slots[first : self.pages_for(length)]
-        if self.passages:
-            at = max(self.pages_for(self.cut) - first, 0)
-            window[at:at] = self.passages.slots[: self.passages.pages_for(transient)]
-        return self.slots[: self.sink_pages] + [0] * gap + window, length - (first_block - gap) * self._size + transient
+    def visible(self, first_block: int, gap: int, length: int) -> tuple[list[int], int]:
+        """The slots of the sinks, of `gap` blocks to come and of the window up to `length`; and their count of keys."""
+        skipped = 0 if self.lender else first_block
+        window = self.slots[self.sink_pages + skipped - self.dropped : self.pages_for(length)]
+        return self.slots[: self.sink_pages] + [0] * gap + window, length + (gap - skipped) * self._size
+
+    @property
+    def num_blocks(self) -> int:
+        """Whole pages after the sinks."""
+        return max(self.length - self.pool.config.n_init, 0) // self._size
 
     def blocks(self, stop: int, start: int = 0) -> list[int]:
+        """The slots of blocks that can be retrieved."""
+        if self.lender:
+            return self.lender.blocks(stop, start)
         return self.slots[self.sink_pages + start - self.dropped : self.sink_pages + stop - self.dropped]
 
     def drop_blocks(self, count: int) -> None:

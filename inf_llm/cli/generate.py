@@ -8,6 +8,7 @@ from pathlib import Path
 from ..storage.files import locked, read_text
 from ..storage.generation_output import GenerationOutput, has_failed
 from ..storage.json_files import parse_records
+from ..storage.run_folder import require_same_search, search_version
 from .options import add_model_arguments, add_sharding_arguments, at_least, check_rank, run_config
 from .terminal import note, token_progress
 
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
 
     from ..generation.bulk import run_requests
     from ..generation.records import RecordOptions, answers, output_line, requests_for
-    from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer
+    from ..generation.request import Request
+    from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer, resolve_settings
     from ..hf.runner import Runner
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
@@ -53,7 +55,16 @@ def run(args: argparse.Namespace) -> int:
         tokenizer, mine = load_tokenizer(config), range(args.rank, len(records), args.world_size)
         pending = [i for i in mine if has_failed(done.get(i))]
         requests = requests_for({i: records[i] for i in pending}, tokenizer, config, options)
-        output.claim(described := describe_run(config, tokenizer) | vars(options))
+
+        def has_searched() -> bool:
+            finished = requests_for({i: records[i] for i in done}, tokenizer, config, options)
+            longest = max(len(each.prompt) if isinstance(each, Request) else 0 for each in finished)
+            return not resolve_settings(config).fits(longest + options.max_new_tokens)
+
+        described = describe_run(config, tokenizer) | vars(options) | search_version(output.config(), has_searched)
+        if pending:
+            require_same_search(described, args.output, "--output")
+        output.claim(described)
         if done:
             note(f"{args.output} already has {len(mine) - len(pending)} of {len(mine)} records")
         runner = Runner(load_model(config, tokenizer)) if pending else None

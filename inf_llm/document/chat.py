@@ -141,6 +141,6 @@ class ChatSession:
                 context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))
             except OtherSettingsError as error:
                 self._reporter.note(f"{path}: {error}, so the next turn reads the conversation again")
-                context = Context(self.conversation.runner.new_row())
+                context = Context(self.conversation.runner.new_history())
         self.conversation.restart(messages, context)
         self.library, self.sources, self._attached = library, sources, attached

@@ -14,6 +14,7 @@ from ..generation.prompts import encode_chat
 from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
 from ..hf.chat_template import Arguments, require_chat_template
+from ..hf.facts import IDLE_REQUEST
 from ..hf.fingerprint import Fingerprint
 from ..hf.notices import Progress
 from ..hf.reader import Reader
@@ -22,7 +23,7 @@ from ..hf.tokens import encode_text, with_backend
 from ..search.heads import check_heads
 from ..search.index import TextIndex
 from ..search.passages import Source, choose_passages
-from ..search.relevance import relevance
+from ..search.relevance import head_scores, relevance, usual_scores
 from ..storage.files import StrPath
 from ..storage.formats import DOCUMENT
 from ..storage.tensor_file import Contents, loading_tensors, save_tensors, to_text
@@ -72,10 +73,14 @@ class Document:
         """For each question, the passages that `ask` would show the model, in the text's order."""
         require_count("max_source_chars", max_source_chars, 1)
         questions, index = check_questions(questions), self.index
-        ids = [encode_text(self._tokenizer, question) for question in questions]
-        queries = Reader(self._model, self._tokenizer).queries(ids, index.keys.heads)
-        scores = (relevance(index.words, q, index.keys, own) for q, own in zip(questions, queries, strict=True))
-        return [tuple(choose_passages(index.text, index.edges, index.breaks, own, max_source_chars)) for own in scores]
+        ids = [encode_text(self._tokenizer, question) for question in (IDLE_REQUEST, *questions)]
+        idle, *queries = Reader(self._model, self._tokenizer).queries(ids, index.keys.heads)
+        usual = usual_scores(index.keys, idle)
+        found = []
+        for question, own in zip(questions, queries, strict=True):
+            scores = relevance(index.words.match(question), head_scores(index.keys, own) - usual)
+            found.append(tuple(choose_passages(index, scores, max_source_chars)))
+        return found
 
     def ask(
         self,

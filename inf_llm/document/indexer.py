@@ -15,8 +15,8 @@ from ..hf.fingerprint import Fingerprint
 from ..hf.notices import Progress
 from ..hf.reader import Reader
 from ..hf.tokens import encode_text, require_unicode, tokenize
-from ..search.heads import Head, kv_heads
-from ..search.index import BLOCK_SIZE, TextIndex
+from ..search.heads import BLOCK_SIZE, Head, kv_heads
+from ..search.index import TextIndex
 from ..storage.text_files import MAX_TEXT_CHARS
 
 _TRIAL_TOKENS = 1024

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.tokens import tokenize
-from ..search.index import BLOCK_SIZE
+from ..search.heads import BLOCK_SIZE
+from ..search.index import TextIndex
 from ..search.passages import Source, choose_passages
-from ..search.words import Words
 
 
 def keyword_search(
     tokenizer: PreTrainedTokenizerBase, text: str, questions: Sequence[str], max_source_chars: int
 ) -> list[list[Source]]:
     """As `Document.find`, with the same blocks and passages, but no heads."""
-    edges = [*tokenize(tokenizer, text, BLOCK_SIZE)[1], len(text)]
-    words = Words(text, edges)
-    return [choose_passages(text, edges, [0, len(text)], words.match(each)[0], max_source_chars) for each in questions]
+    index = TextIndex(text, [*tokenize(tokenizer, text, BLOCK_SIZE)[1], len(text)], [0, len(text)])
+    return [choose_passages(index, index.words.match(question).scores, max_source_chars) for question in questions]

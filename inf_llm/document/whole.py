@@ -30,7 +30,7 @@ def ask_whole(
 
     first = encode(questions[0])
     shared = max(common_start(first, encode("")) - closing_length(batch.runner.config), 1)
-    (row,) = batch.add([Request(prompt=first[:shared], reread=False)])
+    (row,) = batch.add([Request(prompt=first[:shared], is_background=True)])
     list(batch.run(progress))
     for question in questions:
         context = row.context().start_for(ids := encode(question))

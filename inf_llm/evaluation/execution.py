@@ -18,12 +18,12 @@ from .. import __version__
 from ..document.limits import MAX_SOURCE_CHARS
 from ..hf.api import patch_hf
 from ..hf.chat_template import check_arguments, fix_date
-from ..hf.loading import describe_run, describe_weights, load_stock_model
+from ..hf.loading import describe_run, describe_weights, load_stock_model, resolve_settings
 from ..hf.notices import Progress
 from ..machine import describe_device, peak_memory, reset_peak_memory
 from ..run_config import RunConfig
 from ..storage.files import locked
-from ..storage.run_folder import RunFolder
+from ..storage.run_folder import RunFolder, require_same_search, search_version
 from .plan import Assignment, Variant
 from .predictors import Predictor
 
@@ -71,6 +71,9 @@ class Evaluation:
             "e": e_split,
             "date": _DATE.isoformat(),
         }
+        self._config |= search_version(manifest and manifest["config"], self._has_searched)
+        if any(map(self._open_indices, self._assignments)):
+            require_same_search(self._config, folder.path, "--out")
         folder.claim(self._config, {work.task.name: work.describe() for work in self._assignments})
 
     def execute(self, progress: Progress, on_line: Callable[[str, dict[str, Any]], None]) -> None:
@@ -85,6 +88,15 @@ class Evaluation:
     def merge(self) -> bool:
         """Returns whether the run is complete; if not, other processes are still at work."""
         return all([self._folder.merge(work.task.name, len(work.samples)) for work in self._assignments])
+
+    def _has_searched(self) -> bool:
+        settings, tasks = resolve_settings(self._variant.run), (self._folder.manifest() or {}).get("tasks", {})
+        return any(
+            self._variant.method != "attention"
+            or not settings.fits(line.get("token_length", 0) + task.get("max_new_tokens", 0))
+            for name, task in tasks.items()
+            for line in self._folder.predictions(name).values()
+        )
 
     def _open_indices(self, work: Assignment) -> list[int]:
         done, share = self._folder.predictions(work.task.name), self._share

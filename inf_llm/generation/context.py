@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..attention.row_cache import CacheStats, RowCache
+from ..hf.history import CacheStats, History
 from .explanation import Explanation
 from .messages import Message
 from .prompts import common_start
@@ -15,8 +15,8 @@ from .prompts import common_start
 class Context:
     """Made by `GreedySearch.prefill`. Continuing it leaves it unchanged."""
 
-    def __init__(self, cache: RowCache, ids: tuple[int, ...] = (), logits: Tensor | None = None) -> None:
-        self.cache = cache
+    def __init__(self, history: History, ids: tuple[int, ...] = (), logits: Tensor | None = None) -> None:
+        self.history = history
         self.ids = ids
         self.logits = logits  # For the token after `ids`; None if they were not computed.
         self.messages: Sequence[Message] = ()  # If `ids` are a chat.
@@ -25,18 +25,17 @@ class Context:
         return len(self.ids)
 
     def stats(self) -> CacheStats:
-        return self.cache.stats()
+        return self.history.stats()
 
     def explain(self) -> Explanation:
-        return Explanation.of(self.cache)
+        return Explanation.of(self.history)
 
     def head(self, length: int) -> Context:
         """The first `length` tokens; fewer, or none, if the state at that point is gone."""
         if length == len(self):
             return self
-        cache = self.cache.fork()
-        cache.truncate(cache.nearest_stop(length))
-        return Context(cache, self.ids[: cache.num_tokens])
+        history = self.history.head(length)
+        return Context(history, self.ids[: history.num_tokens])
 
     def start_for(self, ids: list[int]) -> Context:
         """The part to go on from so as to continue `ids`. Unless it knows what follows, it leaves a token to read."""

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..attention.row_cache import RowCache
+from ..attention.state import Stored
 from ..attention.store import Store
-from ..config import require_count
+from ..config import AttentionConfig, require_count
+from ..hf.history import History, View
 from ..hf.runner import Runner
-from ..lookup.transcript import Transcript, index_block_size
-from ..search.heads import HeadIndex, check_heads
+from ..search.heads import BLOCK_SIZE, HeadIndex, check_heads
+from ..search.index import TextIndex
 from ..search.passages import Source
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context
 from .messages import check_messages
 from .running_batch import check_ids
+
+Fields = Mapping[str, Any]
+Tensors = Mapping[str, Tensor]
 
 # The settings that give stored keys their meaning. The others may change between saving and loading.
 _BINDING = "type lookup n_init n_local block_size topk repr_topk base distance_scale block_dtype".split()
@@ -36,84 +42,150 @@ class ExpandedLatentsError(OtherSettingsError):
 
 
 def export_context(context: Context) -> Contents:
-    store = context.cache.store
-    tensors, layers = {"ids": torch.tensor(context.ids, dtype=torch.int32)}, []
+    history = context.history
+    tensors = {"ids": torch.tensor(context.ids, dtype=torch.int32)}
     if context.messages:
         tensors["messages"] = from_text(json.dumps(context.messages))
     if context.logits is not None:
         tensors["logits"] = context.logits
-    for layer, (own, numbers) in enumerate(context.cache.export() if context.ids else ()):
-        tensors |= nest(f"layers.{layer}", own)
-        layers.append(numbers)
-    fields: dict[str, object] = {"settings": _settings(store), "layers": layers}
-    if transcript := context.cache.transcript:
-        index, question = transcript.index, transcript.question
-        tensors |= nest("index", index.export() if index and index.parts else {})
-        fields["transcript"] = {
-            "heads": index and index.heads,
-            "blocks": transcript.blocks,
-            "due": transcript.due,
-            "question": [question.start, question.stop],
-            "sources": [astuple(source) for source in transcript.sources],
+    layers, body = _export_cache(history.body)
+    fields: dict[str, object] = {"settings": _settings(history.store), "layers": layers}
+    tensors |= nest("layers", body)
+    if history.ids:
+        keys = history.index.keys
+        tensors |= nest("index", keys.export() if keys.parts else {})
+        fields["search"] = {
+            "heads": keys.heads,
+            "blocks": history.index.num_blocks,
+            "asked": history.asked,
+            "sources": [astuple(source) for source in history.sources],
+        }
+    if view := history.view:
+        layers, own = _export_cache(view.cache)
+        tensors |= nest("view", own)
+        fields["view"] = {
+            "layers": layers,
+            "until": view.until,
+            "seen": _pairs(view.seen),
+            "pinned": _pairs(view.pinned),
+            "queries": list(map(_pairs, view.queries)),
         }
     return fields, tensors
 
 
-def restore_context(runner: Runner, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Context:
-    row, ids = runner.new_row(), check_ids(tensors["ids"].tolist(), runner.vocab_size)
-    if "transcript" not in fields:
-        row.transcript = None
+def restore_context(runner: Runner, fields: Fields, tensors: Tensors) -> Context:
+    history, ids = runner.new_history(), check_ids(tensors["ids"].tolist(), runner.vocab_size)
+    if "search" not in fields and "transcript" not in fields:  # It goes on as if reread were 0.
+        history.ids = None
     if not ids and not fields["layers"]:
-        return Context(row)
+        return Context(history)
     # One token through the model makes each layer's pool, on that layer's device.
-    trial, current = runner.read(row.fork(), [0]), _settings(row.store)
-    # Without a transcript, the context goes on as if reread were 0.
-    stored = {"memory": "full", **fields["settings"]} | (
-        {} if "transcript" in fields else {"reread": current["reread"]}
-    )
+    trial = runner.read(history.body.fork(), [0])
     if any(layer.is_latent and f"layers.{i}.values" in tensors for i, layer in enumerate(runner.layers)):
         raise ExpandedLatentsError("it was saved with its latents expanded")
-    if differences := [f"{name}={stored[name]}" for name in current if stored[name] != current[name]]:
-        raise OtherSettingsError(f"it was saved with {', '.join(differences)}")
-    row.store.require_room([len(ids)])
-    layers = [(unnest(f"layers.{i}", tensors), numbers) for i, numbers in enumerate(fields["layers"])]
-    for state in row.states:
-        state.restore(layers)
-        if state.num_tokens != len(ids):
-            raise ValueError(f"a layer holds {state.num_tokens} tokens, not {len(ids)}")
-    if row.transcript:
-        _restore_transcript(row, row.transcript, ids, fields["transcript"], unnest("index", tensors))
+    _require_same_settings(fields, history.store)
+    history.store.require_room([len(ids)])
+    if "transcript" in fields:
+        fields, tensors = _from_version_2(fields, tensors, history.store.config)
+
+    _restore_cache(history.body, fields["layers"], unnest("layers", tensors))
+    if history.ids:
+        history.ids.extend(ids)
+        _restore_search(history, runner, fields["search"], unnest("index", tensors))
+    if not history.body.num_tokens <= history.num_tokens == len(ids):
+        raise ValueError(f"a layer holds {history.body.num_tokens} tokens, not {len(ids)}")
+    if "view" in fields:
+        _restore_view(history, fields["view"], unnest("view", tensors))
+
     logits = tensors.get("logits")
     if logits is not None and (logits.shape, logits.dtype) != (trial.shape, trial.dtype):
         raise ValueError("its logits do not fit the model")
-    context = Context(row, tuple(ids), None if logits is None else logits.to(trial.device))
+    context = Context(history, tuple(ids), None if logits is None else logits.to(trial.device))
     context.messages = check_messages(json.loads(to_text(tensors["messages"]))) if "messages" in tensors else ()
     return context
 
 
-def _restore_transcript(
-    row: RowCache, transcript: Transcript, ids: list[int], fields: Mapping[str, Any], tensors: Mapping[str, Tensor]
-) -> None:
-    config, layers = row.store.config, row.store.layout.layers
-    transcript.extend(ids)
-    transcript.blocks, transcript.due, transcript.question = fields["blocks"], fields["due"], range(*fields["question"])
-    transcript.sources = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
-    edges = [*fields["question"], *(edge for source in transcript.sources for edge in (source.start, source.end))]
-    for number in (*edges, transcript.blocks, transcript.due or 0):
-        require_count("a place in its transcript", number, 0)
-    # Blocks that are not yet in the index must still have their pages.
-    is_whole = row.paged[row.store.main_kind].can_truncate(
-        min(config.n_init + config.n_local + transcript.blocks * config.block_size, len(ids))
-    )
-    if max(edges) > len(ids) or transcript.blocks > config.blocks_at(len(ids)) or not is_whole:
-        raise ValueError("its transcript does not fit its tokens")
-    if transcript.blocks:
-        heads = fields["heads"] and check_heads(fields["heads"], layers)
-        index, size = HeadIndex.empty(heads, layers, index_block_size(config)), transcript.blocks * config.block_size
-        transcript.index = index.restored(tensors["keys"], tensors["scales"], size, layers) if heads else index
-    row.mark_indexed()
+def _export_cache(cache: RowCache) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
+    layers: Sequence[Stored] = cache.export() if cache.num_tokens else ()
+    tensors = {name: x for i, (own, _) in enumerate(layers) for name, x in nest(str(i), own).items()}
+    return [numbers for _, numbers in layers], tensors
+
+
+def _restore_cache(cache: RowCache, numbers: Sequence[dict[str, int]], tensors: Tensors) -> None:
+    layers = [(unnest(str(i), tensors), own) for i, own in enumerate(numbers)]
+    for state in cache.states if layers else ():
+        state.restore(layers)
+    if len({state.num_tokens for state in cache.states}) > 1:
+        raise ValueError("its layers hold different numbers of tokens")
+
+
+def _restore_search(history: History, runner: Runner, fields: Fields, tensors: Tensors) -> None:
+    """The words are indexed now, once, for all that go on from this context."""
+    assert history.ids and runner.finder
+    blocks, layers, ids = fields["blocks"], history.store.layout.layers, history.ids.all()
+    require_count("the number of its blocks", blocks, 0)
+    _ranges([(0, blocks * BLOCK_SIZE), (0, fields["asked"]), *(source[:2] for source in fields["sources"])], history)
+    history.asked = fields["asked"]
+    history.sources = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
+    keys = HeadIndex.empty(check_heads(fields["heads"], layers), layers) if fields["heads"] else HeadIndex()
+    if tensors:
+        stored_blocks = min(tensors["scales"].shape[-1] // BLOCK_SIZE, blocks)
+        keys = keys.restored(tensors["keys"], tensors["scales"], stored_blocks * BLOCK_SIZE, layers)
+    texts = [runner.finder.spell(ids, start, start + BLOCK_SIZE) for start in range(0, blocks * BLOCK_SIZE, BLOCK_SIZE)]
+    history.index = TextIndex(keys=keys).with_blocks(texts)
+
+
+def _restore_view(history: History, fields: Fields, tensors: Tensors) -> None:
+    config, cache = history.store.config, RowCache(history.store)
+    seen, pinned = _ranges(fields["seen"], history), _ranges(fields["pinned"], history)
+    if config.blocks_beside_view:
+        if pinned[-1].start > history.body.num_tokens:
+            raise ValueError("its view does not fit its tokens")
+        cache.borrow_blocks(history.body, pinned[-1].start, config.blocks_beside_view)
+    _restore_cache(cache, fields["layers"], tensors)
+    require_count("the end of its view", fields["until"], history.num_tokens)
+    if not cache.num_tokens or not config.fits(cache.num_tokens + fields["until"] - history.num_tokens):
+        raise ValueError("its view does not fit the budget")
+    history.view = View(cache, fields["until"], seen, pinned, [_ranges(each, history) for each in fields["queries"]])
+
+
+def _from_version_2(fields: Fields, tensors: Tensors, config: AttentionConfig) -> tuple[Fields, Tensors]:
+    """Its passages lay among its pages. They are left out, and its next token gets a view."""
+    transcript, length = fields["transcript"], len(tensors["ids"])
+    search = {"heads": transcript["heads"], "blocks": 0, "asked": length, "sources": transcript["sources"]}
+    kept = {name: x for name, x in tensors.items() if not name.startswith("index.")}
+    layers = fields["layers"]
+    if any("cut" in numbers for numbers in layers):  # Then its last lookup chose fewer blocks than a body's does.
+        kept = {name: x for name, x in kept.items() if ".passage_" not in name and not name.endswith(".blocks")}
+        layers = [numbers | {"expires": 0} if "expires" in numbers else numbers for numbers in layers]
+    if "index.keys" in tensors:  # They began after the sinks.
+        tokens = (config.n_init + tensors["index.scales"].shape[-1]) // BLOCK_SIZE * BLOCK_SIZE
+        kept["index.keys"] = pad(tensors["index.keys"], (0, 0, config.n_init, 0))[:, :tokens]
+        kept["index.scales"] = pad(tensors["index.scales"], (config.n_init, 0))[:, :tokens]
+        search["blocks"] = tokens // BLOCK_SIZE
+    return {"layers": layers, "search": search}, kept
+
+
+def _require_same_settings(fields: Fields, store: Store) -> None:
+    current = _settings(store)
+    stored = {"memory": "full", **fields["settings"]}
+    # Only a stored view depends on how much is read again.
+    if "view" not in fields and (current["reread"] or not stored.get("reread")):
+        stored["reread"] = current["reread"]
+    if differences := [f"{name}={stored[name]}" for name in current if stored[name] != current[name]]:
+        raise OtherSettingsError(f"it was saved with {', '.join(differences)}")
+
+
+def _pairs(ranges: Sequence[range]) -> list[tuple[int, int]]:
+    return [(tokens.start, tokens.stop) for tokens in ranges]
+
+
+def _ranges(pairs: Sequence[Sequence[int]], history: History) -> list[range]:
+    ranges = [range(start, stop) for start, stop in pairs]
+    if not all(0 <= tokens.start <= tokens.stop <= history.num_tokens for tokens in ranges):
+        raise ValueError("it names places outside its tokens")
+    return ranges
 
 
 def _settings(store: Store) -> dict[str, object]:
-    dtype = next((str(layer.dtype) for layer in store.pools[0].layers.values()), None)
-    return {name: getattr(store.config, name) for name in _BINDING} | {"dtype": dtype}
+    return {name: getattr(store.config, name) for name in _BINDING} | {"dtype": str(store.layout.dtype)}

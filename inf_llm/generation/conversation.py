@@ -55,7 +55,7 @@ class Conversation:
         return self._cut is not None
 
     def restart(self, messages: Sequence[Message], context: Context | None = None) -> None:
-        self.messages, self.context = list(messages), Context(self.runner.new_row()) if context is None else context
+        self.messages, self.context = list(messages), Context(self.runner.new_history()) if context is None else context
         self._before: Context | None = None  # The last turn. Not every cache can be truncated to there.
         self._cut: _CutReply | None = None
 
@@ -112,7 +112,7 @@ class Conversation:
         reply = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
         # The template, or tokenizing the reply afresh, may give other ids than those that were generated.
         messages, known = [*messages[:-1], reply], [row.context(), so_far.asked, self.context]
-        batch, last = self._start_reading(self._encode(messages, reply=False), known, reread=False)
+        batch, last = self._start_reading(self._encode(messages, reply=False), known, is_background=True)
         self.tokens_read, self.tokens_generated = last.unread, len(row.reply)
         list(batch.run())
         self.messages, self.context, self.sources = messages, last.context(), row.sources()
@@ -133,7 +133,9 @@ class Conversation:
             self._encoded = text, encode_rendered(self._tokenizer, text)
         return self._encoded[1]
 
-    def _start_reading(self, ids: list[int], known: Sequence[Context], reread: bool = True) -> tuple[RunningBatch, Row]:
+    def _start_reading(
+        self, ids: list[int], known: Sequence[Context], is_background: bool = False
+    ) -> tuple[RunningBatch, Row]:
         context = max((each.start_for(ids) for each in known), key=len)
         batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size, context)
-        return batch, batch.add([Request(prompt=ids[len(context) :], reread=reread)])[0]
+        return batch, batch.add([Request(prompt=ids[len(context) :], is_background=is_background)])[0]

@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ..attention.row_cache import RowCache
 from ..figures import COLOURS, save_panels
+from ..hf.history import History
 from ..search.passages import Source
 from ..storage.files import StrPath
 
@@ -19,18 +19,28 @@ Range = tuple[int, int]
 
 @dataclass(frozen=True)
 class Explanation:
-    """All ranges are of the prompt's `tokens`. `retrieved` has, for each layer that retrieves, each KV head's."""
+    """All ranges are of the prompt's `tokens`. `retrieved` has, for each layer that retrieves, each KV head's.
+
+    In a view, `sinks` is its opening, `window` its end, and `pinned` all that it keeps whatever is asked.
+    """
 
     tokens: int
     sinks: Range
     window: Range
     retrieved: Mapping[int, Sequence[Sequence[Range]]]
     sources: Sequence[Source]
+    pinned: Sequence[Range] = ()
 
     @classmethod
-    def of(cls, row: RowCache) -> Explanation:
-        config, state, length = row.store.config, row.paged[row.store.main_kind], row.num_tokens
-        first = max(state.view.first_block if state.view else 0, state.table.dropped)
+    def of(cls, history: History) -> Explanation:
+        store, length = history.store, history.num_tokens
+        config, state = store.config, history.cache.paged[store.main_kind]
+        first = max(state.scope.first_block if state.scope else 0, state.table.dropped)
+        sinks = 0, min(config.n_init, length)
+        window = min(config.n_init + first * config.block_size, length), length
+        pinned = [(tokens.start, tokens.stop) for tokens in history.view.pinned] if history.view else []
+        if pinned:
+            sinks, window = pinned[0], (pinned[-1][0], length)
 
         def in_tokens(blocks: Iterable[int]) -> list[Range]:
             return [
@@ -40,17 +50,18 @@ class Explanation:
         layers = zip(state.table.pool.geometries, state.selected_blocks(), strict=False)
         return cls(
             tokens=length,
-            sinks=(0, min(config.n_init, length)),
-            window=(min(config.n_init + first * config.block_size, length), length),
-            retrieved={row.store.layout.indices[number]: list(map(in_tokens, heads)) for number, heads in layers},
-            sources=row.transcript.sources if row.transcript else (),
+            sinks=sinks,
+            window=window,
+            retrieved={store.layout.indices[number]: list(map(in_tokens, heads)) for number, heads in layers},
+            sources=history.sources,
+            pinned=pinned,
         )
 
     def mostly_seen(self) -> list[Range]:
         """The sinks, the window, the sources, and what at least half of all KV heads retrieved."""
         votes = self._votes(head for heads in self.retrieved.values() for head in heads)
         count = sum(map(len, self.retrieved.values()))
-        ranges = [self.sinks, self.window, *((source.start, source.end) for source in self.sources)]
+        ranges = [self.sinks, self.window, *self.pinned, *((source.start, source.end) for source in self.sources)]
         return _runs({token for token, n in votes.items() if 2 * n >= count}.union(*(range(*each) for each in ranges)))
 
     def plot(self, path: StrPath) -> None:
@@ -64,7 +75,10 @@ class Explanation:
 
 def _draw(axes: Any, seen: Explanation) -> None:
     layers = sorted(seen.retrieved) or [0]
-    bands = {"sinks and window": [seen.sinks, seen.window], "read again": [(s.start, s.end) for s in seen.sources]}
+    bands = {
+        "always in view": [seen.sinks, *seen.pinned[1:-1], seen.window],
+        "read again": [(s.start, s.end) for s in seen.sources],
+    }
     for (label, ranges), colour in zip(bands.items(), ("0.75", COLOURS[1]), strict=True):
         bars = [(start, end - start) for start, end in ranges]
         axes.broken_barh(bars, (layers[0] - 0.5, layers[-1] - layers[0] + 1), color=colour, alpha=0.6, label=label)

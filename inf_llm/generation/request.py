@@ -17,9 +17,10 @@ class Request:
     """Read `prompt`, after `context` if there is one. Then score the tokens `scored`, and then generate.
 
     With `top` set, generated tokens are scored too, and each score has that many alternatives. Sources are cited from
-    what was `given`: a raw prompt or the messages' contents. A prompt that asks nothing need not `reread`.
+    what was `given`: a raw prompt or the messages' contents. A prompt that `is_background` asks nothing, and gives no
+    logits.
 
-    `on_body` is given the context just before the prompt's closing steps: the point from which to ask something else.
+    `on_body` is given the context just before the prompt's end: the point from which to ask something else.
     `on_prompt` may look at it after the whole prompt.
 
     A reply keeps a leading space, unless it `stands_alone` or `is_chat`. A chat's is parted from its reasoning, and
@@ -45,7 +46,7 @@ class Request:
     on_body: Callable[[Context], None] | None = None
     on_prompt: Callable[[Context], None] | None = None
     given: str | Sequence[str] | None = None
-    reread: bool = True
+    is_background: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..attention.scheduler import Chunk, Reading
+from ..attention.scheduler import Chunk
+from ..hf.driver import Reading
+from ..hf.history import History
+from ..hf.view import Finder, Scripts
 from ..kernels.pages import to_device
-from ..lookup.transcript import Finder
 from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
@@ -35,13 +38,21 @@ class Row:
         self.scores: list[TokenScore] = []
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
-        self.reading = Reading(context.cache.fork(), finder)
-        self._chunk_size, self._calls, self._has_bad_score = chunk_size, 0, False
+        self.history = context.history.fork()
+        self.reading = Reading(self.history.num_tokens)
+        self._scripts = Scripts(self.history, finder, chunk_size)
+        self._calls, self._has_bad_score = 0, False
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
         self._earlier, self._ids = context.ids, [*request.prompt, *scored]
-        self.reading.add_prompt(request.prompt, chunk_size, request.reread, parts_body=bool(request.on_body))
-        self.reading.add_causal(scored, min(chunk_size, _SCORED_AT_ONCE))
+        if request.prompt and request.is_background:
+            self.reading.add(len(request.prompt), partial(self._scripts.background, request.prompt))
+        elif request.prompt:
+            on_body = request.on_body and partial(_tell_of_body, request.on_body, context.ids, request.prompt)
+            self.reading.add(len(request.prompt), partial(self._scripts.prompt, request.prompt, on_body=on_body))
+        if scored:
+            scoring = Scripts(self.history, finder, min(chunk_size, _SCORED_AT_ONCE))
+            self.reading.add(len(scored), partial(scoring.causal, scored))
         if self.logits is not None:
             self._score(self.logits[None])
 
@@ -63,24 +74,23 @@ class Row:
 
     def context(self) -> Context:
         """What the row has read. The last token of a reply is not in it."""
-        return Context(self.reading.row, (*self._earlier, *self._ids[: self.reading.done]), self.logits)
+        return Context(self.history, (*self._earlier, *self._ids[: self.reading.done]), self.logits)
 
     def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
         """A chunk's tokens, and how many of the last need logits."""
-        if chunk.ids:
-            return list(chunk.ids), 0
-        stop, prompt_length = chunk.start + chunk.size, len(self.request.prompt)
-        return self._ids[chunk.start : stop], chunk.size if chunk.start >= prompt_length else int(stop == prompt_length)
+        given, prompt_length = chunk.given, len(self.request.prompt)
+        tokens = [*chunk.lead, *self._ids[given.start : given.stop]]
+        if given.start >= prompt_length:
+            return tokens, len(given)
+        return tokens, int(bool(given) and given.stop == prompt_length and not self.request.is_background)
 
     def advance(self, chunk: Chunk, logits: Tensor) -> None:
         """Take the logits that `input_for` asked for."""
-        if chunk.ids:
+        if not chunk.given:
             return
         self.logits = logits[-1].clone() if len(logits) else None
         self._score(logits)
-        if self.request.on_body and self.reading.done == self.reading.body:
-            self.request.on_body(Context(self.reading.row.fork(), self.context().ids))
-        if self.request.on_prompt and self.reading.done == len(self.request.prompt):
+        if self.request.on_prompt and chunk.given.stop == len(self.request.prompt):
             self.request.on_prompt(self.context())
 
     def pick(self) -> Tensor:
@@ -116,22 +126,24 @@ class Row:
         elif is_end or is_full:
             self.finish_reason = "eos" if is_end else "length"
         else:
-            self.reading.add_causal([token], self._chunk_size)
+            self.reading.add(1, partial(self._scripts.causal, [token]))
         sources = self.sources() if self.finish_reason else ()
         return Piece(self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls)
 
     def sources(self) -> tuple[Citation, ...]:
-        transcript = self.reading.row.transcript
-        return (
-            cite(self._tokenizer, transcript.ids, transcript.sources, self.request.given)
-            if transcript and transcript.sources
-            else ()
-        )
+        history = self.history
+        return cite(self._tokenizer, history.ids.all(), history.sources, self.request.given) if history.ids else ()
 
     def _score(self, logits: Tensor) -> None:
         if tokens := self.request.scored[len(self.scores) : len(self.scores) + len(logits)]:
             self.scores += (scores := _scores(logits[: len(tokens)], tokens, self.request.top or 0))
             self._has_bad_score |= any(math.isnan(score.logprob) for score in scores)
+
+
+def _tell_of_body(
+    listener: Callable[[Context], None], earlier: Sequence[int], prompt: Sequence[int], history: History
+) -> None:
+    listener(Context(history, (*earlier, *prompt[: history.num_tokens - len(earlier)])))
 
 
 def _scores(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:

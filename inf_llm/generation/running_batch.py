@@ -10,8 +10,9 @@ from itertools import count
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..attention.scheduler import Pass, next_pass, pass_of
+from ..attention.scheduler import Chunk, Pass
 from ..config import CHUNK_SIZE, require_count
+from ..hf.driver import Reading, advance, pass_of
 from ..hf.graphs import Graphs
 from ..hf.notices import Progress
 from ..hf.runner import Runner
@@ -36,13 +37,13 @@ class RunningBatch:
     ) -> None:
         require_count("chunk_size", chunk_size, 1)
         self.rows: list[Row] = []
-        self.origin = Context(runner.new_row()) if origin is None else origin
-        self.origin.cache.store.require_made_by(id(runner.decoder), runner.config)
+        self.origin = Context(runner.new_history()) if origin is None else origin
+        self.origin.history.store.require_made_by(id(runner.decoder), runner.config)
         self.runner = runner
         self._tokenizer = tokenizer
         self._chunk_size = chunk_size
         self._numbers = count()
-        self._graphs = Graphs(runner.model, self.origin.cache.store)
+        self._graphs = Graphs(runner.model, self.origin.history.store)
 
     def add(self, requests: Sequence[Request]) -> list[Row]:
         """Admit all of the requests, or raise and admit none."""
@@ -53,18 +54,18 @@ class RunningBatch:
             rows.append(Row(next(self._numbers), request, context, self._chunk_size, self.runner.finder))
             if request.max_new_tokens:
                 rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
-        self.origin.cache.store.require_room([row.unread for row in self.rows + rows])
+        self.origin.history.store.require_room([row.unread for row in self.rows + rows])
         self.rows += rows
         return rows
 
     def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
         """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
         if decode and (replying := [row.reading for row in self.rows if row.reply]):
-            while due := [reading for reading in replying if reading.rereads_next]:
-                self._forward(next_pass(due, self._chunk_size), None)
-            self._forward(pass_of(replying), self._graphs)
-        if read and (reading := [row.reading for row in self.rows if row.unread]):
-            self._forward(next_pass(reading, self._chunk_size), None)
+            while due := [reading for reading in replying if not _is_at_its_token(reading)]:
+                advance(due, self._chunk_size, self._forward)
+            self._forward(replying, pass_of(replying), self._graphs)
+        if read:
+            advance([row.reading for row in self.rows if row.unread], self._chunk_size, self._forward)
         ready = [row for row in self.rows if not row.reading.unread]
         picks = [row.pick() for row in ready if row.request.max_new_tokens]
         tokens = iter(torch.stack(picks).tolist() if picks else ())
@@ -86,13 +87,19 @@ class RunningBatch:
     def _end_tokens(self) -> frozenset[int]:
         return end_token_ids(self.runner.model, self._tokenizer)
 
-    def _forward(self, work: Pass, graphs: Graphs | None) -> None:
+    def _forward(self, readings: Sequence[Reading], work: Pass, graphs: Graphs | None = None) -> None:
         by_reading = {row.reading: row for row in self.rows}
-        rows = [by_reading[chunk.reading] for chunk in work.chunks]
+        rows = [by_reading[reading] for reading in readings]
         tokens, keep = zip(*map(Row.input_for, rows, work.chunks), strict=True)
         logits = self.runner.logits(work, tokens, keep, graphs).split(list(keep))
         for row, chunk, own in zip(rows, work.chunks, logits, strict=True):
             row.advance(chunk, own)
+
+
+def _is_at_its_token(reading: Reading) -> bool:
+    """False while a row that is replying has a new view to read first."""
+    chunk = reading.peek()
+    return isinstance(chunk, Chunk) and bool(chunk.given)
 
 
 def check_ids(ids: Iterable[int], vocab_size: int) -> list[int]:

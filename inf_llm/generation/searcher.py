@@ -178,8 +178,8 @@ class GreedySearch:
             try:
                 return restore_context(runner, fields, tensors)
             except ExpandedLatentsError:
-                empty = Context(runner.new_row())
-                empty.cache.transcript = None
+                empty = Context(runner.new_history())
+                empty.history.ids = None
                 return self.prefill(input_ids=tensors["ids"].tolist(), context=empty)
 
     def _batch(self, context: Context | None, chunk_size: int = CHUNK_SIZE) -> RunningBatch:

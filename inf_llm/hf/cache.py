@@ -10,14 +10,14 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from ..attention.row_cache import CacheStats, RowCache
+from .history import CacheStats, History
 
 
 @dataclass
 class CacheState:
     """`columns` counts padding too, as generate() does. `unpadded_tail` is how many last columns have none."""
 
-    rows: list[RowCache] = field(default_factory=list)
+    rows: list[History] = field(default_factory=list)
     columns: int = 0
     unpadded_tail: int = 0
     is_reading: bool = False  # Stays set if a forward pass is interrupted.
@@ -30,7 +30,7 @@ class CacheState:
     def crop(self, count: int) -> None:
         """Remove the last `count` columns."""
         lengths = [row.num_tokens - count for row in self.rows]
-        if count > self.unpadded_tail or not all(map(RowCache.can_truncate, self.rows, lengths)):
+        if count > self.unpadded_tail or not all(map(History.can_truncate, self.rows, lengths)):
             raise ValueError(f"cannot crop {count} tokens from this inf_llm cache; read the tokens again instead")
         for row, length in zip(self.rows, lengths, strict=True):
             row.truncate(length)
@@ -103,7 +103,7 @@ class PatchedLayer(CacheLayerMixin):
             self.state.crop(int(-tokens if tokens < 0 else max(self.state.columns - tokens, 0)))
 
 
-def adopt(cache: DynamicCache, new_rows: Callable[[], list[RowCache]], batch_size: int) -> CacheState:
+def adopt(cache: DynamicCache, new_rows: Callable[[], list[History]], batch_size: int) -> CacheState:
     """The state inside `cache`, put there now if the cache is empty."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise ValueError(

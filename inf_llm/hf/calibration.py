@@ -1,4 +1,4 @@
-"""Finds a model's retrieval heads: plants facts in generated text, asks for them, and sees which heads point there."""
+"""Finds the heads that a search uses: plants facts and requests in generated text, and sees which heads point there."""
 
 from __future__ import annotations
 
@@ -6,122 +6,60 @@ import logging
 import math
 import random
 from bisect import bisect_right
+from collections.abc import Callable
 from itertools import islice
 
 import torch
 from torch import Tensor
 
+from ..config import MAX_HEADS, max_kv_heads
 from ..filler import filler_sentences
-from ..search.heads import MAX_HEADS, Head, check_heads, kv_heads, max_kv_heads
-from ..search.index import BLOCK_SIZE
+from ..search.heads import BLOCK_SIZE, Head, check_heads, kv_heads
+from ..search.turns import Turns
 from ..storage.files import cache_folder
 from ..storage.formats import CALIBRATION
 from ..storage.json_files import read_json, write_json
+from .chat_template import render_chat
+from .facts import FACTS, LAYOUTS
 from .fingerprint import Fingerprint
+from .markup import markup_of
 from .reader import Reader
-from .tokens import encode_text, tokenize
+from .tokens import encode_raw, encode_text, tokenize
 
 logger = logging.getLogger("inf_llm")
 
 _DEPTH = 0.55  # The share of the layers to look in: depth costs reading time, but only deeper heads match meaning.
 _TOP = 4  # A head scores a hit if the fact is in this many of its best blocks.
 _STANDS_OUT = 0.25  # The hit rate of a retrieval head is well above this, and chance well below.
-
-# Model-written: a fact, a question in its words, and a question in other words.
-_FACTS = (
-    (
-        "The surgeon keeps her bicycle in the cellar.",
-        "Where does the surgeon keep her bicycle?",
-        "Where is the doctor's bike stored?",
-    ),
-    (
-        "The orchestra rehearses on Thursdays.",
-        "When does the orchestra rehearse?",
-        "On which day do the musicians practise?",
-    ),
-    (
-        "The king's horse is called Biscuit.",
-        "What is the king's horse called?",
-        "What name has the monarch given his stallion?",
-    ),
-    (
-        "The rent of the apartment is 740 dollars.",
-        "What is the rent of the apartment?",
-        "How much does the tenant pay for the flat?",
-    ),
-    ("The soup needs a pinch of saffron.", "What does the soup need?", "Which spice goes into the broth?"),
-    ("The airport was closed because of fog.", "Why was the airport closed?", "What kept the planes from taking off?"),
-    ("The thief escaped through the chimney.", "How did the thief escape?", "Which way did the burglar get out?"),
-    (
-        "The wedding takes place in Salzburg.",
-        "Where does the wedding take place?",
-        "In which city will the couple marry?",
-    ),
-    (
-        "The laptop's battery lasts 11 hours.",
-        "How long does the laptop's battery last?",
-        "How soon must the computer be charged?",
-    ),
-    ("The attorney was born in 1962.", "When was the attorney born?", "How old is the lawyer?"),
-    ("The kitten sleeps under the sofa.", "Where does the kitten sleep?", "Where does the little cat take its naps?"),
-    ("The film won 3 prizes.", "How many prizes did the film win?", "Which awards went to the movie?"),
-    (
-        "The forest shelters 58 wolves.",
-        "How many wolves does the forest shelter?",
-        "Which wild predators live in the woods?",
-    ),
-    ("The infant weighed 3400 grams.", "What did the infant weigh?", "How heavy was the newborn baby?"),
-    (
-        "The army crossed the desert in March.",
-        "When did the army cross the desert?",
-        "In which month did the soldiers pass the dunes?",
-    ),
-    (
-        "The professor lectures on Byzantine coins.",
-        "What does the professor lecture on?",
-        "Which subject is taught at the university?",
-    ),
-    ("The pharmacy opens at 8 o'clock.", "When does the pharmacy open?", "From what hour can one buy medicine?"),
-    (
-        "The goalkeeper wears a purple shirt.",
-        "What does the goalkeeper wear?",
-        "Which colour is the football player's jersey?",
-    ),
-    ("The novel has 612 pages.", "How many pages has the novel?", "How long is the book?"),
-    (
-        "The factory employs 2150 workers.",
-        "How many workers does the factory employ?",
-        "How large is the staff of the plant?",
-    ),
-    (
-        "The earthquake destroyed the cathedral.",
-        "What did the earthquake destroy?",
-        "Which church fell when the ground shook?",
-    ),
-    (
-        "The queen's necklace is made of jade.",
-        "What is the queen's necklace made of?",
-        "Which stone is in the royal jewellery?",
-    ),
-    (
-        "The railway station has 14 platforms.",
-        "How many platforms has the railway station?",
-        "At how many tracks can trains stop?",
-    ),
-    ("The election was won by a florist.", "Who won the election?", "Which candidate got the most votes?"),
-)
+_REQUEST_HEADS = 4  # Some heads look for a request near the end and some far from it, so one is not enough.
+_REQUEST_TRIALS = 16
 
 
-def retrieval_heads(reader: Reader, fingerprint: Fingerprint) -> list[Head]:
+def retrieval_heads(reader: Reader, fingerprint: Fingerprint | None) -> list[Head]:
+    """The heads that find what a question asks for."""
+    return _cached("heads", reader, fingerprint, lambda: calibrate(reader))
+
+
+def request_heads(reader: Reader, fingerprint: Fingerprint | None, last_layer: int) -> list[Head]:
+    """The heads with which a reply's first position looks at what is asked."""
+    heads = _cached(f"request-heads-{last_layer}", reader, fingerprint, lambda: calibrate_requests(reader, last_layer))
+    return [head for head in heads if head.layer <= last_layer]
+
+
+def _cached(
+    kind: str, reader: Reader, fingerprint: Fingerprint | None, measure: Callable[[], list[Head]]
+) -> list[Head]:
     """From the cache, or measured now and cached."""
-    path = cache_folder() / "heads" / f"{fingerprint.key}.json"
+    if fingerprint is None:
+        return measure()
+    path = cache_folder() / kind / f"{fingerprint.key}.json"
     try:
         stored = read_json(path)
         CALIBRATION.check(stored, path)
         fingerprint.require_same(stored["model"])
         return check_heads(stored["heads"], reader.runner.layers)
     except (OSError, ValueError, LookupError, TypeError):
-        heads = calibrate(reader)
+        heads = measure()
     try:
         write_json(path, {**CALIBRATION.header, "model": fingerprint.fields, "heads": heads})
     except OSError as error:
@@ -154,14 +92,62 @@ def calibrate(reader: Reader) -> list[Head]:
 def examine(reader: Reader, heads: list[Head]) -> tuple[Tensor, Tensor]:
     """Each head's attention for each question, [heads, questions, N], and the blocks that hold its fact."""
     sentences, text, places = filler_sentences(random.Random(0)), "", []
-    for fact, *_ in _FACTS:
+    for fact, *_ in FACTS:
         text += " ".join(islice(sentences, 12)) + " "
         places.append((len(text), len(text) + len(fact) - 1))
         text += fact + " "
     ids, starts = tokenize(reader.tokenizer, text, BLOCK_SIZE)
-    questions = [encode_text(reader.tokenizer, question) for _, *questions in _FACTS for question in questions]
+    questions = [encode_text(reader.tokenizer, question) for _, *questions in FACTS for question in questions]
     shares = list(map(reader.index(ids, heads).shares, reader.queries(questions, heads)))
-    is_right = torch.zeros(len(_FACTS), len(starts), dtype=torch.bool)
+    is_right = torch.zeros(len(FACTS), len(starts), dtype=torch.bool)
     for row, (first, last) in zip(is_right, places, strict=True):
         row[bisect_right(starts, first) - 1 : bisect_right(starts, last)] = True
     return torch.stack(shares, 1), is_right.repeat_interleave(2, 0)
+
+
+def calibrate_requests(reader: Reader, last_layer: int) -> list[Head]:
+    """Heads are added one by one, each time the one with which they single out the requests best."""
+    candidates = [Head(layer, i) for layer in range(last_layer + 1) for i in range(reader.runner.layers[layer].heads)]
+    on_request, on_message = [], []
+    for ids, message, request in map(_request_trial, [reader] * _REQUEST_TRIALS, range(_REQUEST_TRIALS)):
+        attention = reader.attention(ids, candidates)
+        on_request.append(attention[:, request].sum(1))
+        on_message.append(attention[:, message].sum(1))
+    right, total = torch.stack(on_request, 1), torch.stack(on_message, 1)  # [candidates, trials]
+    chosen: list[int] = []
+    for _ in range(min(_REQUEST_HEADS, len(candidates))):
+        # Without the added constant, a head that all but ignores the message would win by its rounding errors.
+        merit = ((right[chosen].sum(0) + right + 1e-6) / (total[chosen].sum(0) + total + 0.01)).log().mean(1)
+        merit[chosen] = -torch.inf
+        chosen.append(int(merit.argmax()))
+    return sorted(candidates[i] for i in chosen)
+
+
+def _request_trial(reader: Reader, number: int) -> tuple[list[int], slice, slice]:
+    """A prompt, and where its message and its request lie."""
+    tokenizer, rng = reader.tokenizer, random.Random(number)
+    rounds, layout = divmod(number, len(LAYOUTS))
+    (_, request, _), *others = rng.sample(FACTS, len(FACTS))
+    if rounds % 2:
+        request = f"Look up {request[0].lower()}{request[1:-1]}."
+    sentences = [fact for fact, *_ in others] + list(islice(filler_sentences(rng), 8))
+    rng.shuffle(sentences)
+    few, many = " ".join(sentences[: rounds + 1]), " ".join(sentences[rounds + 1 :])
+    message = LAYOUTS[layout].format(few=few, many=many, request=request)
+    try:
+        prompt = render_chat(tokenizer, [{"role": "user", "content": message}], reply=True)
+    except ValueError:
+        prompt = ""
+    if message not in prompt:
+        prompt = f"Text:\n{message}\n\nReply:\n"
+    if rounds >= 2:  # A caller may give the reply's first words.
+        prompt += "The answer is"
+
+    def tokens_of(part: str, first: int = 0) -> slice:
+        start = prompt.index(part)
+        edges = (len(encode_raw(tokenizer, prompt[:at].rstrip(" "))) for at in (start, start + len(part)))
+        return slice(*(edge - first for edge in edges))
+
+    ids = encode_raw(tokenizer, prompt)
+    first = Turns(ids, markup_of(tokenizer)).at(tokens_of(request).start).header.start  # A probe starts there too.
+    return ids[first:], tokens_of(message, first), tokens_of(request, first)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from ..attention.scheduler import Pass, Reading
+from ..attention.scheduler import Pass
 from ..kernels.pages import to_device
+from .driver import Reading
 
 
 class Columns:
@@ -23,22 +24,23 @@ class Columns:
         self._keep = min(keep or self._width, self._width)
         self._joined: dict[tuple[str, int], Tensor] = {}
 
-    def take(self, work: Pass) -> Tensor:
+    def take(self, readings: Sequence[Reading], work: Pass) -> Tensor:
         rows, columns = [], []
-        for chunk in work.chunks:
-            row, real = self._real[chunk.reading]
+        for reading, chunk in zip(readings, work.chunks, strict=True):
+            row, real = self._real[reading]
             rows.append([row] * work.width)
-            own = [] if chunk.ids else list(real[chunk.start : chunk.start + chunk.size])
+            own = list(real[chunk.given.start : chunk.given.stop])
             columns.append([-1] * (work.width - len(own)) + own)
         self._taken = to_device([rows, columns], self._inputs.device)
         piece = self._inputs[self._taken[0], self._taken[1]]
         for i, chunk in enumerate(work.chunks):
-            if chunk.ids:  # What is read again has no columns.
-                ids = to_device(chunk.ids, piece.device)
-                piece[i, -chunk.size :] = ids if piece.ndim == 2 else self._embed(ids)
+            if chunk.lead:  # It has no columns.
+                ids, first = to_device(list(chunk.lead), piece.device), work.width - chunk.size
+                piece[i, first : first + len(ids)] = ids if piece.ndim == 2 else self._embed(ids)
         return piece
 
     def put(self, output: ModelOutput) -> None:
+        self._latest = output
         for name, value in output.items():
             kept = self._keep if name == "last_hidden_state" else self._width
             for i, part in enumerate(value if isinstance(value, tuple | list) else [value]):
@@ -49,8 +51,9 @@ class Columns:
                     columns = (columns - (self._width - kept) + 1).clamp_min(0)
                     self._joined[name, i][rows, columns] = part.reshape(*rows.shape, -1)  # Router logits come flat.
 
-    def finish(self, output: ModelOutput) -> None:
-        """Replace the last pass's tensors in `output` by the whole input's."""
+    def finish(self) -> ModelOutput:
+        """The last pass's output, with the whole input's tensors in the place of its own."""
+        output = self._latest
 
         def whole(name: str, i: int, part: object) -> object:
             if not isinstance(part, Tensor):
@@ -60,3 +63,4 @@ class Columns:
         for name, value in list(output.items()):
             is_sequence = isinstance(value, tuple | list)
             output[name] = tuple(whole(name, *x) for x in enumerate(value)) if is_sequence else whole(name, 0, value)
+        return output

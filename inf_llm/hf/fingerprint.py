@@ -60,6 +60,6 @@ class Fingerprint:
 def _probe(runner: Runner) -> list[float]:
     ids = [runner.vocab_size * i // (_PROBE_TOKENS + 1) for i in range(1, _PROBE_TOKENS + 1)]
     with evaluating(runner.model):
-        logits = runner.read(runner.new_row(), ids)
+        logits = runner.try_out(ids)
     sample = logits[:: max(len(logits) // _SAMPLED_LOGITS, 1)]
     return [round(x, 5) for x in (sample - sample.mean()).tolist()]

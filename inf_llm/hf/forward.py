@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,17 +13,18 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..attention.plan import planned
-from ..attention.row_cache import RowCache
-from ..attention.scheduler import Pass, Reading, Tokens, next_pass, pass_of
+from ..attention.scheduler import Chunk, Pass
 from ..attention.store import Layout, Store
 from ..config import AttentionConfig
 from ..kernels.inputs import Inputs
-from ..lookup.transcript import Finder
-from .cache import adopt
+from .cache import CacheState, adopt
 from .columns import Columns
+from .driver import Reading, advance
+from .history import History
 from .hooks import NAME, Keywords, cache_keyword
 from .notices import Progress
 from .planned_call import PlannedCall
+from .view import Finder, Scripts, Tokens, end_prompt
 
 MAX_PASS_TOKENS = 2048  # Of all rows, unless one step is more.
 
@@ -38,82 +41,146 @@ class OutputsWanted:
     ids: Tensor | None = None
 
 
-def run_decoder(
-    decoder: PreTrainedModel,
-    forward: Callable[..., ModelOutput],
-    layout: Callable[[], Layout],
-    config: AttentionConfig,
-    finder: Finder | None,
-    progress: Progress | None,
-    kwargs: Keywords,
-) -> ModelOutput | tuple[object, ...]:
-    wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
-    input_name, inputs, ids = _take_inputs(kwargs, wanted)
-    if kwargs.get("output_attentions") or decoder.config.output_attentions:
-        raise ValueError("inf_llm does not support output_attentions: fused attention has no weights to return")
-    size, width = inputs.shape[:2]
-    is_new = kwargs.get("cache") is None and kwargs.get("past_key_values") is None
-    # Logits that the caller will read must not depend on later tokens. One who brings a cache is reading a prompt.
-    causal = width if wanted.has_labels or (is_new and not wanted.keep) else max(wanted.keep - 1, 0)
-    cache = _take_cache(decoder, kwargs)
-    may_reread = config.reread > 0 and width > config.budget and (causal < width or config.memory == "index")
-    is_kept = cache is not None or (may_reread and not _runs_twice(decoder))
+class Patched(Protocol):
+    decoder: PreTrainedModel
+    config: AttentionConfig
+    finder: Finder | None
+    progress: Progress | None
 
-    def new_rows() -> list[RowCache]:
-        store = Store(layout(), config, is_kept)
-        return [RowCache(store) for _ in range(size)]
+    def layout(self) -> Layout: ...
 
-    state = adopt(DynamicCache() if cache is None else cache, new_rows, size)
-    mask = _new_columns(kwargs.pop("attention_mask", None), state.columns, inputs)
-    _reject_packing(kwargs.pop("position_ids", None), mask)
-    lengths = [width] * size if mask is None else mask.sum(1).tolist()
-    state.rows[0].store.require_made_by(id(decoder), config)
-    if is_kept:
-        state.rows[0].store.require_room(lengths)
-    if ids is None:
-        if config.memory == "index":
-            raise ValueError("memory=index answers from tokens that it reads again, so it cannot take inputs_embeds")
-        for row in state.rows:
-            row.transcript = None
 
-    is_chunked = is_kept and width > 1 and size * max(lengths) > MAX_PASS_TOKENS
-    readings = [Reading(row, finder if is_kept else None) for row in state.rows]
-    for i, (reading, length) in enumerate(zip(readings, lengths, strict=True)):
-        own: Tokens = range(length) if ids is None else ids[i] if mask is None or length == width else ids[i, mask[i]]
-        tail = min(causal, length) if mask is None or causal in (0, width) else int(mask[i, -causal:].sum())
-        _give(reading, own, tail, MAX_PASS_TOKENS if is_chunked else width, is_kept)
-    would_pad_a_state = bool(state.rows[0].store.layout.recurrent) and len({*lengths} - {0}) > 1
-    is_chunked = is_chunked or would_pad_a_state or not all([reading.is_one_chunk for reading in readings])
-    as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
-    kwargs |= {cache_keyword(decoder): cache, "use_cache": cache is not None, "return_dict": True}
+class DecoderCall:
+    """Making it checks the call's keywords, and takes out those that we serve ourselves."""
 
-    def run(work: Pass, piece: Tensor) -> ModelOutput:
+    def __init__(self, patch: Patched, forward: Callable[..., ModelOutput], kwargs: Keywords, pass_tokens: int) -> None:
+        decoder, config = patch.decoder, patch.config
+        self._patch, self._forward, self._kwargs, self._pass_tokens = patch, forward, kwargs, pass_tokens
+        wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
+        self._input_name, self._inputs, self._ids = _take_inputs(kwargs, wanted)
+        if kwargs.get("output_attentions") or decoder.config.output_attentions:
+            raise ValueError("inf_llm does not support output_attentions: fused attention has no weights to return")
+        self._width = width = self._inputs.shape[1]
+        self._keep = wanted.keep
+        self._wants_all = not wanted.keep or _wants_inner_outputs(decoder, kwargs)
+        self._as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
+
+        # Logits that the caller will read must not depend on later tokens. One who brings a cache is reading a prompt.
+        self._is_new = kwargs.get("cache") is None and kwargs.get("past_key_values") is None
+        is_scored = wanted.has_labels or (self._is_new and not wanted.keep)
+        self._causal = width if is_scored else max(wanted.keep - 1, 0)
+
+        self._cache = _take_cache(decoder, kwargs)
+        needs_view = config.reread > 0 and not config.fits(width) and (self._causal < width or not config.retrieves)
+        if not config.retrieves and config.reread:
+            if self._ids is None:
+                raise ValueError(f"memory={config.memory} reads tokens again, so it cannot take inputs_embeds")
+            if needs_view and _runs_twice(decoder):
+                raise ValueError(f"past the budget, gradient checkpointing needs memory=full, not {config.memory}")
+        # A store that is not kept serves one pass, and holds one layer's keys at a time.
+        self._is_kept = self._cache is not None or (needs_view and not _runs_twice(decoder))
+        kwargs |= {cache_keyword(decoder): self._cache, "use_cache": self._cache is not None, "return_dict": True}
+
+    def run(self) -> ModelOutput | tuple[object, ...]:
+        width = self._width
+        state = adopt(DynamicCache() if self._cache is None else self._cache, self._new_rows, len(self._inputs))
+        store = state.rows[0].store
+        store.require_made_by(id(self._patch.decoder), self._patch.config)
+        mask = _new_columns(self._kwargs.pop("attention_mask", None), state.columns, self._inputs)
+        _reject_packing(self._kwargs.pop("position_ids", None), mask)
+        lengths = [width] * len(state.rows) if mask is None else mask.sum(1).tolist()
+        if self._is_kept:
+            store.require_room(lengths)
+
+        is_full = min(lengths) == width
+        is_left_padded = mask is None or is_full or bool((mask[:, 1:] >= mask[:, :-1]).all())
+        state.is_reading = True
+        output = self._read(state, None if is_full else mask, lengths, is_left_padded)
+        if self._is_new and self._causal == width:  # If decoding follows, this was a prompt after all.
+            for row in state.rows:
+                end_prompt(row)
+        state.is_reading = False
+        state.columns += width
+        state.unpadded_tail = state.unpadded_tail + width if is_full else min(lengths) * is_left_padded
+        return output.to_tuple() if self._as_tuple else output
+
+    def _new_rows(self) -> list[History]:
+        store = Store(self._patch.layout(), self._patch.config, self._is_kept)
+        return [History(store) for _ in range(len(self._inputs))]
+
+    def _read(self, state: CacheState, mask: Tensor | None, lengths: list[int], is_left_padded: bool) -> ModelOutput:
+        readings = [self._reading(row, i, lengths[i], mask) for i, row in enumerate(state.rows)]
+        is_large = self._is_kept and self._width > 1 and len(lengths) * max(lengths) > self._pass_tokens
+        would_pad_a_state = bool(state.rows[0].store.layout.recurrent) and len({*lengths} - {0}) > 1
+        # Looking at a row's first chunk may start its search, so that comes last.
+        is_one_pass = not (is_large or would_pad_a_state) and all(map(_is_one_chunk, readings))
+        if is_one_pass and is_left_padded and max(lengths) == self._width:
+            return self._run(_whole_pass(readings, state.rows), self._inputs)
+        if self._kwargs.get("per_layer_inputs") is not None:
+            raise ValueError("per_layer_inputs cannot be cut into passes; give input_ids")
+
+        columns = Columns(self._inputs, mask, readings, self._keep, self._patch.decoder.get_input_embeddings())
+
+        def run(chosen: Sequence[Reading], work: Pass) -> None:
+            columns.put(self._run(work, columns.take(chosen, work)))
+
+        if is_one_pass:
+            run(readings, _whole_pass(readings, state.rows))
+        progress, done = self._patch.progress if sum(lengths) > MAX_PASS_TOKENS else None, 0
+        while any(reading.unread for reading in readings):
+            advance(readings, self._pass_tokens, run)
+            before, done = done, sum(reading.done for reading in readings)
+            if progress and done > before:
+                progress(done, sum(lengths))
+        return columns.finish()
+
+    def _reading(self, row: History, number: int, length: int, mask: Tensor | None) -> Reading:
+        """A prompt, and then causal tokens. A store that is not kept serves one pass, so there it cannot be both."""
+        causal = min(self._causal, length)
+        if mask is not None and 0 < self._causal < self._width:
+            causal = int(mask[number, -self._causal :].sum())
+        if causal and not self._is_kept:
+            causal = length
+        prompt = length - causal
+
+        ids: Tokens = range(length)
+        if self._ids is not None:
+            ids = self._ids[number] if mask is None or length == self._width else self._ids[number, mask[number]]
+        finder = self._patch.finder if self._is_kept else None
+        scripts = Scripts(row, finder, self._pass_tokens if self._is_kept else length)
+        reading = Reading(row.num_tokens)
+        if self._ids is None and row.ids:
+            reading.add(0, lambda _: scripts.embeddings_follow())
+        if prompt:
+            wanted = prompt if self._wants_all else 1
+            reading.add(prompt, partial(scripts.prompt, ids[:prompt] if causal else ids, wanted=wanted))
+        if causal:
+            reading.add(causal, partial(scripts.causal, ids[prompt:] if prompt else ids))
+        return reading
+
+    def _run(self, work: Pass, piece: Tensor) -> ModelOutput:
         with planned(work, Inputs(piece.device)) as plan:
-            return PlannedCall(plan).run(decoder, forward, {**kwargs, input_name: piece})
+            return PlannedCall(plan).run(self._patch.decoder, self._forward, {**self._kwargs, self._input_name: piece})
 
-    state.is_reading = True
-    is_left_padded = mask is None or min(lengths) == width or bool((mask[:, 1:] >= mask[:, :-1]).all())
-    if is_left_padded and not is_chunked and max(lengths) == width:
-        output = run(pass_of(readings), inputs)
-    elif kwargs.get("per_layer_inputs") is not None:
-        raise ValueError("per_layer_inputs cannot be cut into passes; give input_ids")
-    else:
-        columns = Columns(inputs, mask, readings, wanted.keep, decoder.get_input_embeddings())
-        while True:
-            work = next_pass(readings, MAX_PASS_TOKENS) if is_chunked else pass_of(readings)
-            columns.put(output := run(work, columns.take(work)))
-            if progress and sum(lengths) > MAX_PASS_TOKENS and not all(chunk.ids for chunk in work.chunks):
-                progress(sum(lengths) - work.upcoming, sum(lengths))
-            if not work.upcoming:
-                break
-        columns.finish(output)
-    for row in state.rows if is_new and causal == width else ():
-        if row.transcript and config.blocks_at(row.num_tokens - 1) > config.topk:  # It may be a prompt after all.
-            row.transcript.due = row.num_tokens
-    state.is_reading = False
-    state.columns += width
-    state.unpadded_tail = state.unpadded_tail + width if min(lengths) == width else min(lengths) * is_left_padded
-    return output.to_tuple() if as_tuple else output
+
+def _is_one_chunk(reading: Reading) -> bool:
+    if not reading.total:
+        return True
+    chunk = reading.peek()
+    return isinstance(chunk, Chunk) and not chunk.lead and len(chunk.given) == reading.total
+
+
+def _whole_pass(readings: Sequence[Reading], rows: Sequence[History]) -> Pass:
+    """Rows that are all padding take part too."""
+    pairs = zip(readings, rows, strict=True)
+    chunks = [reading.take() if reading.total else Chunk(row.cache, (), (), range(0)) for reading, row in pairs]
+    return Pass(chunks, horizon=max([reading.horizon for reading in readings]))
+
+
+def _wants_inner_outputs(decoder: PreTrainedModel, kwargs: Keywords) -> bool:
+    """Those are given for every position."""
+    names = ("output_hidden_states", "output_router_logits")
+    return any(kwargs.get(name) or getattr(decoder.config, name, False) for name in names)
 
 
 def _take_inputs(kwargs: Keywords, wanted: OutputsWanted) -> tuple[str, Tensor, Tensor | None]:
@@ -129,15 +196,6 @@ def _take_inputs(kwargs: Keywords, wanted: OutputsWanted) -> tuple[str, Tensor, 
     if kwargs.pop("per_layer_inputs", None) is not None or given is not None:  # The decoder makes those from ids too.
         return "input_ids", ids, ids
     return "inputs_embeds", inputs, ids
-
-
-def _give(reading: Reading, ids: Tokens, causal: int, chunk_size: int, is_kept: bool) -> None:
-    """A prompt, and then `causal` tokens. A cache that is not kept serves one pass, so there it cannot be both."""
-    prompt = len(ids) - causal if is_kept or not causal else 0
-    if prompt:
-        reading.add_prompt(ids[:prompt] if causal else ids, chunk_size)
-    if prompt < len(ids):
-        reading.add_causal(ids[prompt:], chunk_size)
 
 
 def _runs_twice(decoder: PreTrainedModel) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,9 +18,8 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from ..attention.store import Layout
 from ..config import AttentionConfig
 from ..kernels.linear import FEW_TOKENS, linear_forward, on_onednn, worth_moving
-from ..lookup.transcript import Finder
 from .anatomy import check_architecture, dissect, evaluating, fit_settings, frequency_switch, input_device, probe_ids
-from .forward import OutputsWanted, run_decoder
+from .forward import MAX_PASS_TOKENS, DecoderCall, OutputsWanted
 from .hooks import (
     NAME,
     Keywords,
@@ -35,6 +36,7 @@ from .override import Override
 from .planned_call import PlannedCall
 from .recurrent import layer_of
 from .rope_probe import relative_error
+from .view import Finder
 
 # The test suite holds these to the stock model. Any other has to match it on a short input when it is patched.
 TESTED_MODEL_TYPES = frozenset(
@@ -44,6 +46,7 @@ TESTED_MODEL_TYPES = frozenset(
 )
 _FULL_ATTENTION = AttentionConfig.fit({"type": "origin"}, 8192)
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
+_pass_tokens = ContextVar("pass_tokens", default=MAX_PASS_TOKENS)
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -116,6 +119,7 @@ class Patch:
             self._undo.append(Override(self._owner, "_get_stopping_criteria", _without_length_warning))
             self._undo.append(Override(self._owner, "_prepare_generated_length", _without_length_cap))
             self._undo.append(Override(self._owner, "_get_candidate_generator", _refuse_drafts))
+            self._undo.append(Override(self._owner, "_prefill", _as_one_prompt))
             if hasattr(self._owner.config, "original_max_position_embeddings"):
                 self._undo.append(Override(self._owner, "prepare_inputs_for_generation", self._keep_cache))
                 if "base_model_prepare_inputs_for_generation" in vars(self._model):  # PEFT's copy of it.
@@ -150,8 +154,8 @@ class Patch:
         if any(shape[1] == 1 and shape[0] <= FEW_TOKENS for shape in shapes):
             return True
         if isinstance(kwargs[NAME], PlannedCall):
-            readings = [chunk.reading for chunk in kwargs[NAME].plan.work.chunks]
-            config, length = readings[0].row.store.config, max(each.row.num_tokens + each.unread for each in readings)
+            work = kwargs[NAME].plan.work
+            config, length = work.chunks[0].row.store.config, work.horizon
         else:
             caches = [kwargs.get(name) for name in ("cache", "past_key_values")]
             length = sum(shape[1] for shape in shapes)
@@ -165,7 +169,7 @@ class Patch:
         kwargs = _by_name(forward, args, kwargs)
         if isinstance(call := kwargs.get(NAME), PlannedCall):
             return call.run(self.decoder, forward, kwargs)
-        return run_decoder(self.decoder, forward, self.layout, self.config, self.finder, self.progress, kwargs)
+        return DecoderCall(self, forward, kwargs, _pass_tokens.get()).run()
 
     def _keep_cache(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Phi-3 would throw its cache away at the end of its short window."""
@@ -214,6 +218,18 @@ def _without_length_cap(original: Callable[..., Any], *args: Any, **kwargs: Any)
     if kwargs["has_default_max_length"] and config.max_new_tokens is None:
         config.max_new_tokens = config.max_length
     return original(**kwargs)
+
+
+def _as_one_prompt(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """generate() would make a prompt of each `prefill_chunk_size` tokens. Our own passes get that size instead."""
+    kwargs = _by_name(original, args, kwargs)
+    config = kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
+    token = _pass_tokens.set(config.prefill_chunk_size or MAX_PASS_TOKENS)
+    config.prefill_chunk_size = None
+    try:
+        return original(**kwargs)
+    finally:
+        _pass_tokens.reset(token)
 
 
 def _refuse_drafts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

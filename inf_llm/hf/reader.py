@@ -1,4 +1,4 @@
-"""Runs the lower layers with a short window, to get the keys of a text and the queries of a question."""
+"""Runs the lower layers with a short window, to get the keys of a text and the queries of a request."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..attention.scheduler import Reading, next_pass
+from ..attention.row_cache import RowCache
+from ..attention.scheduler import Chunk, Pass, in_chunks
 from ..attention.steps import prompt_steps
 from ..config import CHUNK_SIZE
-from ..search.heads import Head, HeadIndex, kv_heads, quantise
-from ..search.index import BLOCK_SIZE
+from ..kernels.attention import Geometry, causal, logits
+from ..search.heads import BLOCK_SIZE, Head, HeadIndex, kv_heads, quantise
+from ..search.query import Probe
 from .anatomy import trained_window
+from .driver import Reading, advance
 from .runner import Runner
 from .tokens import encode_text, opening_ids
 
 # Stored keys depend on these, so they are part of the file format.
 _OPENING = "Text:\n"  # Gives attention somewhere to rest, other than the text's first words.
 _WINDOW = 128
+
+_LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
+_LAST_TOKENS = 4  # Whose attention a probe reports. The very last is often only a line break.
 
 
 class Reader:
@@ -42,40 +48,98 @@ class Reader:
         shape = len(stored), len(ids) + -len(ids) % BLOCK_SIZE, self.runner.layers[heads[0].layer].head_dim
         keys = torch.zeros(shape, dtype=torch.int8, device="cpu")
         scales = torch.zeros(shape[:2], dtype=torch.float16, device="cpu")
-        for _, chunk in self._observe([ids], stored, of_keys=True):
-            place = slice(done, done := done + chunk.shape[1])
+        for _, chunk in self._vectors([ids], stored, of_keys=True):
+            place = slice(done, done + chunk.shape[1])
             keys[:, place], scales[:, place] = quantise(chunk)
+            done = place.stop
             if progress:
                 progress(done, len(ids))
-        return HeadIndex.empty(heads, self.runner.layers, BLOCK_SIZE).with_parts((keys, scales))
+        return HeadIndex.empty(heads, self.runner.layers).with_parts((keys, scales))
+
+    def keys(self, ids: Sequence[int], tokens: range, heads: Sequence[Head]) -> tuple[Tensor, Tensor]:
+        """A part of a HeadIndex, for some whole blocks of a text."""
+        lead_in = min(tokens.start, _LEAD_IN)
+        ((keys, scales),) = self.index(ids[tokens.start - lead_in : tokens.stop], heads).parts
+        return keys[:, lead_in:], scales[:, lead_in:]
 
     def queries(self, questions: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
         """Each one's queries, scaled and turned as if the keys lay at the window's edge: [len(heads), L, D]."""
         chunks: list[list[Tensor]] = [[] for _ in questions]
-        layers = [self.runner.layers[head.layer] for head in heads]
-        for i, chunk in self._observe(questions, heads, of_keys=False):
-            turned = [g.rope.rotate_to(q, self._distance) * g.scale for q, g in zip(chunk, layers, strict=True)]
-            chunks[i].append(torch.stack(turned))
-        return [torch.cat(own, 1) for own in chunks]
+        for i, chunk in self._vectors(questions, heads, of_keys=False):
+            chunks[i].append(chunk)
+        return [self._from_afar(torch.cat(own, 1), heads) for own in chunks]
 
-    def _observe(
+    def attention(self, ids: Sequence[int], heads: Sequence[Head]) -> Tensor:
+        """What each token of a short prompt gets from its last few: [len(heads), T]."""
+        return self._probe(ids, heads, ())[0]
+
+    def probe(self, ids: Sequence[int], request_heads: Sequence[Head], heads: Sequence[Head]) -> Probe:
+        attention, queries = self._probe(ids, request_heads, heads)
+        return Probe(attention.mean(0), self._from_afar(torch.stack(queries).float(), heads))
+
+    def _probe(
+        self, ids: Sequence[int], looking: Sequence[Head], asking: Sequence[Head]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The attention of the heads that are `looking`, and the queries of those that are `asking`."""
+        attention: dict[Head, Tensor] = {}
+        queries: dict[Head, Tensor] = {}
+
+        def see(layer: int, q: Tensor, k: Tensor) -> None:
+            geometry = self.runner.layers[layer]
+            q, k = geometry.rope.arrange(q[0]), geometry.rope.arrange(k[0])
+            queries.update({head: q[head.number].cpu() for head in asking if head.layer == layer})
+            if own := [head for head in looking if head.layer == layer]:
+                weights = _attention_from_the_end(q, k, geometry).cpu()
+                attention.update({head: weights[head.number] for head in own})
+
+        chunk = Chunk(RowCache(self.runner.new_store()), prompt_steps(len(ids), self.runner.config), ids, range(0))
+        self.runner.observe(Pass([chunk]), [ids], max(*looking, *asking, Head(0, 0)).layer, see)
+        return torch.stack([attention[head] for head in looking]), [queries[head] for head in asking]
+
+    def _from_afar(self, queries: Tensor, heads: Sequence[Head]) -> Tensor:
+        layers = [self.runner.layers[head.layer] for head in heads]
+        return torch.stack(
+            [g.rope.rotate_to(q, self._distance) * g.scale for q, g in zip(queries, layers, strict=True)]
+        )
+
+    def _vectors(
         self, texts: Sequence[Sequence[int]], heads: Sequence[Head], of_keys: bool
     ) -> Iterator[tuple[int, Tensor]]:
         """A text's number, and the heads' un-rotated vectors for its next chunk: [len(heads), L, D]."""
-        empty, rows = self.runner.new_row(), [[*self._opening, *ids] for ids in texts]
-        steps = (prompt_steps(len(ids), self.runner.config) for ids in rows)
-        readings = {Reading(empty.fork()).add(own, CHUNK_SIZE): i for i, own in enumerate(steps)}
+        store, rows = self.runner.new_store(), [[*self._opening, *ids] for ids in texts]
+        readings = {self._reading(RowCache(store), len(ids)): i for i, ids in enumerate(rows)}
         seen: dict[Head, Tensor] = {}
+        results: list[tuple[int, Tensor]] = []
 
         def see(layer: int, q: Tensor, k: Tensor) -> None:
             for head in heads:
                 if head.layer == layer:
                     seen[head] = self.runner.layers[layer].rope.arrange((k if of_keys else q)[:, head.number])
 
-        while any(reading.unread for reading in readings):
-            work = next_pass(readings, CHUNK_SIZE)
-            tokens = [rows[readings[chunk.reading]][chunk.start : chunk.start + chunk.size] for chunk in work.chunks]
+        def run(chosen: Sequence[Reading], work: Pass) -> None:
+            numbers = [readings[reading] for reading in chosen]
+            tokens = [
+                rows[i][chunk.given.start : chunk.given.stop] for i, chunk in zip(numbers, work.chunks, strict=True)
+            ]
             self.runner.observe(work, tokens, max(heads).layer, see)
-            for chunk, vectors in zip(work.chunks, torch.stack([seen[head].cpu() for head in heads], 1), strict=True):
-                first = work.width - chunk.size + max(len(self._opening) - chunk.start, 0)
-                yield readings[chunk.reading], vectors[:, first:].float()
+            vectors = torch.stack([seen[head].cpu() for head in heads], 1)
+            for i, chunk, own in zip(numbers, work.chunks, vectors, strict=True):
+                first = work.width - chunk.size + max(len(self._opening) - chunk.given.start, 0)
+                results.append((i, own[:, first:].float()))
+
+        while any(reading.unread for reading in readings):
+            advance(readings, CHUNK_SIZE, run)
+            yield from results
+            results.clear()
+
+    def _reading(self, row: RowCache, length: int) -> Reading:
+        steps = prompt_steps(length, self.runner.config)
+        return Reading().add(length, lambda given: in_chunks(row, steps, (), given, CHUNK_SIZE))
+
+
+def _attention_from_the_end(q: Tensor, k: Tensor, geometry: Geometry) -> Tensor:
+    """Un-rotated q [H, T, D] and k [G, T, D] -> what each token gets from the last few: [H, T]."""
+    length = k.shape[1]
+    count = min(_LAST_TOKENS, length)
+    z = logits(geometry.rope.rotate(q[:, -count:], length - count), geometry.rope.rotate(k, 0), geometry)
+    return z.masked_fill(~causal(count, length, z.device), -torch.inf).softmax(-1).mean(1)

@@ -12,13 +12,14 @@ from transformers import PreTrainedModel
 
 from ..attention.plan import planned
 from ..attention.row_cache import RowCache
-from ..attention.scheduler import Pass, Reading, pass_of
+from ..attention.scheduler import Chunk, Pass
 from ..attention.steps import prompt_steps
 from ..attention.store import Store
 from ..config import PLACEMENT_SETTINGS
 from ..kernels.inputs import Inputs
 from .anatomy import fit_settings, input_device
 from .graphs import Graphs
+from .history import History
 from .hooks import NAME
 from .patch import Patch, find_patch
 from .planned_call import PlannedCall
@@ -52,13 +53,21 @@ class Runner:
         self.device = input_device(self.decoder)
         self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
 
-    def new_row(self) -> RowCache:
-        """An empty row in a new store. Its forks can share a batch."""
-        return RowCache(Store(replace(self._patch.layout(), layers=self.layers), self.config))
+    def new_store(self) -> Store:
+        """Rows of one store can share a batch."""
+        return Store(replace(self._patch.layout(), layers=self.layers), self.config)
+
+    def new_history(self) -> History:
+        return History(self.new_store())
 
     def read(self, row: RowCache, ids: Sequence[int]) -> Tensor:
         """Read a short prompt in one pass, and return the next token's logits."""
-        return self.logits(pass_of([Reading(row).add(prompt_steps(len(ids), self.config))]), [ids], [1])[0]
+        chunk = Chunk(row, prompt_steps(len(ids), self.config), ids, range(0))
+        return self.logits(Pass([chunk], horizon=len(ids)), [ids], [1])[0]
+
+    def try_out(self, ids: Sequence[int]) -> Tensor:
+        """As `read`, in a row of its own."""
+        return self.read(RowCache(self.new_store()), ids)
 
     def logits(
         self, work: Pass, tokens: Sequence[Sequence[int]], keep: Sequence[int], graphs: Graphs | None = None

@@ -24,13 +24,12 @@ Notes = Mapping[str, Tensor | Sequence[Tensor]]
 class Role(Enum):
     BULK = auto()  # The body of a prompt.
     QUESTION = auto()  # The end of a prompt.
-    PASSAGE = auto()  # Read again, into transient pages.
     CAUSAL = auto()  # Decoding and scoring: no query influences what an earlier one sees.
 
 
 @dataclass(frozen=True, eq=False)
-class View:
-    """The sinks, `count` elected blocks, and all tokens from `first_block` on, with the row's passages among them.
+class Scope:
+    """What a step attends to: the sinks, `count` of the blocks before `first_block`, and the window from there on.
 
     Causal steps keep it until the row is `expires` tokens long.
     """
@@ -42,9 +41,9 @@ class View:
 
 @dataclass(frozen=True)
 class Span:
-    """`size` tokens of one of a pass's rows, from its token `start` and the pass's query `column` on, with one view.
+    """`size` tokens of one of a pass's rows, from its token `start` and the pass's query `column` on, with one scope.
 
-    If it has `voters`, its queries at those offsets elect the view's blocks. `age` counts the tokens from the last
+    If it has `voters`, its queries at those offsets elect the scope's blocks. `age` counts the tokens from the last
     voter of the election before to its own last; None means that earlier votes are forgotten.
     """
 
@@ -53,17 +52,13 @@ class Span:
     column: int
     start: int
     size: int
-    view: View
+    scope: Scope
     voters: Sequence[int] = ()
     age: int | None = None
-    is_passage: bool = False  # Then `start` counts the passages' tokens.
 
     def keys(self, offset: int, gap: int) -> tuple[list[int], int]:
-        """What its query at `offset` sees, as `PageTable.view` gives it."""
-        table, stop = self.table, self.start + offset + 1
-        if self.is_passage:
-            return table.view(self.view.first_block, gap, table.length, stop)
-        return table.view(self.view.first_block, gap, stop, table.passages.length if table.passages else 0)
+        """What its query at `offset` sees, as `PageTable.visible` gives it."""
+        return self.table.visible(self.scope.first_block, gap, self.start + offset + 1)
 
 
 Ballot = Sequence[Sequence[Span]]  # [R][M]: some rows' next elections, in order, with the same voters and count.

@@ -24,7 +24,7 @@ class MassLookup(Lookup):
 
     def __init__(self, notes: Sequence[Notes], ballots: Sequence[Ballot], inputs: Inputs) -> None:
         self._notes = notes
-        self._counts = {run[-1].row: run[-1].view.first_block for ballot in ballots for run in ballot}
+        self._counts = {run[-1].row: run[-1].scope.first_block for ballot in ballots for run in ballot}
         self._seats = {row: seat for seat, row in enumerate(self._counts)}
         self._ballots = [_Ballot(ballot, [self._seats[run[0].row] for run in ballot], inputs) for ballot in ballots]
         if ballots:
@@ -61,13 +61,13 @@ class _Ballot:
 
     def __init__(self, ballot: Ballot, seats: list[int], inputs: Inputs) -> None:
         spans, table, voters = [span for run in ballot for span in run], ballot[0][0].table, ballot[0][0].voters
-        self.count, size = spans[0].view.count, table.pool.config.block_size
+        self.count, size = spans[0].scope.count, table.pool.config.block_size
         reach = self.count // 2
         self.shape = len(ballot), len(ballot[0]), len(voters)
         self.seats = inputs.add(seats)
         self.columns = inputs.add([span.column + voter for span in spans for voter in voters])
-        self.blocks = inputs.blocks([run[0].table.blocks(run[-1].view.first_block) for run in ballot])
-        counts = torch.tensor([[span.view.first_block for span in run] for run in ballot], device="cpu")
+        self.blocks = inputs.blocks([run[0].table.blocks(run[-1].scope.first_block) for run in ballot])
+        counts = torch.tensor([[span.scope.first_block for span in run] for run in ballot], device="cpu")
         self.hidden = inputs.add(torch.arange(self.blocks.slots.shape[1], device="cpu") >= counts[:, None, :, None])
         fades = [[0.0 if span.age is None else 0.5 ** (span.age / _HALF_LIFE) for span in run] for run in ballot]
         self.fades = inputs.add(torch.tensor(fades, device="cpu").T[..., None, None]).unbind()

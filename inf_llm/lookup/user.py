@@ -56,7 +56,7 @@ class UserLookup(Lookup):
     def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
         geometry, winners = layer.geometry, []
         for span in (span for run in self._ballots[ballot] for span in run):
-            slots, voters = span.table.blocks(span.view.first_block), q[[span.column + at for at in span.voters]]
+            slots, voters = span.table.blocks(span.scope.first_block), q[[span.column + at for at in span.voters]]
             queries = geometry.rope.rotate_to(voters, layer.config.n_local).float() * geometry.scale
             queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
             keys = layer.keys(slots).unflatten(1, (len(slots), -1))
@@ -65,7 +65,7 @@ class UserLookup(Lookup):
                 raise ValueError(
                     f"{type(self._scorer).__name__}.score must give numbers of shape {shape} or {shape[1:]}"
                 )
-            blocks = rank_key(scores.float().expand(shape), bits=12).topk(span.view.count).indices.sort().values
+            blocks = rank_key(scores.float().expand(shape), bits=12).topk(span.scope.count).indices.sort().values
             winners.append(to_device(slots, blocks.device)[blocks])
         return torch.stack(winners)
 

@@ -1,4 +1,4 @@
-"""The index of a text: the keys of the few heads that do a model's retrieval, as int8."""
+"""The keys of the few heads that do a model's retrieval, as int8."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..kernels.attention import Geometry
 
-MAX_HEADS = 6
-_BYTES_PER_TOKEN = 900
-_KEYS_AT_ONCE = 2**13
+BLOCK_SIZE = 32  # Tokens. Stored keys depend on it, so it is part of the file formats.
+_KEYS_AT_ONCE, _QUERIES_AT_ONCE = 2**12, 32
 
 
 class Head(NamedTuple):
@@ -28,10 +27,6 @@ def kv_head(head: Head, layers: Sequence[Geometry]) -> Head:
 
 def kv_heads(heads: Sequence[Head], layers: Sequence[Geometry]) -> list[Head]:
     return sorted({kv_head(head, layers) for head in heads})
-
-
-def max_kv_heads(head_dim: int) -> int:
-    return min(max(_BYTES_PER_TOKEN // (head_dim + 2), 1), MAX_HEADS)
 
 
 def check_heads(stored: Sequence[Sequence[int]], layers: Sequence[Geometry]) -> list[Head]:
@@ -52,24 +47,35 @@ def quantise(keys: Tensor) -> tuple[Tensor, Tensor]:
 class HeadIndex:
     """Head i reads row `rows[i]` of each part. A part is `quantise`'s result for whole blocks; scale 0 is padding."""
 
-    heads: Sequence[Head]
-    rows: Sequence[int]
-    block_size: int
+    heads: Sequence[Head] = ()
+    rows: Sequence[int] = ()
     parts: tuple[tuple[Tensor, Tensor], ...] = ()
 
     @classmethod
-    def empty(cls, heads: Sequence[Head], layers: Sequence[Geometry], block_size: int) -> HeadIndex:
-        return cls(heads, [kv_heads(heads, layers).index(kv_head(head, layers)) for head in heads], block_size)
+    def empty(cls, heads: Sequence[Head], layers: Sequence[Geometry]) -> HeadIndex:
+        stored = kv_heads(heads, layers)
+        return cls(heads, [stored.index(kv_head(head, layers)) for head in heads])
+
+    @property
+    def num_blocks(self) -> int:
+        return sum(keys.shape[1] for keys, _ in self.parts) // BLOCK_SIZE
 
     @property
     def nbytes(self) -> int:
         return sum(keys.nbytes + scales.nbytes for keys, scales in self.parts)
 
-    def with_parts(self, *parts: tuple[Tensor, Tensor]) -> HeadIndex:
-        return replace(self, parts=self.parts + parts)
+    def with_parts(self, *added: tuple[Tensor, Tensor]) -> HeadIndex:
+        """Small parts are joined, since each costs a search some calls."""
+        parts = list(self.parts)
+        for keys, scales in added:
+            if parts and parts[-1][0].shape[1] + keys.shape[1] <= _KEYS_AT_ONCE:
+                earlier_keys, earlier_scales = parts.pop()
+                keys, scales = torch.cat([earlier_keys, keys], 1), torch.cat([earlier_scales, scales], 1)
+            parts.append((keys, scales))
+        return replace(self, parts=tuple(parts))
 
-    def head(self, tokens: int) -> HeadIndex:
-        parts = []
+    def head(self, blocks: int) -> HeadIndex:
+        parts, tokens = [], blocks * BLOCK_SIZE
         for keys, scales in self.parts:
             if tokens > 0:
                 parts.append((keys[:, :tokens], scales[:, :tokens]))
@@ -87,14 +93,22 @@ class HeadIndex:
             raise ValueError("its index does not fit its text")
         return self.with_parts((keys, scales))
 
-    def shares(self, queries: Tensor) -> Tensor:
+    def _masses(self, queries: Tensor) -> Tensor:
+        """For queries [heads, L, D], the logarithm of the attention that each block would draw: [heads, L, N]."""
+        masses = []
+        for part in self.parts:
+            for keys, scales in zip(*(x.split(_KEYS_AT_ONCE, 1) for x in part), strict=True):
+                own_keys, own_scales = keys[list(self.rows)].float(), scales[list(self.rows), None].float()
+                z = (queries @ own_keys.mT).mul_(own_scales).masked_fill_(own_scales == 0, -torch.inf)
+                masses.append(z.unflatten(-1, (-1, BLOCK_SIZE)).logsumexp(-1))
+        return torch.cat(masses, -1)
+
+    def shares(self, queries: Tensor, hidden: Tensor | None = None) -> Tensor:
         """For queries [heads, L, D], the largest share of one's attention that a block would get: [heads, N]."""
-        at_once, shares = max(_KEYS_AT_ONCE // self.block_size, 1) * self.block_size, []
-        for own, row in zip(queries, self.rows, strict=True):
-            masses = []
-            for part in self.parts:
-                for keys, scales in zip(part[0][row].split(at_once), part[1][row].float().split(at_once), strict=True):
-                    z = (own @ keys.float().T).mul_(scales).masked_fill_(scales == 0, -torch.inf)
-                    masses.append(z.unflatten(-1, (-1, self.block_size)).logsumexp(-1))
-            shares.append(torch.cat(masses, -1).softmax(-1).amax(0))
-        return torch.stack(shares)
+        shares = []
+        for some in queries.split(_QUERIES_AT_ONCE, 1):
+            masses = self._masses(some)
+            if hidden is not None:
+                masses[..., hidden] = -torch.inf
+            shares.append(masses.softmax(-1).nan_to_num_().amax(1))
+        return torch.stack(shares).amax(0)

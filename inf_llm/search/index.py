@@ -1,10 +1,10 @@
-"""A text, cut into blocks of tokens, with the keys of a few heads for each."""
+"""The index of a text: its words, and the keys of a few heads, for each block of its tokens."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
@@ -12,24 +12,51 @@ from torch import Tensor
 
 from ..kernels.attention import Geometry
 from ..storage.tensor_file import from_text, to_text
-from .heads import Head, HeadIndex
+from .heads import BLOCK_SIZE, Head, HeadIndex
 from .words import Words
-
-BLOCK_SIZE = 32  # Tokens. Stored keys depend on it, so it is part of the file formats.
 
 
 @dataclass(frozen=True)
 class TextIndex:
-    """Block i is `text[edges[i] : edges[i + 1]]`. Joined texts meet at `breaks`, which no passage crosses."""
+    """Block i is `text[edges[i] : edges[i + 1]]`. Joined texts meet at `breaks`, which no passage crosses.
 
-    text: str
-    edges: list[int]
-    breaks: list[int]
-    keys: HeadIndex
+    It is never changed, so the forks of a row share it. `known` are the words of its first blocks, or of all.
+    """
+
+    text: str = ""
+    edges: Sequence[int] = (0,)
+    breaks: Sequence[int] = (0, 0)
+    keys: HeadIndex = field(default_factory=HeadIndex)
+    known: Words = field(default_factory=Words)
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.edges) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.text) + self.words.nbytes + self.keys.nbytes
 
     @functools.cached_property
     def words(self) -> Words:
-        return Words(self.text, self.edges)
+        return self.known if self.known.num_blocks == self.num_blocks else self.known.covering(self.text, self.edges)
+
+    def with_blocks(self, texts: Sequence[str]) -> TextIndex:
+        added = accumulate(map(len, texts), initial=len(self.text))
+        return self._with_text("".join([self.text, *texts]), [*self.edges[:-1], *added], self.keys)
+
+    def with_keys(self, keys: HeadIndex) -> TextIndex:
+        return replace(self, keys=keys, known=self.words)
+
+    def head(self, blocks: int) -> TextIndex:
+        """Its first blocks."""
+        keys = self.keys.head(blocks)
+        if blocks >= self.num_blocks:
+            return self.with_keys(keys)
+        return self._with_text(self.text[: self.edges[blocks]], self.edges[: blocks + 1], keys)
+
+    def _with_text(self, text: str, edges: Sequence[int], keys: HeadIndex) -> TextIndex:
+        return TextIndex(text, edges, (0, len(text)), keys, self.words.covering(text, edges))
 
     @classmethod
     def join(cls, parts: Sequence[TextIndex]) -> TextIndex:
@@ -48,16 +75,11 @@ class TextIndex:
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], heads: Sequence[Head], layers: Sequence[Geometry]) -> TextIndex:
-        text, (edges, breaks) = (
-            to_text(tensors["text"]),
-            (tensors[name].long().tolist() for name in ("edges", "breaks")),
-        )
+        text = to_text(tensors["text"])
+        edges = tensors["edges"].long().tolist()
+        breaks = tensors["breaks"].long().tolist()
         if not all(at == sorted(at) and (at[0], at[-1]) == (0, len(text)) for at in (edges, breaks)):
             raise ValueError("its index does not fit its text")
-        keys = HeadIndex.empty(heads, layers, BLOCK_SIZE)
-        return cls(
-            text,
-            edges,
-            breaks,
-            keys.restored(tensors["keys"], tensors["scales"], (len(edges) - 1) * BLOCK_SIZE, layers),
-        )
+        tokens = (len(edges) - 1) * BLOCK_SIZE
+        keys = HeadIndex.empty(heads, layers).restored(tensors["keys"], tensors["scales"], tokens, layers)
+        return cls(text, edges, breaks, keys)

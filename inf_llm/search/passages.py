@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+import numpy as np
 
-SENTENCE_END = re.compile(r"""[.!?؟।]["'”’)\]]*\s+|[。！？][”’」』]*|\n\s*\n""")
-_REACH = 160  # Characters by which a block may grow on each side, in search of a sentence's edge.
-_NEIGHBOUR_SHARE = 0.5  # An answer often stands just before or after the words that match.
+from .index import TextIndex
+from .relevance import spread
+from .sentences import edge_after, edge_before
+from .words import Scores
+
+_NEIGHBOUR_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,27 +25,26 @@ class Source:
     score: float
 
 
-def choose_passages(
-    text: str, edges: Sequence[int], breaks: Sequence[int], scores: Tensor, budget: int
-) -> list[Source]:
+def best_blocks(scores: Scores, count: int) -> list[int]:
+    """The best first; of equal ones, the earlier."""
+    (blocks,) = np.nonzero(scores >= np.partition(scores, -min(count, len(scores)))[-min(count, len(scores))])
+    best: list[int] = blocks[np.argsort(-scores[blocks], kind="stable")][:count].tolist()
+    return best
+
+
+def choose_passages(index: TextIndex, scores: Scores, budget: int) -> list[Source]:
     """The best blocks, in the text's order."""
-    padded = pad(scores, (1, 1))
-    scores = torch.maximum(scores, _NEIGHBOUR_SHARE * torch.maximum(padded[2:], padded[:-2]))
+    text, edges, breaks = index.text, index.edges, index.breaks
+    scores = spread(scores, _NEIGHBOUR_SHARE, 1)
     chosen: list[Source] = []
-    ranked = scores.argsort(descending=True, stable=True)
-    for block, score in zip(ranked.tolist(), scores[ranked].tolist(), strict=True):
+    for block in best_blocks(scores, budget):
         part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
         low, high = breaks[part - 1], breaks[part]
-        start, end = _widen(text, edges[block], edges[block + 1], low, high)
+        start, end = edge_before(text, edges[block], low), edge_after(text, edges[block + 1], high)
         if not chosen and end - start > budget:
-            start = max(start, min(edges[block], end - budget))
-            end = start + budget
+            start, end = _shortened(text, range(start, end), edges[block], budget)
         touching = [old for old in chosen if old.start <= end and start <= old.end and low <= old.start < high]
-        merged = Source(
-            min([start, *(old.start for old in touching)]),
-            max([end, *(old.end for old in touching)]),
-            max([score, *(old.score for old in touching)]),
-        )
+        (merged,) = union([*touching, Source(start, end, float(scores[block]))])
         candidate = [*(old for old in chosen if old not in touching), merged]
         if sum(source.end - source.start for source in candidate) > budget:
             break
@@ -54,14 +53,26 @@ def choose_passages(
     return [source for source in trimmed if source.start < source.end]
 
 
-def _widen(text: str, start: int, end: int, low: int, high: int) -> tuple[int, int]:
-    """To the edges of sentences, or failing that of words."""
-    first, last = max(start - _REACH, low), min(end + _REACH, high)
-    before = [found.end() for found in SENTENCE_END.finditer(text, first, min(start + 1, high))]
-    after = SENTENCE_END.search(text, max(end - 1, start), last)
-    word_start = first if first == low else text.find(" ", first, start) + 1 or start
-    word_end = last if last == high else text.rfind(" ", end, last) + 1 or end
-    return before[-1] if before else word_start, after.end() if after else word_end
+def union(sources: Iterable[Source]) -> tuple[Source, ...]:
+    """In the text's order, with none touching another."""
+    joined: list[Source] = []
+    for source in sorted(sources, key=lambda source: source.start):
+        if joined and source.start <= joined[-1].end:
+            last = joined.pop()
+            source = Source(last.start, max(last.end, source.end), max(last.score, source.score))
+        joined.append(source)
+    return tuple(joined)
+
+
+def _shortened(text: str, passage: range, block_start: int, budget: int) -> tuple[int, int]:
+    """To `budget` characters around its block, and to whole words if any fit."""
+    start = max(passage.start, min(block_start, passage.stop - budget))
+    end = start + budget
+    if start > passage.start:
+        start = text.find(" ", start - 1, end - 1) + 1 or start
+    if end < passage.stop:
+        end = text.rfind(" ", start + 1, end + 1) + 1 or end
+    return start, min(end, start + budget)
 
 
 def _trim(text: str, source: Source) -> Source:

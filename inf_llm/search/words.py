@@ -1,67 +1,98 @@
-"""Word matching: BM25 over a text's blocks, in any script."""
+"""Word matching: BM25 over a text's blocks."""
 
 from __future__ import annotations
 
 import math
-import sys
-import unicodedata
 from array import array
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
-import regex
-import torch
-from torch import Tensor
-from torch.nn.functional import avg_pool1d
+import numpy as np
+from numpy.typing import NDArray
 
-# In these scripts no space parts a word from the next, or from its particles.
-_UNSPACED = "".join(rf"\p{{{script}}}" for script in "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar".split())
-_RUN = regex.compile(rf"([{_UNSPACED}]+)|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.VERSION1)
-_STEM = 5  # Letters. Cutting words short joins their inflected forms, and needs no knowledge of the language.
-_SATURATION = 1.2
-SEGMENT = 1024  # Blocks.
+from .terms import end_of_word, terms_of
 
-Postings = Mapping[str, Sequence[int]]  # For each term of a segment, the blocks that have it, once for each time.
+Scores = NDArray[np.float32]  # One for each block.
+Mask = NDArray[np.bool_]
+
+_SATURATION = 1.2  # BM25's usual k1.
+_SEGMENT = 2048  # Blocks. A text that grows has only its last segment indexed again.
 
 
+class _Segment(NamedTuple):
+    """Each occurrence of a term with its block, sorted by term."""
+
+    terms: NDArray[np.int64]
+    blocks: NDArray[np.int32]
+
+
+class Match(NamedTuple):
+    """`clarity` is how much of the query the best block matches, from 0 to 1. A word or two cannot make it clear."""
+
+    scores: Scores
+    clarity: float
+
+
+@dataclass(frozen=True)
 class Words:
     """A block is scored together with its two neighbours. Blocks are equally long, so length plays no part."""
 
-    def __init__(self, text: str, edges: Sequence[int], known: Sequence[Postings] = ()) -> None:
-        """`known` are the first `segments` of a text that has since grown."""
-        self._num_blocks, self.segments = len(edges) - 1, list(known)
-        for first in range(len(known) * SEGMENT, self._num_blocks, SEGMENT):
-            postings: defaultdict[str, array[int]] = defaultdict(lambda: array("i"))
-            for start, term in _terms(text[edges[first] : edges[min(first + SEGMENT, self._num_blocks)]]):
-                postings[sys.intern(term)].append(bisect_right(edges, edges[first] + start) - 1)
-            self.segments.append(postings)
+    num_blocks: int = 0
+    segments: tuple[_Segment, ...] = ()
 
-    def match(self, question: str) -> tuple[Tensor, float]:
-        """The blocks' scores, and the clarity: from 0 to 1, how much of the question the best block matches.
+    @property
+    def nbytes(self) -> int:
+        return sum(segment.terms.nbytes + segment.blocks.nbytes for segment in self.segments)
 
-        A word or two cannot make it clear.
-        """
-        total, whole = torch.zeros(self._num_blocks, device="cpu"), 0.0
-        for term in sorted({term for _, term in _terms(question)}):
-            blocks = [block for postings in self.segments for block in postings.get(term, ())]
-            own = torch.tensor(blocks, dtype=torch.long, device="cpu").bincount(minlength=self._num_blocks)
-            counts = 1.5 * avg_pool1d(own[None].float(), 3, 1, 1)[0] + own / 2  # A neighbour's word counts half.
-            whole += (rarity := self._rarity(int((counts > 0).sum())))
-            total += rarity * counts * (_SATURATION + 1) / (counts + _SATURATION)
-        return total, min(float(total.max()) / (whole + 2 * self._rarity(0)), 1.0)
+    def covering(self, text: str, edges: Sequence[int]) -> Words:
+        """The words of a text that is this one's, cut short or continued."""
+        num_blocks = len(edges) - 1
+        kept = max(min(self.num_blocks, num_blocks) - 1, 0) // _SEGMENT  # The last block's last word may go on.
+        firsts = range(kept * _SEGMENT, num_blocks, _SEGMENT)
+        added = [_segment(text, edges[first : first + _SEGMENT + 1], first) for first in firsts]
+        return Words(num_blocks, (*self.segments[:kept], *added))
 
-    def _rarity(self, matches: int) -> float:
-        return math.log(1 + (self._num_blocks - matches + 0.5) / (matches + 0.5))
+    def match(self, query: str, hidden: Mask | None = None) -> Match:
+        """The `hidden` blocks score nothing."""
+        scores, perfect = np.zeros(self.num_blocks, np.float32), 0.0
+        terms = np.fromiter(dict.fromkeys(terms_of(query)), np.int64)
+        for found in self._occurrences(terms):
+            blocks, counts = self._counts(found)
+            rarity = self.rarity(len(blocks))
+            scores[blocks] += rarity * counts * (_SATURATION + 1) / (counts + _SATURATION)
+            perfect += rarity
+        if hidden is not None:
+            scores[hidden] = 0
+        return Match(scores, min(float(scores.max()) / (perfect + 2 * self.rarity(0)), 1.0))
+
+    def rarity(self, blocks: int) -> float:
+        """The weight of a word that this many blocks have."""
+        return math.log(1 + (self.num_blocks - blocks + 0.5) / (blocks + 0.5))
+
+    def _occurrences(self, terms: NDArray[np.int64]) -> list[NDArray[np.int32]]:
+        parts = [[np.empty(0, np.int32)] for _ in terms]
+        for segment in self.segments:
+            starts = segment.terms.searchsorted(terms).tolist()
+            stops = segment.terms.searchsorted(terms, side="right").tolist()
+            for own, start, stop in zip(parts, starts, stops, strict=True):
+                own.append(segment.blocks[start:stop])
+        return list(map(np.concatenate, parts))
+
+    def _counts(self, found: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The blocks that have a word or lie next to one that does, and how often. A neighbour's counts half."""
+        halves = np.bincount(np.concatenate([found, found + 1, found + 1, found + 2]))[1 : self.num_blocks + 1]
+        (blocks,) = halves.nonzero()
+        return blocks, halves[blocks] / 2
 
 
-def _terms(text: str) -> Iterator[tuple[int, str]]:
-    """Each with its place. Where there are no spaces, every character and every pair of them is a term."""
-    for run in _RUN.finditer(text):
-        word = unicodedata.normalize("NFKC", run[0]).casefold()
-        if run[1]:
-            for i in range(len(word)):
-                for term in {word[i], word[i : i + 2]}:
-                    yield min(run.start() + i, run.end() - 1), term
-        else:
-            yield run.start(), word[:_STEM] if word.isalpha() else word
+def _segment(text: str, edges: Sequence[int], first: int) -> _Segment:
+    """A word belongs to the block in which it starts."""
+    terms, totals = array("q"), [0]
+    for start, stop in pairwise(end_of_word(text, edge) for edge in edges):
+        terms.extend(terms_of(text[start:stop]))
+        totals.append(len(terms))
+    blocks = np.arange(first, first + len(edges) - 1, dtype=np.int32).repeat(np.diff(totals))
+    order = np.argsort(terms)
+    return _Segment(np.asarray(terms)[order], blocks[order])

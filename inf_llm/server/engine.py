@@ -242,7 +242,7 @@ class Engine:
     def _model_works(self) -> bool:
         """One prompt's failure says little about the next, so we try one of our own."""
         try:
-            logits = self.runner.read(self.runner.new_row(), probe_ids(self.runner.decoder, 2)[0].tolist())
+            logits = self.runner.try_out(probe_ids(self.runner.decoder, 2)[0].tolist())
         except Exception:
             return False
         return bool(logits.max().isfinite())

@@ -23,8 +23,8 @@ class PrefixCache:
 
     def find(self, ids: Sequence[int]) -> Context:
         """The longest known beginning of `ids`. The question at the end is always left to read, for its lookups."""
-        body = ids[: max(len(ids) - closing_length(self._empty.cache.store.config), 0)]
-        shared = {entry: entry.cache.nearest_stop(common_start(entry.ids, body)) for entry in self._entries}
+        body = ids[: max(len(ids) - closing_length(self._empty.history.store.config), 0)]
+        shared = {entry: entry.history.nearest_stop(common_start(entry.ids, body)) for entry in self._entries}
         usable = [entry for entry, length in shared.items() if length]
         if not usable:
             return self._empty
@@ -40,7 +40,7 @@ class PrefixCache:
         if size > self._max_bytes or not context.ids:
             return
         for entry in list(self._entries):
-            if context.ids[: len(entry)] == entry.ids and context.cache.can_truncate(len(entry)):
+            if context.ids[: len(entry)] == entry.ids and context.history.can_truncate(len(entry)):
                 del self._entries[entry]
         self._entries[context] = size
         while self.nbytes > self._max_bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from .formats import EVALUATION_RUN
 from .json_files import Journal, json_line, read_json, write_json
 
 _BEFORE_REREADING = {"reread": 0, "memory": "full"}  # What a run that names neither was made with.
+_SEARCH = 2  # Goes up when passages are found or read in another way.
 
 
 class RunFolder:
@@ -95,6 +96,26 @@ def require_same_run(stored: Mapping[str, Any], config: Mapping[str, Any], path:
         stored["attention"] = _BEFORE_REREADING | stored["attention"]
     if differences := list(_differences(stored, config, "")):
         raise ValueError(f"{path} holds a different run: {'; '.join(differences)}. Choose another {flag}")
+
+
+def search_version(stored: Mapping[str, Any] | None, has_searched: Callable[[], bool]) -> dict[str, int]:
+    """For a run's config. One that began before this release, but has found no passages yet, can go on under it."""
+    if not stored or "search" in stored:
+        return {"search": stored["search"] if stored else _SEARCH}
+    attention = stored.get("attention")
+    may_search = stored.get("method", "attention") != "attention" or (
+        isinstance(attention, dict) and attention.get("reread")
+    )
+    return {"search": 1 if may_search and has_searched() else _SEARCH}
+
+
+def require_same_search(config: Mapping[str, Any], path: Path, flag: str) -> None:
+    """Before a run gets more results."""
+    if config["search"] != _SEARCH:
+        raise ValueError(
+            f"{path} was begun by a release that found passages in another way, and one run must not mix two methods. "
+            f"Its results stand; choose another {flag} to run it again"
+        )
 
 
 def merged_config(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:

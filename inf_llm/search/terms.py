@@ -1,0 +1,68 @@
+"""What counts as the same word, in any script."""
+
+from __future__ import annotations
+
+import functools
+import unicodedata
+from collections.abc import Iterator
+from itertools import chain
+
+import regex
+import Stemmer
+
+# In these scripts no space parts a word from the next, or from its particles.
+_UNSPACED = "".join(rf"\p{{{script}}}" for script in "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar".split())
+_IN_A_WORD = rf"[[\p{{L}}\p{{M}}\p{{N}}_]--[{_UNSPACED}]]"
+_RUN = regex.compile(rf"([{_UNSPACED}]+)|{_IN_A_WORD}+", regex.VERSION1)
+_REST_OF_WORD = regex.compile(rf"(?<={_IN_A_WORD}){_IN_A_WORD}{{1,40}}", regex.VERSION1)
+_SEAM_IN_NAME = regex.compile(r"_+|(?<=\p{Ll})(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})", regex.VERSION1)
+
+# The language is not known, so a word's script chooses its stemmers. Between them, the English and the German one
+# also take the commonest endings off the words of other languages in Latin script.
+_STEMMERS = {
+    "LATIN": ("english", "german"),
+    "CYRILLIC": ("russian",),
+    "GREEK": ("greek",),
+    "ARABIC": ("arabic",),
+    "DEVANAGARI": ("hindi",),
+}
+_LONGEST_STEM = 6  # Letters. This cuts the endings that no stemmer knew; five would join "internet" and "interest".
+
+
+def terms_of(text: str) -> Iterator[int]:
+    """Hashes, which hold for this process only."""
+    return chain.from_iterable(map(_hashes, text.split()))
+
+
+def end_of_word(text: str, at: int) -> int:
+    """`at`, or if that is inside a word, the place after the word."""
+    rest = _REST_OF_WORD.match(text, at)
+    return rest.end() if rest else at
+
+
+@functools.lru_cache(2**16)
+def _hashes(chunk: str) -> tuple[int, ...]:
+    return tuple(map(hash, _terms(unicodedata.normalize("NFKC", chunk))))
+
+
+def _terms(chunk: str) -> Iterator[str]:
+    for run in _RUN.finditer(chunk):
+        word = run[0]
+        if run[1]:  # With no spaces to go by, each character is a term, and each pair.
+            yield from word
+            yield from (word[i : i + 2] for i in range(len(word) - 1))
+            continue
+        parts = [part.casefold() for part in _SEAM_IN_NAME.split(word) if part]
+        yield from map(_stem, parts)
+        if len(parts) > 1:  # A name in code matches by its parts, and better as a whole.
+            yield "".join(parts)
+
+
+@functools.lru_cache(2**16)
+def _stem(word: str) -> str:
+    if regex.search(r"\p{N}", word):
+        return word
+    script = unicodedata.name(word[0], "").partition(" ")[0]
+    for language in _STEMMERS.get(script, ()):
+        word = Stemmer.Stemmer(language, 0).stemWord(word)  # A stemmer cannot be shared between threads.
+    return word[:_LONGEST_STEM]

@@ -45,11 +45,10 @@ def lines_run(work):
 @pytest.mark.parametrize("fattn", [False, None])
 def test_a_layer_does_the_same_for_eight_rows_as_for_two(fattn):
     def work(rows, layers):
-        model = patch_hf(
-            make_model(num_hidden_layers=layers), **SMALL | dict(n_local=44), fattn=fattn
-        )  # No row reads again.
+        model = make_model(num_hidden_layers=layers, max_position_embeddings=512)
+        patch_hf(model, **SMALL | dict(n_local=200), fattn=fattn)  # No row needs a second view.
         cache, token = cache_kwarg(model, DynamicCache()), torch.full((rows, 1), 5)
-        model(**left_pad([random_ids(200 + 3 * row, row) for row in range(rows)]), **cache)
+        model(**left_pad([random_ids(300 + 3 * row, row) for row in range(rows)]), **cache)
         with Work() as counted:
             for _ in range(16):
                 model(token, **cache)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tiny import CHATML, SMALL, left_pad, make_model, make_tokenizer, random_ids
 
 from inf_llm import GreedySearch, patch_hf, patch_settings, utils
-from inf_llm.attention.row_cache import RowCache
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
+from inf_llm.hf.history import History
 from inf_llm.hf.runner import Runner
 
 
@@ -74,7 +74,7 @@ def test_rows_stop_by_themselves_and_leave(model, tokenizer):
 
 
 def rows_alive():
-    return sum(type(thing) is RowCache for thing in gc.get_objects())
+    return sum(type(thing) is History for thing in gc.get_objects())
 
 
 @pytest.mark.parametrize("eos", [None, 7, [7, 8]])

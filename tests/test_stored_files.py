@@ -73,13 +73,14 @@ def test_context_and_chat_version_2(pair, memory):
     model = patch_hf(copy.deepcopy(pair[0]), **SMALL, memory=memory)
     context = load("context", SAMPLES / f"context-v2-{memory}.safetensors", model, pair[1])
     assert [[source.start, source.end] for source in context.stats().sources] == expected["sources"] != []
-    # Its logits are kept. What follows is read in a view, as after the same text read today.
+    # Its logits and its index are kept, and what follows is read in a view.
     searcher = GreedySearch(model, pair[1])
-    scores, today = (
-        searcher.score([" And then"], context=each)[0] for each in (context, searcher.prefill(input_ids=context.ids))
-    )
+    (scores,), today = searcher.score([" And then"], context=context), searcher.prefill(input_ids=context.ids)
     assert scores[0] == pytest.approx(expected["scores"][0], abs=1e-3)
-    assert scores[1:] == pytest.approx(today[1:], abs=0.1)
+    stored, fresh = (each.history.index.keys.export()["keys"][0, 4:32] for each in (context, today))
+    assert (stored - fresh).abs().max() <= 1  # A first layer's keys depend on their tokens alone.
+    if memory == "full":
+        assert scores[1:] == pytest.approx(searcher.score([" And then"], context=today)[0][1:], abs=0.1)
     chat = load("chat", SAMPLES / "chat-v2.safetensors", model, pair[1])
     assert (len(chat.conversation.context) > 0, chat.sources[0][0]["file"]) == (memory == "full", "message 1")
 

@@ -166,7 +166,11 @@ def test_narrow_blocks_are_smaller_and_close(stock, block_dtype, bytes_per_token
 
 def test_the_estimate_says_where_the_bytes_go(tmp_path):
     estimate = estimate_memory(patch_hf(make_model(), **SMALL, offload_dir=tmp_path), 1000, batch_size=2)
-    assert (estimate.device, estimate.host, estimate.disk) == (0, 2000 * 64, 2000 * 512)
+    assert (estimate.device, estimate.host, estimate.disk) == (
+        0,
+        2 * 1056 * 64,
+        2 * 1056 * 512,
+    )  # With each row's view.
 
 
 def test_what_cannot_fit_is_refused_before_any_work(model, monkeypatch):

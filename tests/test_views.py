@@ -4,7 +4,7 @@ import copy
 import json
 import random
 import re
-from itertools import islice
+from itertools import islice, pairwise
 
 import pytest
 import torch
@@ -105,7 +105,7 @@ def test_a_long_answer_is_the_stock_models_on_one_view_after_another(tokenizer, 
         seen, count = [*(views[-1] if len(views) > count else seen), token], len(views)
         assert len(seen) <= 64 + 8
         assert_same(actual, logits_of(stock, seen)[-1:])
-    assert (count, cache_stats(cache)[0].tokens, cache.get_seq_length()) == (6, 260, 260)
+    assert (count, cache_stats(cache)[0].tokens, cache.get_seq_length()) == (8, 260, 260)
 
 
 @given(
@@ -229,7 +229,7 @@ def test_every_entry_makes_the_same_view_once(views, memory):
     assert views == views[:1] * 3
     output = model(torch.tensor([ids]))
     logits_of(model, [5], **cache_kwarg(model, output.get("cache") or output.get("past_key_values")))
-    assert (FACT in searcher.tokenizer.decode(views[3]), views[3][-60:]) == (True, views[0][-60:])
+    assert (FACT in searcher.tokenizer.decode(views[-1]), views[-1][-60:]) == (True, views[0][-60:])
 
 
 def test_prefill_chunk_size_bounds_the_passes():
@@ -407,6 +407,14 @@ def test_forks_crops_and_files_go_on_as_the_original_would(tmp_path, memory, fam
     assert cache_stats(fork)[0].sources == ()
     after_crop, unbroken = (logits_of(model, random_ids(150, 1), **cache_kwarg(model, each)) for each in (fork, cache))
     assert (after_crop.shape, cache_stats(fork)[0].tokens) == (unbroken.shape, cache_stats(cache)[0].tokens)
+
+
+def test_a_view_does_not_depend_on_the_calls_in_which_its_text_came():
+    searcher = wide_searcher()
+    ids, context = searcher.tokenizer.encode(f"{story()}\n\n{QUESTION}"), None
+    for start, stop in pairwise([0, 700, 1333, 1400, len(ids)]):
+        context = searcher.prefill(input_ids=ids[start:stop], context=context)
+    assert_same(context.logits, searcher.prefill(input_ids=ids).logits)
 
 
 @MEMORIES

@@ -85,7 +85,9 @@ class PagedState:
             for i, row in enumerate(rows):
                 row.selection, row.notes = plan.outcome(i)
                 if row.scope and not row._config.keeps_blocks:
-                    row.table.drop_blocks(row.scope.first_block)
+                    # A few more are kept, so that a cached prompt can still be cut short near its end.
+                    spare = row._config.reread // row._config.block_size
+                    row.table.drop_blocks(row.scope.first_block - spare)
 
     def keys(self, number: int, start: int, stop: int) -> Tensor:
         """A layer's un-rotated keys for these tokens, fp32 [G, T, D]."""
@@ -129,8 +131,8 @@ class PagedState:
         start, size = self.num_tokens, 0
         joined: list[Step] = []
         for step in steps:
-            if step.role is not Role.CAUSAL and self._is_exact(start + size):
-                joined = [Step(size + step.size, Role.BULK)]
+            if step.role is not Role.CAUSAL and self._is_exact(start + size - step.lag):
+                joined = [Step(size + step.size, Role.BULK, lag=steps[0].lag)]
             elif joined and step.role is joined[-1].role is Role.CAUSAL:
                 joined[-1] = Step(joined[-1].size + step.size, Role.CAUSAL)
             else:
@@ -151,13 +153,14 @@ class PagedState:
 
     def _open_scope(self, row: int, column: int, start: int, step: Step) -> Span:
         config, lender = self._config, self.table.lender
-        first_block = lender.num_blocks if lender else max(config.blocks_at(start), self.table.dropped)
+        is_exact = self._is_exact(start - step.lag)
+        first_block = lender.num_blocks if lender else max(config.blocks_at(start - step.lag), self.table.dropped)
         count = self.table.borrowed if lender else config.topk
         voters: Sequence[int] = ()
         age = None
         if step.opens_prompt or step.role is Role.BULK:
             self._voted_at = None
-        if self._is_exact(start) or (not lender and first_block <= count and config.keeps_blocks):
+        if is_exact or (not lender and first_block <= count and config.keeps_blocks):
             first_block = 0
         elif config.retrieves and count and start >= config.n_init:
             voters = self._lookup.voters(step.role, step.size, config)
@@ -165,7 +168,7 @@ class PagedState:
             age = None if self._voted_at is None else start + voters[-1] - self._voted_at
             self._voted_at = None if step.role is Role.BULK else start + voters[-1]
         interval = min(config.lookup_interval, config.exc_block_size)
-        expires = self._exact_until if self._is_exact(start) else start + interval
+        expires = self._exact_until if is_exact else start + interval
         self.scope = Scope(first_block, count if voters else 0, expires)
         return Span(row, self.table, column, start, step.size, self.scope, voters, age)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from ..config import AttentionConfig
 from ..lookup.base import Role
 from .state import Step
@@ -26,6 +28,13 @@ def prompt_steps(length: int, config: AttentionConfig) -> list[Step]:
 def even_steps(length: int, role: Role, config: AttentionConfig) -> list[Step]:
     size = config.exc_block_size
     return [Step(min(size, length - start), role) for start in range(0, length, size)]
+
+
+def body_steps(start: int, stop: int, config: AttentionConfig) -> list[Step]:
+    """Cut at fixed places, so that a text's keys do not depend on how many calls it came in."""
+    size = config.exc_block_size
+    edges = [start, *range(start - start % size + size, stop, size), stop]
+    return [Step(end - begin, Role.BULK, lag=begin % size) for begin, end in pairwise(edges)]
 
 
 def closing_length(config: AttentionConfig) -> int:

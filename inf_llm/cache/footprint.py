@@ -80,8 +80,7 @@ def footprint(
     movable: Counter[torch.device] = Counter()
     for geometry, config, device in layers:
         (stored, index), size = page_bytes(geometry, config, device, dtype), config.block_size
-        view = (config.budget + size) * bool(config.reread)
-        tokens = sum(_held(length, config) + view * (length > config.budget) for length in lengths)
+        tokens = sum(_held(length, config) for length in lengths)
         home = HOST if is_offloaded(config, device) else device
         sizes[config.offload_dir if config.offload_dir and config.retrieves else home] += tokens * stored // size
         sizes[device] += tokens * index // size
@@ -98,7 +97,9 @@ def footprint(
 
 
 def _held(length: int, config: AttentionConfig) -> int:
-    return length if config.keeps_blocks else min(length, config.budget + config.block_size)
+    """The tokens that a row has in one layer, with those of its view."""
+    body = length if config.keeps_blocks else min(length, config.budget + config.block_size + config.reread)
+    return body + config.view_size * (config.reread > 0 and not config.fits(length))
 
 
 def device_room(device: torch.device) -> int:

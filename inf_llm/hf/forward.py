@@ -53,9 +53,12 @@ class Patched(Protocol):
 class DecoderCall:
     """Making it checks the call's keywords, and takes out those that we serve ourselves."""
 
-    def __init__(self, patch: Patched, forward: Callable[..., ModelOutput], kwargs: Keywords, pass_tokens: int) -> None:
+    def __init__(
+        self, patch: Patched, forward: Callable[..., ModelOutput], kwargs: Keywords, pass_tokens: int | None
+    ) -> None:
         decoder, config = patch.decoder, patch.config
-        self._patch, self._forward, self._kwargs, self._pass_tokens = patch, forward, kwargs, pass_tokens
+        self._patch, self._forward, self._kwargs = patch, forward, kwargs
+        self._pass_tokens = pass_tokens or MAX_PASS_TOKENS
         wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
         self._input_name, self._inputs, self._ids = _take_inputs(kwargs, wanted)
         if kwargs.get("output_attentions") or decoder.config.output_attentions:

@@ -19,7 +19,7 @@ from ..attention.store import Layout
 from ..config import AttentionConfig
 from ..kernels.linear import FEW_TOKENS, linear_forward, on_onednn, worth_moving
 from .anatomy import check_architecture, dissect, evaluating, fit_settings, frequency_switch, input_device, probe_ids
-from .forward import MAX_PASS_TOKENS, DecoderCall, OutputsWanted
+from .forward import DecoderCall, OutputsWanted
 from .hooks import (
     NAME,
     Keywords,
@@ -46,7 +46,7 @@ TESTED_MODEL_TYPES = frozenset(
 )
 _FULL_ATTENTION = AttentionConfig.fit({"type": "origin"}, 8192)
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
-_pass_tokens = ContextVar("pass_tokens", default=MAX_PASS_TOKENS)
+_pass_tokens = ContextVar[int | None]("pass_tokens", default=None)
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -224,7 +224,7 @@ def _as_one_prompt(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     """generate() would make a prompt of each `prefill_chunk_size` tokens. Our own passes get that size instead."""
     kwargs = _by_name(original, args, kwargs)
     config = kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
-    token = _pass_tokens.set(config.prefill_chunk_size or MAX_PASS_TOKENS)
+    token = _pass_tokens.set(config.prefill_chunk_size)
     config.prefill_chunk_size = None
     try:
         return original(**kwargs)

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ..attention.row_cache import RowCache
 from ..attention.scheduler import in_chunks
-from ..attention.state import Step
-from ..attention.steps import closing_length, even_steps, prompt_steps
+from ..attention.steps import body_steps, closing_length, even_steps, prompt_steps
 from ..config import CHUNK_SIZE, AttentionConfig
 from ..lookup.base import Role
 from ..search.frame import Frame, Sizes, frame_of
@@ -225,7 +224,7 @@ class Scripts:
         """Into the body. The `given` tokens are the row's last."""
         body, first_given = self.history.body, self.history.num_tokens - len(given)
         if body.num_tokens < stop:
-            steps: Sequence[Step] = even_steps(stop - body.num_tokens, Role.BULK, self._config)
+            steps = body_steps(body.num_tokens, stop, self._config)
             lead = self._ids[body.num_tokens : min(first_given, stop)]
             yield from in_chunks(body, steps, lead, given[: max(stop - first_given, 0)], self.chunk_size)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .index import TextIndex
 from .relevance import spread
-from .sentences import edge_after, edge_before
+from .sentences import TIGHT, edge_after, edge_before
 from .words import Scores
 
 _NEIGHBOUR_SHARE = 0.5
@@ -40,7 +40,8 @@ def choose_passages(index: TextIndex, scores: Scores, budget: int) -> list[Sourc
     for block in best_blocks(scores, budget):
         part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
         low, high = breaks[part - 1], breaks[part]
-        start, end = edge_before(text, edges[block], low), edge_after(text, edges[block + 1], high)
+        start = edge_before(text, edges[block], low, edges=TIGHT)
+        end = edge_after(text, edges[block + 1], high, edges=TIGHT)
         if not chosen and end - start > budget:
             start, end = _shortened(text, range(start, end), edges[block], budget)
         touching = [old for old in chosen if old.start <= end and start <= old.end and low <= old.start < high]

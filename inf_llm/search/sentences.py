@@ -15,37 +15,32 @@ LINE_END = regex.compile(r"\n")
 _WORD_END = regex.compile(r"\s+")
 
 REACH = 240  # Characters within which an edge is looked for: about the length of a long sentence.
-# The best kind of edge first, each with how far away it may be.
-_EDGES = (
-    (PARAGRAPH_END, REACH // 3),
-    (SENTENCE_END, REACH),
-    (PARAGRAPH_END, REACH),
-    (LINE_END, REACH),
-    (_WORD_END, 40),
-)
+Edges = tuple[tuple[regex.Pattern[str], int], ...]  # The best kind first, each with how far away it may be.
+TIGHT: Edges = ((SENTENCE_END, REACH), (PARAGRAPH_END, REACH), (LINE_END, REACH), (_WORD_END, 40))
+WIDE: Edges = ((PARAGRAPH_END, REACH // 3), *TIGHT)  # A short paragraph, such as an example, stays whole.
 
 
-def edge_before(text: str, at: int, low: int, low_is_edge: bool = True) -> int:
+def edge_before(text: str, at: int, low: int, low_is_edge: bool = True, edges: Edges = WIDE) -> int:
     """A good place to cut, from `low` to `at`. If `low_is_edge`, that is as good as a paragraph's."""
-    for pattern, reach in _EDGES:
+    for pattern, reach in edges:
         first = max(at - reach, low)
         # White space at `at` may be the rest of an edge.
-        edges = [found.end() for found in pattern.finditer(text, first, at + 2) if found.start() < at]
-        edges = [edge for edge in edges if not text[at:edge].strip()]
-        if edges:
-            return min(edges[-1], at)
+        places = [found.end() for found in pattern.finditer(text, first, at + 2) if found.start() < at]
+        places = [place for place in places if not text[at:place].strip()]
+        if places:
+            return min(places[-1], at)
         if low_is_edge and first == low and pattern is PARAGRAPH_END:
             return low
     return at
 
 
-def edge_after(text: str, at: int, high: int, high_is_edge: bool = True) -> int:
+def edge_after(text: str, at: int, high: int, high_is_edge: bool = True, edges: Edges = WIDE) -> int:
     """A good place to cut, from `at` to `high`. If `high_is_edge`, that is as good as a paragraph's."""
-    for pattern, reach in _EDGES:
+    for pattern, reach in edges:
         last = min(at + reach, high)
-        edges = [found.end() for found in pattern.finditer(text, max(at - 2, 0), last) if found.end() >= at]
-        if edges:
-            return edges[0]
+        places = [found.end() for found in pattern.finditer(text, max(at - 2, 0), last) if found.end() >= at]
+        if places:
+            return places[0]
         if high_is_edge and last == high and pattern is PARAGRAPH_END:
             return high
     return at

@@ -129,7 +129,7 @@ def main() -> None:
         measure = Measurer(GreedySearch(patch_hf(model, tokenizer=tokenizer, **settings), tokenizer), args.generate)
         for case in cases:
             prompt = shown(case.prompt, arm, budget)
-            inputs = [run.path, run.dtype, settings, args.generate, prompt, case.reply]
+            inputs = [run.path, run.dtype, run.quantization, settings, args.generate, prompt, case.reply]
             key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
             if key not in known:
                 known[key] = measure(prompt, case.reply)

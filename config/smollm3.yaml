@@ -1,6 +1,6 @@
-# A model that can answer, and that runs on a laptop's CPU.
+# A model that can answer, in a laptop's memory. It needs the `quantization` extra; model.quantization=null does not.
 model:
   path: HuggingFaceTB/SmolLM3-3B
-  dtype: bfloat16
+  quantization: int8
   chat_template_kwargs: {enable_thinking: false}
   budget: 2112

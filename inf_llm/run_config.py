@@ -18,6 +18,7 @@ _LOADING_KEYS = (
     "path",
     "tokenizer_path",
     "dtype",
+    "quantization",
     "device",
     "chat_template",
     "chat_template_kwargs",
@@ -32,6 +33,7 @@ class RunConfig:
     path: str = DEFAULT_MODEL
     tokenizer_path: str | None = None
     dtype: str | None = None
+    quantization: str | None = None
     device: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -42,7 +44,7 @@ class RunConfig:
     chunk_size: int = CHUNK_SIZE
 
     def __post_init__(self) -> None:
-        for name in ("path", "tokenizer_path", "dtype", "device", "chat_template", "truncation"):
+        for name in ("path", "tokenizer_path", "dtype", "quantization", "device", "chat_template", "truncation"):
             if not isinstance(getattr(self, name), str | None):
                 raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
         if not isinstance(self.chat_template_kwargs, Mapping):
@@ -52,6 +54,7 @@ class RunConfig:
         if not isinstance(self.trust_remote_code, bool):
             raise ValueError(f"trust_remote_code must be true or false, not {self.trust_remote_code!r}")
         reject_unknown([self.dtype or "auto"], ("auto", "float32", "bfloat16", "float16"), "dtype")
+        reject_unknown([self.quantization or "int8"], ("int8",), "quantization")
         reject_unknown([self.truncation or "middle"], ("middle", "suffix"), "truncation")
         require_count("chunk_size", self.chunk_size, 1)
         if self.max_len is not None:
@@ -60,11 +63,13 @@ class RunConfig:
             raise ValueError(f"truncation={self.truncation} needs a max_len")
 
     def resuming(self, stored: Mapping[str, Any] | None) -> RunConfig:
-        """A run that began before passages were read again goes on so."""
-        attention = stored and stored.get("attention")
+        """A run goes on with the defaults that it began with: its dtype, and reread=0 if it is older than that."""
+        run, attention = self, stored and stored.get("attention")
+        if stored and stored.get("dtype") == "float32" and self.dtype is None and self.device in (None, "cpu"):
+            run = replace(run, dtype="float32")
         if isinstance(attention, dict) and "reread" not in attention and "reread" not in self.settings:
-            return replace(self, settings={**self.settings, "reread": 0})
-        return self
+            run = replace(run, settings={**self.settings, "reread": 0})
+        return run
 
 
 def load_run_config(source: str | None = None, overrides: Sequence[str] = (), **loading: Any) -> RunConfig:

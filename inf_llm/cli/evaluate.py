@@ -20,7 +20,7 @@ from .options import add_model_arguments, add_sharding_arguments, at_least, chec
 from .terminal import note, say, token_progress
 
 _MAX_RUNS = 1000
-_SHARED = ("path", "tokenizer_path", "dtype", "device", "chat_template", "trust_remote_code")
+_SHARED = ("path", "tokenizer_path", "dtype", "quantization", "device", "chat_template", "trust_remote_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

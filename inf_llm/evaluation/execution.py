@@ -62,6 +62,7 @@ class Evaluation:
             chars = MAX_SOURCE_CHARS  # As the run began.
         run = variant.run.resuming(manifest and manifest["config"])
         check_arguments(share.tokenizer, run.chat_template_kwargs)
+        share.run = replace(share.run, dtype=run.dtype or share.run.dtype)
         self._folder, self._share = folder, share
         self._variant = Variant(run, variant.method, None if variant.method == "attention" else chars)
         self._assignments = [_as_begun(work, manifest) for work in assignments]

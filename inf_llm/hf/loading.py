@@ -17,16 +17,21 @@ from transformers import (
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    TorchAoConfig,
 )
 from transformers.utils import cached_file
 
 from ..config import PLACEMENT_SETTINGS, AttentionConfig
+from ..extras import require
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from .anatomy import fit_settings
 from .api import patch_hf
 from .chat_template import check_arguments
 from .tokens import with_backend
+
+_WEIGHTS_IN_A_LAYER = 12  # Times the square of its width, roughly.
+_MANY_WEIGHTS = 10**9
 
 
 def resolve_settings(run: RunConfig) -> AttentionConfig:
@@ -59,7 +64,16 @@ def load_stock_model(run: RunConfig) -> PreTrainedModel:
         device_map=None if device == "cpu" else device,
         trust_remote_code=run.trust_remote_code,
         use_safetensors=True,
+        **({"quantization_config": _eight_bits()} if run.quantization else {}),
     )
+
+
+def _eight_bits() -> TorchAoConfig:
+    """Inputs are rounded too, since products of integers are twice as quick to compute."""
+    require("torchao", "quantization")
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig
+
+    return TorchAoConfig(Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
 
 
 def describe_run(run: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
@@ -71,6 +85,7 @@ def describe_run(run: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str
         "chat_template": tokenizer.chat_template,
         "chat_template_kwargs": dict(run.chat_template_kwargs),
         "dtype": resolve_dtype(run),
+        "quantization": run.quantization,
         "attention": {name: value for name, value in settings.items() if name not in PLACEMENT_SETTINGS},
         "max_len": run.max_len,
         "truncation": run.truncation,
@@ -101,4 +116,11 @@ def resolve_device(run: RunConfig) -> str:
 
 
 def resolve_dtype(run: RunConfig) -> str:
-    return run.dtype or ("float32" if resolve_device(run) == "cpu" else "auto")
+    """On a CPU fp32 is the quickest, unless a large model is stored as bf16 and the processor can multiply that."""
+    if run.dtype or resolve_device(run) != "cpu":
+        return run.dtype or "auto"
+    config = AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code)
+    text = config.get_text_config()
+    is_large = _WEIGHTS_IN_A_LAYER * text.num_hidden_layers * text.hidden_size**2 > _MANY_WEIGHTS
+    is_quick = run.quantization or torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if is_large and is_quick and config.dtype == torch.bfloat16 else "float32"

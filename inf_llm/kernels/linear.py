@@ -15,26 +15,31 @@ import torch
 from torch import Tensor, nn
 
 from .compiler import compiled
+from .int8 import FEW_TOKENS, int8_linear, is_int8
 
 _MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
-FEW_TOKENS = 8
 _is_on = ContextVar("onednn", default=False)
 
 
 def linear_forward(module: nn.Linear, stock: Callable[..., Tensor], input: Tensor) -> Tensor:
-    """Stands in for a layer's `stock` forward, and differs from it only inside `on_onednn`."""
-    weight = module.weight if _is_on.get() else None
-    if type(weight) is not nn.Parameter or not (weight.is_cpu and weight.dtype == input.dtype == torch.float32):
+    """Stands in for a layer's `stock` forward. For fp32 weights it differs from that only inside `on_onednn`."""
+    weight = module.weight
+    if not input.numel():
         return stock(input)
-    is_few = 0 < input.numel() <= FEW_TOKENS * input.shape[-1]
-    return (_for_few if is_few else _linear)(input, weight, module.bias) if input.numel() else stock(input)
+    if type(weight) is not nn.Parameter:
+        is_ours = is_int8(weight) and not torch.is_grad_enabled()
+        return int8_linear(input, weight, module.bias) if is_ours else stock(input)
+    if not (_is_on.get() and weight.is_cpu and weight.dtype == input.dtype == torch.float32):
+        return stock(input)
+    is_few = input.numel() <= FEW_TOKENS * input.shape[-1]
+    return (_for_few if is_few else _linear)(input, weight, module.bias)
 
 
 def worth_moving(model: nn.Module, setting: bool | None) -> list[nn.Linear]:
-    """The model's large linear layers. By default only on AMD processors, where MKL is the slower choice."""
-    if not ((_is_amd() if setting is None else setting) and _works()):
-        return []
-    return [m for m in model.modules() if type(m) is nn.Linear and m.weight.is_cpu and m.weight.numel() >= _MIN_WEIGHTS]
+    """The model's 8-bit linear layers, and its large ones: by default only on AMD processors, where MKL is slower."""
+    uses_onednn = (_is_amd() if setting is None else setting) and _works()
+    linears = [module for module in model.modules() if type(module) is nn.Linear and module.weight.is_cpu]
+    return [each for each in linears if is_int8(each.weight) or (uses_onednn and each.weight.numel() >= _MIN_WEIGHTS)]
 
 
 @contextmanager

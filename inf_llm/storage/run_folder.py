@@ -92,6 +92,8 @@ class RunFolder:
 def require_same_run(stored: Mapping[str, Any], config: Mapping[str, Any], path: Path, flag: str) -> None:
     """Truncation may be turned on: it changes only the records that failed for want of it."""
     stored = {name: value for name, value in stored.items() if (name, value) != ("truncation", None)}
+    if "dtype" in stored:
+        stored.setdefault("quantization", None)
     if isinstance(stored.get("attention"), dict):
         stored["attention"] = _BEFORE_REREADING | stored["attention"]
     if differences := list(_differences(stored, config, "")):

@@ -11,7 +11,7 @@ import pypdf
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pypdf.generic import DictionaryObject, NameObject, StreamObject
+from pypdf.generic import DictionaryObject, NameObject, StreamObject, TextStringObject
 
 from inf_llm.cli import main
 from inf_llm.run_config import load_run_config
@@ -64,7 +64,7 @@ EPUB = {
     ("name", "data", "text"),
     [
         ("a.HTML", PAGE.encode("utf-16"), "Zoë & Ada\n\nBees."),
-        ("a.docx", archive(DOCX), "Zoë & Ada\n\nBees."),
+        ("a.docx", archive(DOCX), "Zoë & Ada\n\n| Bees. |\n| --- |"),
         ("a.epub", archive(EPUB), "Zoë & Ada\n\nBees."),
         ("a.pdf", protected_pdf(), "Bees."),
     ],
@@ -76,6 +76,86 @@ def test_a_file_is_read_as_its_words_or_refused_by_name(tmp_path, name, data, te
     (tmp_path / name).write_bytes(data[:31])
     with pytest.raises(ValueError, match=name):
         read_files([str(tmp_path / name)], None)
+
+
+def read(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return read_files([str(tmp_path / name)], None)[0].text
+
+
+def docx(body):
+    math = "http://schemas.openxmlformats.org/officeDocument/2006/math"
+    return archive(
+        {"word/document.xml": f'<w:document xmlns:w="{WORD}" xmlns:m="{math}"><w:body>{body}</w:body></w:document>'}
+    )
+
+
+def word_table(*rows):
+    cell = "<w:tc><w:p><w:r><w:t>{}</w:t></w:r></w:p></w:tc>".format
+    return "<w:tbl>" + "".join(f"<w:tr>{''.join(map(cell, row))}</w:tr>" for row in rows) + "</w:tbl>"
+
+
+NOTEBOOK = {
+    "cells": [
+        {"cell_type": "markdown", "source": ["# Bees\n", "They swarm."]},
+        {
+            "source": "hives = 3",
+            "outputs": [{"text": ["3\n"]}, {"data": {"image/png": "QUJD", "text/plain": ["<Figure>"]}}],
+        },
+    ]
+}
+MAIL = (
+    "From: ada@example.org\nSubject: =?utf-8?q?Zo=C3=AB?=\nContent-Type: text/plain; charset=utf-8\n"
+    "Content-Transfer-Encoding: base64\n\nQmVlcyBzd2FybS4=\n"
+)
+KEPT = {
+    "number.html": ("<p>1<b>2</b>50 and 10<sup>3</sup>", "1250 and 10^3^"),
+    "code.html": ("<pre>if a:\n    b()</pre>", "```\nif a:\n    b()\n```"),
+    "table.html": (
+        "<table><tr><th>name<th>owes<th>paid<tr><td>Ada<td><td>40</table>",
+        "| name | owes | paid |\n| --- | --- | --- |\n| Ada |  | 40 |",
+    ),
+    "deep.html": ("<div>" * 300 + "deep" + "</div>" * 300 + "<p>after", "deep\n\nafter"),
+    "picture.html": (f'<p>a</p><img src="data:image/png;base64,{"A" * 2**23}"><p>after', "a\n\nafter"),
+    "declared.html": ('<meta charset="ISO-8859-2"><p>Ťž ś'.encode("iso-8859-2"), "Ťž ś"),
+    "number.docx": (docx("<w:p><w:r><w:t>1</w:t></w:r><w:r><w:rPr><w:b/></w:rPr><w:t>250</w:t></w:r></w:p>"), "1250"),
+    "table.docx": (
+        docx(word_table(("name", "owes", "paid"), ("Ada", "", "40"))),
+        "| name | owes | paid |\n| --- | --- | --- |\n| Ada |  | 40 |",
+    ),
+    "bees.ipynb": (json.dumps(NOTEBOOK), "# Bees\nThey swarm.\n\nhives = 3\n\n3\n\n<Figure>"),
+    "bees.eml": (MAIL, "From: ada@example.org\nSubject: Zoë\n\nBees swarm."),
+    "bees.rtf": (r"{\rtf1\ansi{\fonttbl{\f0 Arial;}}Zo\'eb {\b swarms} \u-10179?\u-9187?}", "Zoë swarms 🐝"),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_document_keeps_its_words_tables_and_code(tmp_path, caplog, name):
+    data, text = KEPT[name]
+    assert read(tmp_path, name, data) == text
+    assert "left out" not in caplog.text
+
+
+def test_what_cannot_be_read_is_named(tmp_path, caplog):
+    equation = "<w:p><w:r><w:t>So</w:t></w:r><m:oMath><m:r><m:t>x=1</m:t></m:r></m:oMath></w:p>"
+    assert read(tmp_path, "a.docx", docx(equation)) == "So"
+    assert "a.docx: left out its equations" in caplog.text
+    assert read(tmp_path, "a.html", "<p>Top</p>" + "<div>" * 3000 + "deep") == "Top"
+    assert "a.html: " in caplog.text
+    with pytest.raises(ValueError, match=r"\.xlsx files cannot be read; export it as CSV"):
+        read(tmp_path, "a.xlsx", archive(DOCX))
+
+
+def test_a_pdf_gives_its_forms_values_and_names_its_scanned_pages(tmp_path, caplog):
+    writer = pypdf.PdfWriter(clone_from=io.BytesIO(protected_pdf()))
+    field = {"/Subtype": NameObject("/Widget"), "/T": TextStringObject("keeper"), "/V": TextStringObject("Ada")}
+    writer.add_annotation(0, DictionaryObject({NameObject(key): value for key, value in field.items()}))
+    (drawing := StreamObject()).set_data(b"0 0 99 99 re f")
+    writer.add_blank_page()
+    writer.add_blank_page().replace_contents(drawing)
+    writer.write(data := io.BytesIO())
+    assert read(tmp_path, "a.pdf", data.getvalue()) == "Bees.\nkeeper: Ada\n\f\n\f"
+    assert caplog.text.endswith("may need OCR: 3\n")
 
 
 def test_a_repository_is_read_without_what_it_ignores(tmp_path):

@@ -6,21 +6,21 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from .charsets import NotTextError, decode, encoding_of
+from .charsets import NotTextError, encoding_of
 from .extractors import EXTRACTORS, extract
 from .files import read_bytes, read_stream
 
 logger = logging.getLogger("inf_llm")
 
-MAX_TEXT_CHARS = 2**26
+MAX_TEXT_CHARS = 2**27
 _MAX_BYTES = 2**28  # Of a file, and of a folder's plain text.
-_MAX_FILES = 10_000
+_MAX_FILES = 100_000
 _SAMPLE = 2**12
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -28,12 +28,16 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 @dataclass(frozen=True)
 class TextFile:
-    """`path` is None for standard input. In the text of a PDF, a form feed ends each page."""
+    """`path` is None for standard input. In the text of a PDF, a form feed ends each page.
+
+    `stamp` changes when the file does.
+    """
 
     name: str
     path: Path | None
     text: str
     is_pdf: bool = False
+    stamp: str | None = None
 
 
 def read_files(names: Sequence[str], encoding: str | None) -> list[TextFile]:
@@ -47,6 +51,14 @@ def read_files(names: Sequence[str], encoding: str | None) -> list[TextFile]:
             if characters > MAX_TEXT_CHARS:
                 raise ValueError(f"with {file.name}, the text passes the limit of {MAX_TEXT_CHARS:,} characters")
     return list(files.values())
+
+
+def stamp_of(path: Path) -> str | None:
+    """None for what is gone, or cannot be read twice."""
+    if not os.path.isfile(path):  # noqa: PTH113 (raises nothing)
+        return None
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _read(name: str, encoding: str | None) -> Iterator[TextFile]:
@@ -116,12 +128,13 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _read_file(path: Path, encoding: str | None) -> TextFile:
-    return _parse(str(path), path.resolve(), read_bytes(path, _MAX_BYTES), encoding)
+    stamp = stamp_of(path)  # First, so that a change during the read is noticed later.
+    return replace(_parse(str(path), path.resolve(), read_bytes(path, _MAX_BYTES), encoding), stamp=stamp)
 
 
 def _parse(name: str, path: Path | None, data: bytes, encoding: str | None) -> TextFile:
     kind = ".pdf" if data.startswith(b"%PDF-") else Path(name).suffix.lower()
-    text = extract(kind, data, name, encoding) if kind in EXTRACTORS else decode(data, name, encoding)
+    text = extract(kind, data, name, encoding)
     if not text or text.isspace():
         raise NotTextError(f"{name} has no text" + ("; a scan needs OCR first" if kind == ".pdf" else ""))
     return TextFile(name, path, text, kind == ".pdf")

@@ -12,6 +12,7 @@ from typing import Any
 logger = logging.getLogger("inf_llm")
 
 CHUNK_SIZE = 1024  # Tokens in one pass, by default.
+MAX_TOKENS = 2**25  # Of a row that is searched.
 MAX_HEADS = 6  # That a search uses.
 TEXT_BYTES = 20  # About what a token's id, text and words take.
 _KEY_BYTES = 900  # For a token, of the heads that a search uses.
@@ -20,7 +21,7 @@ USER_LOOKUPS: dict[str, type] = {}
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
-    "memory": ("full", "index"),
+    "memory": ("full", "index", "skim"),
     "cache_strategy": ("lru", "lru-s", "fifo"),
     "block_dtype": ("bfloat16", "int8"),
     "index_bits": (0, 2, 4),
@@ -104,6 +105,11 @@ class AttentionConfig:
     def retrieves(self) -> bool:
         """Whether stored keys and values come back into view."""
         return self.topk > 0 and self.memory == "full"
+
+    @property
+    def indexes_keys(self) -> bool:
+        """Whether the heads read all of a text, and not only what a query's words lead to."""
+        return self.memory != "skim"
 
     @property
     def keeps_blocks(self) -> bool:
@@ -243,8 +249,8 @@ def _divide(budget: int, given: dict[str, Any]) -> None:
 
 
 def _fit_reread(given: Mapping[str, Any]) -> int:
-    size, topk, is_index = given["block_size"], given["topk"], given.get("memory") == "index"
-    pages = min(topk if is_index else topk * 3 // 4, max(_MAX_REREAD // size, 1))
+    size, topk, is_only_viewed = given["block_size"], given["topk"], given.get("memory", "full") != "full"
+    pages = min(topk if is_only_viewed else topk * 3 // 4, max(_MAX_REREAD // size, 1))
     reread: int = given.get("reread", pages * size * (given.get("lookup") not in USER_LOOKUPS))  # It would hide theirs.
     if not topk or given.get("lookup") == "paper":
         reread = 0
@@ -252,9 +258,9 @@ def _fit_reread(given: Mapping[str, Any]) -> int:
         raise ValueError(
             f"reread must be 0, or from block_size to topk * block_size ({size} to {topk * size}), not {reread}"
         )
-    if is_index and (not reread or given.get("lookup") in USER_LOOKUPS):
+    if is_only_viewed and (not reread or given.get("lookup") in USER_LOOKUPS):
         raise ValueError(
-            "memory=index answers from passages read again, so it needs type=inf-llm, lookup=mass and reread"
+            f"memory={given['memory']} answers from passages alone, so it needs type=inf-llm, lookup=mass and reread"
         )
     return reread
 

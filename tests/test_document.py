@@ -9,19 +9,19 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import logits_of, make_model, random_ids
+from tiny import logits_of, make_model, measured, random_ids
 
 from inf_llm import Document, GreedySearch, patch_settings
 from inf_llm.cli import main
-from inf_llm.document.document import with_passages
 from inf_llm.filler import filler_sentences
 from inf_llm.hf import calibration, tokens
+from inf_llm.hf.notices import finish
 from inf_llm.hf.reader import Reader
 from inf_llm.search import heads
 from inf_llm.search.heads import Head, HeadIndex
 from inf_llm.search.index import TextIndex
 from inf_llm.search.passages import choose_passages
-from inf_llm.search.relevance import head_scores, relevance
+from inf_llm.search.relevance import Ranker
 from inf_llm.search.terms import terms_of
 from inf_llm.search.words import Words
 
@@ -33,7 +33,7 @@ calibrate = calibration.calibrate
 @pytest.fixture(autouse=True)
 def calibrations(monkeypatch):
     calls = []
-    monkeypatch.setattr(calibration, "calibrate", lambda reader: calls.append(1) or HEADS)
+    monkeypatch.setattr(calibration, "calibrate", lambda reader: calls.append(1) or measured(HEADS))
     return calls
 
 
@@ -44,7 +44,8 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
     document = Document.read(model, tokenizer, TEXT)
     answers = document.ask(questions, max_new_tokens=8, max_source_chars=60)
     for question, answer in zip(questions, answers, strict=True):
-        shown = [{"role": "user", "content": with_passages(TEXT, answer.sources, question)}]
+        best_last = [TEXT[s.start : s.end] for s in sorted(answer.sources, key=lambda s: s.score)]
+        shown = [{"role": "user", "content": "\n\n".join([*best_last, question])}]
         assert [answer.text] == GreedySearch(make_model(), tokenizer).generate([shown], max_new_tokens=8)
         assert 0 < sum(source.end - source.start for source in answer.sources) <= 60
         stream = document.stream(question, max_new_tokens=8, max_source_chars=60)
@@ -169,7 +170,7 @@ def test_calibration_is_paid_once_for_each_model(stock, tokenizer, calibrations)
 
 
 def test_where_no_head_stands_out_all_are_used(stock, tokenizer, caplog):
-    assert len(calibrate(Reader(stock, tokenizer))) == 8
+    assert len(finish(calibrate(Reader(stock, tokenizer)))) == 8
     assert "no head" in caplog.text
 
 
@@ -274,7 +275,5 @@ def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     keys[0, 120 * 32 : 121 * 32] = 16
     index, queries = HeadIndex([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
-    assert [int(relevance(words.match(question), head_scores(index, queries)).argmax()) for question in questions] == [
-        120,
-        50,
-    ]
+    ranker = Ranker(TextIndex(edges=range(201), keys=index), idle=torch.zeros(1, 1, 4))
+    assert [int(ranker.scores(words.match(question), queries).argmax()) for question in questions] == [120, 50]

@@ -19,6 +19,7 @@ from tiny import (
     logits_of,
     make_model,
     make_tokenizer,
+    measured,
     random_ids,
 )
 from transformers import CONFIG_MAPPING, DynamicCache
@@ -55,7 +56,7 @@ def stock(family):
 def _last_heads(monkeypatch):
     """A random model has no retrieval heads to find. Those of the last layer try shared keys too."""
     monkeypatch.setattr(
-        calibration, "calibrate", lambda reader: [Head(len(reader.runner.layers) - 1, i) for i in (0, 3)]
+        calibration, "calibrate", lambda reader: measured([Head(len(reader.runner.layers) - 1, i) for i in (0, 3)])
     )
 
 

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
 from inf_llm.document.chat import ChatSession
-from inf_llm.document.library import Reporter
+from inf_llm.document.reporting import Reporter
 from inf_llm.storage.formats import CHAT, CONTEXT, DOCUMENT
 from inf_llm.storage.tensor_file import from_text, loading_tensors, save_tensors, to_text
 
@@ -50,6 +50,12 @@ def test_document_version_1(pair):
     assert document.text == EXPECTED["text"]
     stored, fresh = (each.find("Which boat?")[0] for each in (document, Document.read(*pair, document.text)))
     assert [vars(source) for source in stored] == [pytest.approx(vars(source), rel=0.02) for source in fresh]
+
+
+def test_document_version_2(pair):
+    document = load("document", SAMPLES / "document-v2-skimmed.safetensors", *pair)
+    assert (document.text, document.index.is_skimmed) == (EXPECTED["text"], True)
+    assert document.find("Which boat?") == Document.read(*pair, document.text, skim=True).find("Which boat?")
 
 
 def test_context_version_1(pair):

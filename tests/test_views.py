@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from reference import logits_in_view
 from reference_search import paragraphs, view_of
 from templates import NO_SYSTEM_TURN, TURNS, tokenizer_with
-from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, make_tokenizer, random_ids
+from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, make_tokenizer, measured, random_ids
 from transformers import DynamicCache
 
 from inf_llm import GreedySearch, cache_stats, estimate_memory, patch_hf, patch_settings
@@ -30,7 +30,7 @@ HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
 WIDE = dict(n_init=5, n_local=200, block_size=32, topk=8, exc_block_size=64)
 # Random heads are noise, so the words must be clear.
 FACT, QUESTION = "Zebra Quixote juggles 4711 ripe red kumquats.", "Zebra Quixote juggles ripe red kumquats?"
-MEMORIES = pytest.mark.parametrize("memory", ["full", "index"])
+MEMORIES = pytest.mark.parametrize("memory", ["full", "index", "skim"])
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def calibrations(monkeypatch):
 
     def calibrate(reader):
         calls.append(1)
-        return [head for head in HEADS if reader.runner.layers[head.layer].window is None]
+        return measured([head for head in HEADS if reader.runner.layers[head.layer].window is None])
 
     monkeypatch.setattr(calibration, "calibrate", calibrate)
     return calls
@@ -74,8 +74,8 @@ def wide_searcher(family="llama", tokenizer=None, **settings):
 @pytest.mark.parametrize("settings", [{}, dict(memory="index"), dict(reread=64, lookup_interval=3)], ids=str)
 def test_the_view_and_its_logits_are_the_references(monkeypatch, views, settings, seed):
     heads, looking = [Head(0, 1), Head(0, 2)], [Head(0, 0), Head(0, 3)]
-    monkeypatch.setattr(calibration, "calibrate", lambda reader: heads)
-    monkeypatch.setattr(calibration, "calibrate_requests", lambda reader, layer: looking)
+    monkeypatch.setattr(calibration, "calibrate", lambda reader: measured(heads))
+    monkeypatch.setattr(calibration, "calibrate_requests", lambda reader, layer: measured(looking))
     monkeypatch.setattr(query, "_NEAR_START", 32)
     monkeypatch.setattr(query, "_NEAR_END", 64)
     searcher, stock = wide_searcher(**settings), make_model(max_position_embeddings=1024)
@@ -93,7 +93,7 @@ def test_the_view_and_its_logits_are_the_references(monkeypatch, views, settings
     assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(20), reply])
 
 
-@pytest.mark.parametrize("settings", [dict(memory="index"), dict(reread=32)], ids=str)
+@pytest.mark.parametrize("settings", [dict(memory="index"), dict(memory="skim"), dict(reread=32)], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
 def test_a_long_answer_is_the_stock_models_on_one_view_after_another(tokenizer, views, family, settings):
     stock, ids = make_model(family), random_ids(260)
@@ -111,7 +111,7 @@ def test_a_long_answer_is_the_stock_models_on_one_view_after_another(tokenizer, 
 @given(
     lengths=st.lists(st.integers(1, 260), min_size=2, max_size=4),
     chunk_size=st.integers(1, 300),
-    memory=st.sampled_from(["full", "index"]),
+    memory=st.sampled_from(["full", "index", "skim"]),
     family=st.sampled_from(["llama", "gemma3_text"]),
 )
 def test_a_batch_in_the_searcher_equals_generate_on_each_row(lengths, chunk_size, memory, family):

@@ -182,5 +182,11 @@ def cache_kwarg(model, cache):
     return {cache_keyword(find_decoder(model)): cache}
 
 
+def measured(heads):
+    """Stands in for a calibration, which yields its progress and returns what it found."""
+    yield 1, 1
+    return heads
+
+
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)

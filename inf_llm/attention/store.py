@@ -12,7 +12,7 @@ import torch
 from ..cache.allocators import HOST
 from ..cache.footprint import Footprint, footprint, require_room
 from ..cache.pool import Pool
-from ..config import TEXT_BYTES, AttentionConfig, max_kv_heads
+from ..config import MAX_TOKENS, TEXT_BYTES, AttentionConfig, max_kv_heads
 from ..kernels.attention import Geometry
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
@@ -67,18 +67,23 @@ class Store:
         sizes = Counter(footprint(layers, self.layout.dtype, lengths))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
-        if self.config.memory == "index":  # Ids, words, and as many heads as calibration may choose.
+        if self.config.reread and not self.config.retrieves:  # Ids, words, and as many heads as calibration may choose.
             head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
-            sizes[HOST] += sum(lengths) * (TEXT_BYTES + max_kv_heads(head_dim) * (head_dim + 2))
+            keys = max_kv_heads(head_dim) * (head_dim + 2) if self.config.indexes_keys else 0
+            sizes[HOST] += sum(lengths) * (TEXT_BYTES + keys)
         return sizes
 
     def require_room(self, lengths: Sequence[int]) -> None:
         """Refuse to read rows of these lengths if their cache cannot fit."""
+        if self.config.reread and max(lengths, default=0) > MAX_TOKENS:
+            raise ValueError(f"a prompt has {max(lengths):,} tokens, and the limit is {MAX_TOKENS:,}")
         if sum(lengths) >= _WORTH_CHECKING:
             needed = Counter(self.footprint(lengths))
             for pool in self.pools:  # On a GPU, free slots are memory that we already hold.
                 for layer in (layer for layer in pool.layers.values() if layer.device.type == "cuda"):
                     needed[layer.device] -= len(pool.slots.free) * layer.page_bytes * (layer.overflow is None)
             remedy = f"read fewer than {sum(lengths):,} tokens at once"
-            remedy += ", or set memory=index, block_dtype=int8 or offload_dir" * (self.config.memory == "full")
+            remedy += ", or set memory=skim, memory=index, block_dtype=int8 or offload_dir" * (
+                self.config.memory == "full"
+            )
             require_room(needed, remedy)

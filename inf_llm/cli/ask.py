@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +14,27 @@ from ..document.limits import check_questions
 from ..run_config import RunConfig
 from ..storage.json_files import json_line
 from ..storage.text_files import TextFile, read_files
-from .options import add_model_arguments, add_reading_arguments, at_least, run_config, source_chars
+from .options import (
+    add_model_arguments,
+    add_reading_arguments,
+    at_least,
+    reading_config,
+    run_config,
+    skimming_if_long,
+    source_chars,
+)
 from .terminal import note, reading_progress, say
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
     from ..document.places import Place
+
+Answers = Iterator[tuple[Iterable[str], "list[Place]", float]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="text, HTML, PDF, .docx, .epub, a folder, or - for standard input")
+    parser.add_argument("file", metavar="FILE", help="a text or a document, a folder, or - for standard input")
     parser.add_argument("questions", nargs="+", metavar="QUESTION", help="more files may come before the first")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=128, metavar="N", help="(default: %(default)s)")
@@ -30,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config, names, questions = run_config(args), [args.file], args.questions
+    config, names, questions = reading_config(args, run_config(args)), [args.file], args.questions
     while questions and (questions[0] == "-" or os.path.exists(questions[0])):  # noqa: PTH110 (takes any string)
         names.append(questions.pop(0))
     if not questions or not all(question.strip() for question in questions):
@@ -41,51 +54,82 @@ def run(args: argparse.Namespace) -> None:
     check_questions(questions)
     files = read_files(names, args.encoding)
 
-    from ..document.places import describe
-
-    for question, (pieces, places) in zip(questions, _answers(files, questions, config, args), strict=True):
-        if args.json:
-            print(
-                json_line({"question": question, "text": "".join(pieces), "sources": places}, ascii_only=True), end=""
-            )
-            continue
-        say(f"> {question}\n" * (len(questions) > 1), end="")
-        for text in pieces:
-            say(text, end="")
-        say(f"\n\nSources:\n{describe(places) or '  nothing was read again'}" + "\n" * (len(questions) > 1))
-
-
-def _answers(
-    files: list[TextFile], questions: list[str], config: RunConfig, args: argparse.Namespace
-) -> Iterator[tuple[Iterable[str], list[Place]]]:
-    from ..document.library import Reporter, index_files
-    from ..document.places import Files
-    from ..document.whole import ask_whole
-    from ..generation.bulk import Outcome
-    from ..generation.running_batch import RunningBatch
+    from ..document.places import describe, describe_share
     from ..hf.chat_template import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
-    from ..hf.runner import Runner
 
-    tokenizer, arguments = load_tokenizer(config), config.chat_template_kwargs
+    tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    model = load_model(config, tokenizer)
-    if args.method == "attention":
-        batch, whole = RunningBatch(Runner(model), tokenizer, config.chunk_size), Files.for_a_prompt(files)
+    config = skimming_if_long(args, config, files, tokenizer)
+    asker = _Asker(load_model(config, tokenizer), tokenizer, config, args)
+    method = {"document": asker.from_passages, "attention": asker.from_the_whole, "parts": asker.from_parts}[
+        args.method
+    ]
+    for question, (pieces, places, share) in zip(questions, method(files, questions), strict=True):
+        if args.json:
+            line = {"question": question, "text": "".join(pieces), "sources": places, "share_seen": share}
+            print(json_line(line, ascii_only=True), end="")
+            continue
+        if len(questions) > 1:
+            say(f"> {question}")
+        for text in pieces:
+            say(text, end="")
+        say(f"\n\nSources:\n{describe(places) or '  none'}\n{describe_share(share)}" + "\n" * (len(questions) > 1))
+
+
+@dataclass(frozen=True)
+class _Asker:
+    """Each method gives, for each question, the pieces of its answer, its sources and the share of the text seen."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    config: RunConfig
+    args: argparse.Namespace
+
+    def from_passages(self, files: list[TextFile], questions: list[str]) -> Answers:
+        from ..document.library import Librarian
+        from ..document.reporting import Reporter
+
+        args, reporter = self.args, Reporter(note, reading_progress)
+        library = Librarian(self.model, self.tokenizer, reporter, not args.no_cache, args.skim).index(files)
+        options: dict[str, Any] = {
+            "max_source_chars": source_chars(args),
+            "chat_template_kwargs": self.config.chat_template_kwargs,
+        }
+        if len(questions) == 1:
+            stream = library.document.stream(questions[0], args.max_new_tokens, **options)
+            yield stream, library.files.places(stream.sources), stream.share_seen
+            return
+        for answer in library.document.ask(questions, args.max_new_tokens, **options):
+            yield [answer.text], library.files.places(answer.sources), answer.share_seen
+
+    def from_the_whole(self, files: list[TextFile], questions: list[str]) -> Answers:
+        from ..document.places import Files
+        from ..document.whole import ask_whole
+        from ..generation.bulk import Outcome
+        from ..generation.running_batch import RunningBatch
+        from ..hf.runner import Runner
+
+        batch = RunningBatch(Runner(self.model), self.tokenizer, self.config.chunk_size)
+        whole, limit, arguments = Files.for_a_prompt(files), self.args.max_new_tokens, self.config.chat_template_kwargs
         with reading_progress(transient=True) as progress:
-            for pieces in ask_whole(batch, tokenizer, whole.text, questions, args.max_new_tokens, arguments, progress):
+            for pieces, share in ask_whole(batch, self.tokenizer, whole.text, questions, limit, arguments, progress):
                 if (outcome := Outcome.of(pieces)).error:
                     raise ValueError(outcome.error)
-                yield [outcome.text], whole.places(outcome.sources)
-        return
-    library = index_files(model, tokenizer, files, not args.no_cache, Reporter(note, reading_progress))
-    options: dict[str, Any] = {"max_source_chars": source_chars(args), "chat_template_kwargs": arguments}
-    if len(questions) == 1:
-        stream = library.document.stream(questions[0], args.max_new_tokens, **options)
-        yield stream, library.files.places(stream.sources)
-        return
-    for answer in library.document.ask(questions, args.max_new_tokens, **options):
-        yield [answer.text], library.files.places(answer.sources)
+                yield [outcome.text], whole.places(outcome.sources), share
+
+    def from_parts(self, files: list[TextFile], questions: list[str]) -> Answers:
+        from ..document.parts import NoteTaker
+        from ..document.places import Files
+        from ..document.reporting import Reporter
+        from ..hf.runner import Runner
+
+        whole, arguments = Files.for_a_prompt(files), self.config.chat_template_kwargs
+        reporter = Reporter(note, reading_progress)
+        taker = NoteTaker(Runner(self.model), self.tokenizer, arguments, source_chars(self.args), reporter)
+        for question in questions:
+            notes = taker.notes(whole, question)
+            yield [taker.answer(notes, question, self.args.max_new_tokens)], whole.places(notes.sources), 1.0
 
 
 def _looks_like_a_file(word: str, names: list[str]) -> bool:

@@ -10,7 +10,15 @@ from typing import Any
 from ..extras import require
 from ..storage.charsets import decode
 from ..storage.text_files import read_files
-from .options import add_model_arguments, add_reading_arguments, at_least, run_config, source_chars
+from .options import (
+    add_model_arguments,
+    add_reading_arguments,
+    at_least,
+    reading_config,
+    run_config,
+    skimming_if_long,
+    source_chars,
+)
 from .terminal import note, reading_progress
 
 
@@ -28,13 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config, is_interactive = run_config(args), sys.stdin.isatty()
+    config, is_interactive = reading_config(args, run_config(args)), sys.stdin.isatty()
     lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
     source_chars(args)
     files = read_files(args.file, args.encoding)
 
     from ..document.chat import ChatSession
-    from ..document.library import Reporter
+    from ..document.reporting import Reporter
     from ..generation.pickers import Sampler
     from ..hf.chat_template import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
@@ -43,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     Sampler(args.temperature or 0, 1 if args.top_p is None else args.top_p)  # Checks them.
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
+    config = skimming_if_long(args, config, files, tokenizer)
     session = ChatSession(
         load_model(config, tokenizer),
         tokenizer,

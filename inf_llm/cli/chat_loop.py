@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from ..document.chat import ChatSession
-from ..document.places import describe
+from ..document.places import describe, describe_share
 from ..generation.pickers import Sampler, models_own_sampling
 from ..storage.text_files import TextFile, read_files
 from .options import source_chars
@@ -65,18 +66,34 @@ class ChatLoop:
         if self._args.method == "attention":
             self._session.attach(files)
         else:
-            self._session.read(files, keep=not self._args.no_cache)
+            skim = self._args.method == "parts" or self._args.skim  # Asking each part needs no keys.
+            self._session.read(files, not self._args.no_cache, skim)
+
+    def _read_changed_files(self) -> None:
+        files = []
+        for entry in self._session.changed_files():
+            note(f"{entry.name} has changed, and is read again")
+            try:
+                files += [replace(file, name=entry.name) for file in read_files([str(entry.path)], self._args.encoding)]
+            except (ValueError, OSError) as error:
+                note(f"{error}; its last version stands")
+        if files:
+            self.bring_in(files)
 
     def _turn(self, text: str | None) -> None:
         """With no text, the last reply goes on."""
         args, session, start = self._args, self._session, time.monotonic()
+        if text is not None:
+            self._read_changed_files()
         turns, is_reasoning = len(session.sources), False
         picker = Sampler(**self._sampling, seed=None if args.seed is None else args.seed + turns)
+        consult = session.take_notes if args.method == "parts" else session.find_passages
+        material = None if text is None else consult(text, source_chars(args))
         with _deferred_interrupt() as interrupted, token_progress("reading", delay=5, transient=True) as progress:
             if text is None:
                 pieces = session.conversation.go_on(args.max_new_tokens, picker)
             else:
-                pieces = session.reply(text, args.max_new_tokens, source_chars(args), picker, progress)
+                pieces = session.reply(text, material, args.max_new_tokens, picker, progress)
             with closing(pieces):
                 for piece in pieces:
                     if piece.reasoning or (is_reasoning and piece.text):
@@ -87,6 +104,8 @@ class ChatLoop:
                         break
             say()
         self._seconds = time.monotonic() - start
+        if len(session.sources) > turns and session.num_files:
+            note(f"({describe_share(session.share_seen)})")
         if interrupted.is_set():
             is_kept = text is None or len(session.sources) > turns
             note("(stopped)" if is_kept else "(stopped before the reply; the message is not kept)")

@@ -7,9 +7,16 @@ import json
 import os
 import runpy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ..document.limits import MAX_SOURCE_CHARS
+from ..document.limits import MAX_SOURCE_CHARS, SKIM_ABOVE_TOKENS
 from ..run_config import DEFAULT_MODEL, RunConfig, load_run_config
+from ..storage.text_files import TextFile
+from .terminal import note
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +40,16 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("documents").add_argument
     add(
         "--method",
-        choices=("document", "attention"),
+        choices=("document", "attention", "parts"),
         default="document",
-        help="answer from the passages that an index finds (the default), or read the files whole",
+        help="answer from the passages that an index finds (the default), read the files whole, or ask each part",
     )
     add("--max-source-chars", type=at_least(1), metavar="N", help=f"for each answer (default: {MAX_SOURCE_CHARS})")
+    add(
+        "--skim",
+        action=argparse.BooleanOptionalAction,
+        help=f"index only the words, which is quick (default: above {SKIM_ABOVE_TOKENS:,} unread tokens)",
+    )
     add("--encoding", metavar="NAME", help="of the files (default: detected)")
     add("--no-cache", action="store_true", help="neither use nor keep stored indexes, which hold a copy of the text")
 
@@ -47,7 +59,40 @@ def source_chars(args: argparse.Namespace) -> int:
         raise ValueError(
             "--max-source-chars needs --method document; with attention, model.reread sets the passages' size"
         )
+    if args.method == "parts" and args.skim is not None:
+        raise ValueError("--method parts reads every part, so it takes neither --skim nor --no-skim")
     return int(args.max_source_chars or MAX_SOURCE_CHARS)
+
+
+def reading_config(args: argparse.Namespace, config: RunConfig) -> RunConfig:
+    """With --method attention, skimming is a setting of the model."""
+    if config.path == DEFAULT_MODEL:
+        note("inf-llm: the default model is a toy, and is often wrong; for real answers add --config smollm3")
+    if args.method != "attention" or args.skim is None:
+        return config
+    memory = config.settings.get("memory")
+    if memory and (memory == "skim") != args.skim:
+        raise ValueError(f"--{'' if args.skim else 'no-'}skim contradicts model.memory={memory}")
+    return replace(config, settings={**config.settings, "memory": "skim"}) if args.skim else config
+
+
+def skimming_if_long(
+    args: argparse.Namespace, config: RunConfig, files: Sequence[TextFile], tokenizer: PreTrainedTokenizerBase
+) -> RunConfig:
+    """For files that are read whole, unless the user has chosen."""
+    from ..generation.truncation import has_more_tokens
+    from ..hf.loading import resolve_settings
+
+    if args.method != "attention" or args.skim is not None or "memory" in config.settings:
+        return config
+    settings, text = resolve_settings(config), "".join(file.text for file in files)
+    if not (settings.reread and settings.lookup == "mass" and has_more_tokens(tokenizer, text, SKIM_ABOVE_TOKENS, 1)):
+        return config
+    note(
+        f"skimming over {SKIM_ABOVE_TOKENS:,} tokens: a passage is found only if it shares words with the question; "
+        "--no-skim reads them all"
+    )
+    return replace(config, settings={**config.settings, "memory": "skim"})
 
 
 def add_sharding_arguments(parser: argparse.ArgumentParser) -> None:

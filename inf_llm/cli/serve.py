@@ -11,6 +11,8 @@ from ..extras import require
 from .options import add_model_arguments, at_least, run_config
 from .terminal import note
 
+_DEFAULT_LIMITS = {"full": (2**17, 32), "index": (2**21, 32), "skim": (2**24, 128)}  # Tokens, and MB of a body.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add: Any = parser.add_argument
@@ -21,12 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, minimum, default, meaning in (
         ("--batch-size", 1, 8, "sequences that run together"),
         ("--max-queue", 1, 256, "sequences that may wait"),
-        ("--max-tokens", 1, 131072, "prompt and reply of one sequence"),
-        ("--max-body-mb", 1, 32, "size of a request"),
         ("--prefix-cache-mb", 0, 4096, "memory for repeated prefixes; 0 turns that off"),
         ("--drain-seconds", 0, 20, "for requests in flight to end, after SIGTERM or Ctrl-C"),
     ):
         add(flag, type=at_least(minimum), default=default, metavar="N", help=f"{meaning} (default: {default})")
+    add(
+        "--max-tokens",
+        type=at_least(1),
+        metavar="N",
+        help="prompt and reply of one sequence (default: by model.memory)",
+    )
+    add("--max-body-mb", type=at_least(1), metavar="N", help="size of a request (default: by model.memory)")
     add_model_arguments(parser)
 
 
@@ -50,11 +57,13 @@ def run(args: argparse.Namespace) -> None:
     from ..server.metrics import request_log
     from ..server.serving import serve
 
+    max_tokens, max_body_mb = _DEFAULT_LIMITS[config.settings.get("memory", "full")]
+    max_tokens = args.max_tokens or max_tokens
     limits = Limits(
         batch_size=args.batch_size,
         max_queue=args.max_queue,
-        max_tokens=min(args.max_tokens, config.max_len or args.max_tokens),
-        max_body_bytes=args.max_body_mb * 2**20,
+        max_tokens=min(max_tokens, config.max_len or max_tokens),
+        max_body_bytes=(args.max_body_mb or max_body_mb) * 2**20,
         prefix_cache_bytes=args.prefix_cache_mb * 2**20,
     )
     tokenizer = load_tokenizer(config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -22,10 +22,22 @@ from ..storage.files import StrPath
 from ..storage.formats import CHAT
 from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
 from ..storage.text_files import TextFile
-from .document import restore_document, with_passages
-from .library import Library, Reporter, index_files
+from .document import restore_document
+from .library import Librarian, Library
 from .limits import MAX_QUESTION_CHARS
+from .parts import NoteTaker
 from .places import Entry, Files, Place, describe
+from .reporting import Reporter
+
+_EARLIER_CHARS = 200  # Of the last question, and of its answer.
+
+
+class Material(NamedTuple):
+    """A `message` with what the documents give for it, where that is from, and its `share` of their text."""
+
+    message: str
+    places: list[Place]
+    share: float
 
 
 class ChatSession:
@@ -45,7 +57,9 @@ class ChatSession:
         self.conversation.restart([{"role": "system", "content": system}] if system else [])
         self.library: Library | None = None
         self.sources: list[list[Place]] = []  # One entry for each turn.
+        self.share_seen = 1.0  # Of the files' text, by the last reply.
         self._attached: dict[int, Files] = {}  # By the message that starts with them, which may be the next.
+        self._arguments = arguments
 
     @property
     def num_files(self) -> int:
@@ -53,31 +67,67 @@ class ChatSession:
             len(files.entries) for files in [*self._attached.values(), *([self.library.files] if self.library else ())]
         )
 
-    def read(self, files: Sequence[TextFile], keep: bool) -> None:
-        self.library = index_files(self._model, self._tokenizer, files, keep, self._reporter, onto=self.library)
+    def changed_files(self) -> list[Entry]:
+        held = [*self._attached.values(), *([self.library.files] if self.library else ())]
+        return [entry for files in held for entry in files.entries if entry.has_changed]
+
+    def read(self, files: Sequence[TextFile], keep: bool, skim: bool | None = None) -> None:
+        self.library = Librarian(self._model, self._tokenizer, self._reporter, keep, skim).index(files, self.library)
+        self._detach(files)
 
     def attach(self, files: Sequence[TextFile]) -> None:
         """They go whole into the next message."""
+        self._detach(files)
         self._add_attached(len(self.conversation.messages), Files.for_a_prompt(files))
 
+    def _detach(self, files: Sequence[TextFile]) -> None:
+        """Older versions leave the messages that they went with."""
+        messages = list(self.conversation.messages)
+        for number, old in self._attached.items():
+            self._attached[number] = kept = old.without(files)
+            if number < len(messages):
+                messages[number] = {
+                    **messages[number],
+                    "content": kept.text + messages[number]["content"][len(old.text) :],
+                }
+        if messages != self.conversation.messages:
+            self.conversation.restart(messages, self.conversation.context)
+
+    def find_passages(self, text: str, max_source_chars: int) -> Material | None:
+        """For a message that is about to be sent."""
+        if not self.library:
+            return None
+        document, question = self.library.document, text.strip()[-MAX_QUESTION_CHARS:]
+        wordings = [question]
+        if self.sources:  # A follow-up leans on the turn before it.
+            earlier = [message["content"][-_EARLIER_CHARS:] for message in self.conversation.messages[-2:]]
+            wordings.append(" ".join([*earlier, question]))
+        (sources,) = document.find_wordings([wordings], max_source_chars)
+        places = self.library.files.places(sources)
+        return Material(document.with_passages(sources, text), places, document.share_of(sources))
+
+    def take_notes(self, text: str, part_chars: int) -> Material | None:
+        """As `find_passages`, by asking each part of the documents."""
+        if not self.library:
+            return None
+        taker = NoteTaker(self.conversation.runner, self._tokenizer, self._arguments, part_chars, self._reporter)
+        notes = taker.notes(self.library.files, text.strip()[-MAX_QUESTION_CHARS:])
+        return Material(f"{notes.text}\n\n{text}", self.library.files.places(notes.sources), 1.0)
+
     def reply(
-        self, text: str, max_new_tokens: int, max_source_chars: int, picker: Picker, progress: Progress
+        self, text: str, material: Material | None, max_new_tokens: int, picker: Picker, progress: Progress
     ) -> Pieces:
-        """As `Conversation.reply`. With documents, the message goes to the model after the passages that it finds."""
-        places, before = [], len(self.conversation.messages)
-        if self.library:
-            document = self.library.document
-            (sources,) = document.find(text.strip()[-MAX_QUESTION_CHARS:], max_source_chars=max_source_chars)
-            places, text = self.library.files.places(sources), with_passages(document.text, sources, text)
-        if before in self._attached:
-            text = self._attached[before].text + text
+        """As `Conversation.reply`. The material does not stay in the chat, where it would outlive its source."""
+        conversation, before = self.conversation, len(self.conversation.messages)
+        attached = self._attached[before].text if before in self._attached else ""
+        shown = attached + (material.message if material else text)
         try:
-            yield from self.conversation.reply(text, max_new_tokens, picker, progress)
+            yield from conversation.reply(attached + text, max_new_tokens, picker, progress, shown)
         finally:
-            if len(self.conversation.messages) > before:
-                self.sources.append(
-                    places + [place for source in self.conversation.sources for place in self._places(source)]
-                )
+            if len(conversation.messages) > before:
+                own = [place for source in conversation.sources for place in self._places(source)]
+                self.sources.append([*(material.places if material else ()), *own])
+                self.share_seen = material.share if material else conversation.share_seen
 
     def _places(self, source: Citation) -> list[Place]:
         number = source.message or 0
@@ -100,8 +150,7 @@ class ChatSession:
         self.library, self.sources, self._attached = None, [], {}
 
     def _add_attached(self, number: int, new: Files) -> None:
-        old = self._attached.get(number, Files("", ()))
-        self._attached[number] = Files(old.text + new.text, [*old.entries, *new.entries])
+        self._attached[number] = self._attached.get(number, Files("", ())) + new
 
     def save(self, path: StrPath) -> None:
         context, tensors = export_context(self.conversation.context)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,27 +16,32 @@ from ..generation.prompts import encode_chat
 from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
 from ..hf.chat_template import Arguments, require_chat_template
-from ..hf.facts import IDLE_REQUEST
 from ..hf.fingerprint import Fingerprint
 from ..hf.notices import Progress
 from ..hf.reader import Reader
 from ..hf.runner import Runner
-from ..hf.tokens import encode_text, with_backend
-from ..search.heads import check_heads
+from ..hf.tokens import with_backend
+from ..search.heads import BLOCK_SIZE, check_heads
 from ..search.index import TextIndex
-from ..search.passages import Source, choose_passages
-from ..search.relevance import head_scores, relevance, usual_scores
+from ..search.names import Names
+from ..search.passages import Source
 from ..storage.files import StrPath
 from ..storage.formats import DOCUMENT
 from ..storage.tensor_file import Contents, loading_tensors, save_tensors, to_text
+from .finding import PassageFinder
 from .indexer import Indexer
 from .limits import MAX_SOURCE_CHARS, check_questions
+
+_WORD = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
 class Answer:
+    """`share_seen` is the part of the text, from 0 to 1, that its `sources` hold."""
+
     text: str
     sources: tuple[Source, ...]
+    share_seen: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class AnswerStream:
 
     sources: tuple[Source, ...]
     _pieces: Iterator[str]
+    share_seen: float = 0.0
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces
@@ -55,6 +63,7 @@ class Document:
         self._model = model
         self._tokenizer = with_backend(tokenizer)
         self.index = index
+        self._names: Names | None = None
 
     @property
     def text(self) -> str:
@@ -62,25 +71,58 @@ class Document:
 
     @classmethod
     def read(
-        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, *, progress: Progress | None = None
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        text: str,
+        *,
+        progress: Progress | None = None,
+        skim: bool = False,
     ) -> Document:
-        """Index `text`. The first read with a model also finds its retrieval heads, and caches them."""
-        return cls(model, tokenizer, Indexer(model, with_backend(tokenizer)).read(text, progress))
+        """Index `text`. The first read with a model also finds its retrieval heads, and caches them.
+
+        With `skim`, only its words are indexed now, and the heads read what each question's words lead to.
+        """
+        if not isinstance(skim, bool):
+            raise ValueError(f"skim must be true or false, not {skim!r}")
+        indexer = Indexer(model, with_backend(tokenizer))
+        index = indexer.skim(text) if skim else indexer.read(text, progress)
+        if skim and progress:
+            progress(index.num_blocks * BLOCK_SIZE, index.num_blocks * BLOCK_SIZE)
+        return cls(model, tokenizer, index)
+
+    def name_parts(self, names: Sequence[str]) -> None:
+        """The texts that it was joined from. Their names are searched too, and stand above their passages."""
+        self._names = Names(self.index, names)
 
     def find(
         self, questions: str | Sequence[str], *, max_source_chars: int = MAX_SOURCE_CHARS
     ) -> list[tuple[Source, ...]]:
         """For each question, the passages that `ask` would show the model, in the text's order."""
+        return self.find_wordings([[question] for question in check_questions(questions)], max_source_chars)
+
+    def find_wordings(self, questions: Sequence[Sequence[str]], max_source_chars: int) -> list[tuple[Source, ...]]:
         require_count("max_source_chars", max_source_chars, 1)
-        questions, index = check_questions(questions), self.index
-        ids = [encode_text(self._tokenizer, question) for question in (IDLE_REQUEST, *questions)]
-        idle, *queries = Reader(self._model, self._tokenizer).queries(ids, index.keys.heads)
-        usual = usual_scores(index.keys, idle)
-        found = []
-        for question, own in zip(questions, queries, strict=True):
-            scores = relevance(index.words.match(question), head_scores(index.keys, own) - usual)
-            found.append(tuple(choose_passages(index, scores, max_source_chars)))
+        finder = PassageFinder(Reader(self._model, self._tokenizer), self.index, self._names)
+        found = finder.find(questions, max_source_chars)
+        self.index = finder.index
         return found
+
+    def with_passages(self, sources: Sequence[Source], question: str) -> str:
+        """The best passage comes last, next to the question, where a small model is least likely to mistake it."""
+        passages = []
+        for source in sorted(sources, key=lambda source: source.score):
+            part = bisect_right(self.index.breaks, source.start) - 1
+            heading = f"[{self._names.short[part]}]\n" if self._names else ""
+            passages.append(heading + self.text[source.start : source.end])
+        return "\n\n".join([*passages, question])
+
+    def share_of(self, sources: Sequence[Source]) -> float:
+        """Passages that leave out nothing but white space hold all of the text."""
+        edges = [0, *(edge for source in sources for edge in (source.start, source.end)), len(self.text)]
+        if not any(_WORD.search(self.text, *gap) for gap in zip(edges[::2], edges[1::2], strict=True)):
+            return 1.0
+        return sum(source.end - source.start for source in sources) / len(self.text)
 
     def ask(
         self,
@@ -102,7 +144,7 @@ class Document:
             if outcome.error:
                 raise ValueError(f"question {i}: {outcome.error}")
             texts[i] = outcome.text
-        return [Answer(texts[i], sources) for i, sources in enumerate(found)]
+        return [Answer(texts[i], sources, self.share_of(sources)) for i, sources in enumerate(found)]
 
     def stream(
         self,
@@ -115,7 +157,7 @@ class Document:
         (sources,), requests = self._requests([question], max_new_tokens, max_source_chars, chat_template_kwargs)
         batch = RunningBatch(self._answerer(), self._tokenizer)
         batch.add(requests)
-        return AnswerStream(sources, (piece.text for piece in require_sound(batch.run())))
+        return AnswerStream(sources, (piece.text for piece in require_sound(batch.run())), self.share_of(sources))
 
     def export(self) -> Contents:
         is_latent = any(layer.is_latent for layer in Runner(self._model, {}).layers)
@@ -138,9 +180,7 @@ class Document:
         require_count("max_new_tokens", max_new_tokens, 1)
         require_chat_template(self._tokenizer)
         found = self.find(questions, max_source_chars=max_source_chars)
-        contents = [
-            with_passages(self.text, sources, question) for sources, question in zip(found, questions, strict=True)
-        ]
+        contents = map(self.with_passages, found, questions)
         prompts = (encode_chat(self._tokenizer, [{"role": "user", "content": x}], True, arguments) for x in contents)
         return found, [Request(prompt=ids, max_new_tokens=max_new_tokens, is_chat=True) for ids in prompts]
 
@@ -149,12 +189,8 @@ class Document:
 
 
 def quote(text: str, sources: Sequence[Source]) -> str:
-    """The best passage comes last, next to the question, where a small model is least likely to mistake it."""
+    """The best last, as in a Document's own prompts."""
     return "\n\n".join(text[source.start : source.end] for source in sorted(sources, key=lambda source: source.score))
-
-
-def with_passages(text: str, sources: Sequence[Source], question: str) -> str:
-    return f"{quote(text, sources)}\n\n{question}"
 
 
 def load_document(

@@ -12,14 +12,15 @@ from ..cache.allocators import HOST
 from ..cache.footprint import require_room
 from ..hf.calibration import retrieval_heads
 from ..hf.fingerprint import Fingerprint
-from ..hf.notices import Progress
+from ..hf.notices import Progress, finish
 from ..hf.reader import Reader
 from ..hf.tokens import encode_text, require_unicode, tokenize
-from ..search.heads import BLOCK_SIZE, Head, kv_heads
+from ..search.heads import BLOCK_SIZE, Head, HeadIndex, kv_heads
 from ..search.index import TextIndex
 from ..storage.text_files import MAX_TEXT_CHARS
 
 _TRIAL_TOKENS = 1024
+_SAMPLES, _SAMPLE_CHARS = 64, 2048
 
 
 class Indexer:
@@ -33,7 +34,7 @@ class Indexer:
 
     @functools.cached_property
     def heads(self) -> Sequence[Head]:
-        return retrieval_heads(self._reader, self.fingerprint)
+        return finish(retrieval_heads(self._reader, self.fingerprint))
 
     def read(self, text: str, progress: Progress | None = None) -> TextIndex:
         check_text(text)
@@ -41,13 +42,25 @@ class Indexer:
         require_room({HOST: self._bytes(len(ids))}, "split the text")
         return TextIndex(text, [*starts, len(text)], [0, len(text)], self._reader.index(ids, self.heads, progress))
 
-    def estimate_cost(self, text: str) -> tuple[int, float, int]:
-        """About how many tokens, seconds and bytes `read` will take, from a trial on a part of the text."""
-        sample = text[len(text) // 3 :][: 2**16]
-        ids, heads = encode_text(self._reader.tokenizer, sample), self.heads
-        tokens, start = len(ids) * len(text) // len(sample), time.perf_counter()
-        self._reader.index(ids[:_TRIAL_TOKENS], heads)
-        return tokens, (time.perf_counter() - start) * tokens / max(len(ids[:_TRIAL_TOKENS]), 1), self._bytes(tokens)
+    def skim(self, text: str) -> TextIndex:
+        """No layer runs on the text."""
+        check_text(text)
+        _, starts = tokenize(self._reader.tokenizer, text, BLOCK_SIZE)
+        keys = HeadIndex.empty(self.heads, self._reader.runner.layers)
+        return TextIndex(text, [*starts, len(text)], [0, len(text)], keys)
+
+    def estimate_tokens(self, text: str) -> int:
+        """From samples all over the text."""
+        stride = max(len(text) // _SAMPLES, _SAMPLE_CHARS)
+        sample = "".join(text[at : at + _SAMPLE_CHARS] for at in range(0, len(text), stride))
+        return len(encode_text(self._reader.tokenizer, sample)) * len(text) // len(sample)
+
+    def estimate_cost(self, text: str, tokens: int) -> tuple[float, int]:
+        """About how many seconds and bytes `read` will take, from a trial on a part of the text."""
+        ids = encode_text(self._reader.tokenizer, text[len(text) // 3 :][: 8 * _TRIAL_TOKENS])[:_TRIAL_TOKENS]
+        heads, start = self.heads, time.perf_counter()
+        self._reader.index(ids, heads)
+        return (time.perf_counter() - start) * tokens / max(len(ids), 1), self._bytes(tokens)
 
     def _bytes(self, tokens: int) -> int:
         layers = self._reader.runner.layers

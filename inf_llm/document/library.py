@@ -1,33 +1,26 @@
-"""A user's files as one document: keeps their indexes."""
+"""A user's files as one document. It keeps their indexes, and holds one version of each."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..hf.notices import Progress
 from ..search.index import TextIndex
 from ..storage.files import cache_folder
 from ..storage.text_files import TextFile
 from .document import Document, load_document
 from .indexer import Indexer, check_text
+from .limits import SKIM_ABOVE_TOKENS
 from .places import Entry, Files
+from .reporting import Reporter, spoken_duration
 
 _LONG_READ = 20_000  # Characters.
-
-
-@dataclass(frozen=True)
-class Reporter:
-    """How a front end shows a remark, and the progress of a long read."""
-
-    note: Callable[[str], None]
-    progress: Callable[[], AbstractContextManager[Progress]]
 
 
 @dataclass(frozen=True)
@@ -35,74 +28,87 @@ class Library:
     document: Document
     files: Files
 
+    def __post_init__(self) -> None:
+        self.document.name_parts([entry.name for entry in self.files.entries])
 
-def index_files(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    files: Sequence[TextFile],
-    keep: bool,
-    reporter: Reporter,
-    onto: Library | None = None,
-) -> Library:
-    """Index the files, or with `keep` load the indexes of those that have not changed."""
-    check_text("".join(file.text for file in files))
-    indexer = Indexer(model, tokenizer, onto.document.index.keys.heads if onto else None)
-    paths = [_index_path(file, indexer) for file in files]
-    documents = [
-        _load_if_current(path, file, indexer, model, tokenizer, reporter) if keep else None
-        for path, file in zip(paths, files, strict=True)
-    ]
-    unread = "".join(file.text for file, document in zip(files, documents, strict=True) if document is None)
-    if len(unread) > _LONG_READ:
-        tokens, seconds, size = indexer.estimate_cost(unread)
-        duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-        reporter.note(
-            f"reading about {tokens:,} tokens will take about {duration}, and {size / 1e6:,.0f} MB for the index"
+
+@dataclass(frozen=True)
+class Librarian:
+    """With `keep`, indexes are stored, and used while their files stay the same. `skim` is None to go by the size."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    reporter: Reporter
+    keep: bool
+    skim: bool | None = None
+
+    def index(self, files: Sequence[TextFile], onto: Library | None = None) -> Library:
+        """A file that is already in the library takes its old version's place."""
+        held = dict(zip(onto.files.entries, onto.document.index.split(), strict=True)) if onto else {}
+        held = {entry: part for entry, part in held.items() if not any(map(entry.is_of, files))}
+        check_text("".join([*(part.text for part in held.values()), *(file.text for file in files)]))
+        indexer = Indexer(self.model, self.tokenizer, onto.document.index.keys.heads if onto else None)
+        must_skim = bool(self.skim) or any(part.is_skimmed for part in held.values())
+        stored = [None if must_skim else self._stored(file, indexer) for file in files]
+        unread = [file for file, index in zip(files, stored, strict=True) if index is None]
+        if must_skim or self._chooses_to_skim(unread, indexer):
+            fresh = (indexer.skim(file.text) for file in unread)
+        else:
+            fresh = (index for index in self._read(unread, indexer))
+        index = TextIndex.join([*held.values(), *(index or next(fresh) for index in stored)])
+        entries = [*held, *map(Entry.of, files)]
+        return Library(Document(self.model, self.tokenizer, index), Files(index.text, entries))
+
+    def _chooses_to_skim(self, unread: Sequence[TextFile], indexer: Indexer) -> bool:
+        text = "".join(file.text for file in unread)
+        if len(text) <= _LONG_READ:
+            return False
+        tokens = indexer.estimate_tokens(text)
+        if self.skim is None and tokens > SKIM_ABOVE_TOKENS:
+            self.reporter.note(
+                f"skimming about {tokens:,} tokens: a passage is found only if it shares words with the question; "
+                "--no-skim reads them all"
+            )
+            return True
+        seconds, size = indexer.estimate_cost(text, tokens)
+        self.reporter.note(
+            f"reading about {tokens:,} tokens will take about {spoken_duration(seconds)}, "
+            f"and {size / 1e6:,.0f} MB for the index"
         )
-    done = 0
-    with reporter.progress() as progress:
-        for i, file in enumerate(files):
-            if documents[i] is None:
-                # Later files are not yet tokenized, so their size is judged by this one's.
-                def report(read: int, total: int, before: int = done, size: int = len(file.text)) -> None:
-                    progress(before * total // size + read, len(unread) * total // size)
+        return False
 
-                documents[i] = document = Document(model, tokenizer, indexer.read(file.text, report))
+    def _read(self, files: Sequence[TextFile], indexer: Indexer) -> list[TextIndex]:
+        indexes, done, total = [], 0, sum(len(file.text) for file in files)
+        with self.reporter.progress() as progress:
+            for file in files:
+                # Later files are not yet tokenized, so their size is judged by this one's.
+                def report(read: int, tokens: int, before: int = done, size: int = len(file.text)) -> None:
+                    progress(before * tokens // size + read, total * tokens // size)
+
+                indexes.append(indexer.read(file.text, report))
                 done += len(file.text)
-                if keep:
-                    _keep(document, paths[i], reporter)
-    indexes = [part.index for part in (onto and onto.document, *documents) if part]
-    entries = [Entry(file.name, len(file.text), file.is_pdf) for file in files]
-    index = TextIndex.join(indexes) if len(indexes) > 1 else indexes[0]
-    return Library(
-        Document(model, tokenizer, index), Files(index.text, [*(onto.files.entries if onto else ()), *entries])
-    )
+                if self.keep:
+                    self._store(indexes[-1], _index_path(file, indexer))
+        return indexes
+
+    def _stored(self, file: TextFile, indexer: Indexer) -> TextIndex | None:
+        if not self.keep:
+            return None
+        with suppress(OSError, ValueError):
+            index = load_document(_index_path(file, indexer), self.model, self.tokenizer, indexer.fingerprint).index
+            if index.text == file.text and index.keys.heads == indexer.heads:
+                return index
+            self.reporter.note(f"{file.name} has changed since it was last read")
+        return None
+
+    def _store(self, index: TextIndex, path: Path) -> None:
+        try:
+            Document(self.model, self.tokenizer, index).save(path)
+        except OSError as error:
+            self.reporter.note(f"the index cannot be kept: {error}")
 
 
 def _index_path(file: TextFile, indexer: Indexer) -> Path:
     """By the file's path, so that a new version replaces the old one's index."""
     name = hashlib.sha256(os.fsencode(file.path or "")).hexdigest()[:24]
     return cache_folder() / "documents" / f"{name}-{indexer.fingerprint.key}.safetensors"
-
-
-def _load_if_current(
-    path: Path,
-    file: TextFile,
-    indexer: Indexer,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    reporter: Reporter,
-) -> Document | None:
-    with suppress(OSError, ValueError):
-        document = load_document(path, model, tokenizer, indexer.fingerprint)
-        if document.text == file.text and document.index.keys.heads == indexer.heads:
-            return document
-        reporter.note(f"{file.name} has changed since it was last read")
-    return None
-
-
-def _keep(document: Document, path: Path, reporter: Reporter) -> None:
-    try:
-        document.save(path)
-    except OSError as error:
-        reporter.note(f"the index cannot be kept: {error}")

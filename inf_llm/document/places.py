@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from ..generation.citations import Citation
 from ..search.passages import Source
-from ..storage.text_files import TextFile
+from ..storage.text_files import TextFile, stamp_of
 
 Place = dict[str, Any]  # As `inf-llm ask --json` prints it.
 
@@ -21,6 +26,20 @@ class Entry:
     name: str
     length: int
     is_pdf: bool
+    path: str | None = None
+    stamp: str | None = None
+
+    @classmethod
+    def of(cls, file: TextFile, more: int = 0) -> Entry:
+        return cls(file.name, len(file.text) + more, file.is_pdf, str(file.path) if file.path else None, file.stamp)
+
+    def is_of(self, file: TextFile) -> bool:
+        """Older chats know their files by name alone."""
+        return self.path == str(file.path) if self.path else self.name == file.name
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.path and self.stamp) and stamp_of(Path(str(self.path))) not in (None, self.stamp)
 
 
 @dataclass(frozen=True)
@@ -38,16 +57,31 @@ class Files:
     @classmethod
     def for_a_prompt(cls, files: Sequence[TextFile]) -> Files:
         """A blank line follows each."""
-        entries = [Entry(file.name, len(file.text) + 2, file.is_pdf) for file in files]
+        entries = [Entry.of(file, more=2) for file in files]
         return cls("".join(f"{file.text}\n\n" for file in files), entries)
+
+    def without(self, files: Sequence[TextFile]) -> Files:
+        kept, offset = [], 0
+        for entry in self.entries:
+            if not any(map(entry.is_of, files)):
+                kept.append((entry, self.text[offset : offset + entry.length]))
+            offset += entry.length
+        return Files("".join(text for _, text in kept), [entry for entry, _ in kept])
+
+    def __add__(self, other: Files) -> Files:
+        return Files(self.text + other.text, [*self.entries, *other.entries])
+
+    def quote(self, sources: Sequence[Source]) -> str:
+        """Each under its file's name."""
+        return "\n\n".join(f"[{place['file']}]\n{place['text']}" for place in self.places(sources))
 
     def places(self, sources: Sequence[Source | Citation]) -> list[Place]:
         """With `start` and `end` as characters of their own file. A passage that spans files is cited in each."""
         return [place for source in sources for place in self._places(source)]
 
     def _places(self, source: Source | Citation) -> Iterator[Place]:
-        offset = 0
-        for file in self.entries:
+        for number in range(bisect_right(self._offsets, source.start) - 1, bisect_left(self._offsets, source.end)):
+            file, offset = self.entries[number], self._offsets[number]
             start, end = max(source.start, offset), min(source.end, offset + file.length)
             if text := self.text[start:end].rstrip():
                 pages = self.text[offset:start].split("\f") if file.is_pdf else [self.text[offset:start]]
@@ -60,7 +94,19 @@ class Files:
                     "score": source.score,
                     "text": text,
                 }
-            offset += file.length
+
+    @functools.cached_property
+    def _offsets(self) -> list[int]:
+        return list(accumulate((entry.length for entry in self.entries), initial=0))
+
+
+def describe_share(share: float) -> str:
+    """How much of the text an answer saw. It is rounded down, so that 100% means all."""
+    if share >= 1:
+        return "This answer saw all of the text."
+    digits = max(-math.floor(math.log10(100 * share)), 0) if share else 0
+    percent = math.floor(100 * share * 10**digits) / 10**digits
+    return f"This answer saw {percent:.{digits}f}% of the text. For a summary, a list or a count, use --method parts."
 
 
 def describe(places: Sequence[Place]) -> str:

@@ -22,8 +22,11 @@ def ask_whole(
     max_new_tokens: int,
     arguments: Arguments,
     progress: Progress,
-) -> Iterator[list[Piece]]:
-    """The pieces of each answer. The text is read once, but for its last tokens, which go with each question."""
+) -> Iterator[tuple[list[Piece], float]]:
+    """The pieces of each answer, and the share of the text that it saw.
+
+    The text is read once, but for its last tokens, which go with each question.
+    """
 
     def encode(question: str) -> list[int]:
         return encode_chat(tokenizer, [{"role": "user", "content": text + question}], arguments=arguments)
@@ -35,5 +38,7 @@ def ask_whole(
     for question in questions:
         context = row.context().start_for(ids := encode(question))
         prompt = ids[len(context) :]
-        batch.add([Request(context=context, prompt=prompt, max_new_tokens=max_new_tokens, is_chat=True, given=text)])
-        yield list(batch.run())
+        (asked,) = batch.add(
+            [Request(context=context, prompt=prompt, max_new_tokens=max_new_tokens, is_chat=True, given=text)]
+        )
+        yield list(batch.run()), asked.history.share_in_view

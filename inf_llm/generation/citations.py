@@ -9,8 +9,9 @@ from itertools import accumulate, groupby
 
 from transformers import PreTrainedTokenizerBase
 
+from ..hf.history import History
 from ..hf.tokens import marker_tokens, spell
-from ..search.passages import Source
+from ..search.heads import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,15 @@ class Citation:
 
 
 def cite(
-    tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], sources: Sequence[Source], given: str | Sequence[str] | None
+    tokenizer: PreTrainedTokenizerBase, history: History, given: str | Sequence[str] | None
 ) -> tuple[Citation, ...]:
-    """`given` is the raw prompt, the messages' contents, or None for the text of `ids`. What it lacks is left out."""
-    if not sources:
+    """`given` is the raw prompt, the messages' contents, or None for the row's text. What it lacks is left out."""
+    if not (history.ids and history.sources):
         return ()
-    texts = [spell(tokenizer, ids, 0, len(ids))] if given is None else [given] if isinstance(given, str) else given
+    ids, index, sources = history.ids.all(), history.index, history.sources
+    if given is None:
+        given = index.text + spell(tokenizer, ids, index.num_blocks * BLOCK_SIZE, len(ids))
+    texts = [given] if isinstance(given, str) else given
     offsets, markers = list(accumulate(map(len, texts), initial=0)), set(marker_tokens(tokenizer).values())
     citations = []
     for source in sources:

@@ -53,7 +53,7 @@ def export_context(context: Context) -> Contents:
     tensors |= nest("layers", body)
     if history.ids:
         keys = history.index.keys
-        tensors |= nest("index", keys.export() if keys.parts else {})
+        tensors |= nest("index", keys.export())
         fields["search"] = {
             "heads": keys.heads,
             "blocks": history.index.num_blocks,

@@ -45,6 +45,7 @@ class Conversation:
         self.runner = Runner(model)
         self.tokens_read = self.tokens_generated = 0  # In the latest turn.
         self.sources: tuple[Citation, ...] = ()
+        self.share_seen = 1.0  # Of the conversation, by the last reply.
         self._tokenizer, self._chunk_size, self._arguments = tokenizer, chunk_size, arguments
         self._encoded: tuple[str, list[int]] = "", []
         self.restart([])
@@ -60,14 +61,21 @@ class Conversation:
         self._cut: _CutReply | None = None
 
     def reply(
-        self, text: str, max_new_tokens: int, picker: Picker = greedy, progress: Progress | None = None
+        self,
+        text: str,
+        max_new_tokens: int,
+        picker: Picker = greedy,
+        progress: Progress | None = None,
+        shown: str | None = None,
     ) -> Pieces:
         """Yields the reply's pieces, and an empty one after each chunk that it reads, so that the caller may close it.
 
         Closed during the reply, it keeps what was said so far. Closed before, or after an error, it changes nothing.
+        For this reply alone, the model is `shown` other text in the message's place.
         """
         messages, before = [*self.messages, {"role": "user", "content": text}], self.context
-        batch, row = self._start_reading(self._encode(messages, reply=True), [before])
+        asking = [*self.messages, {"role": "user", "content": text if shown is None else shown}]
+        batch, row = self._start_reading(self._encode(asking, reply=True), [before])
         total = row.unread
         while batch.rows:
             list(require_sound(batch.step()))
@@ -116,6 +124,7 @@ class Conversation:
         self.tokens_read, self.tokens_generated = last.unread, len(row.reply)
         list(batch.run())
         self.messages, self.context, self.sources = messages, last.context(), row.sources()
+        self.share_seen = row.history.share_in_view
         self._cut = (
             _CutReply(so_far.asked, known[0], so_far.tokens + row.reply) if row.finish_reason == "length" else None
         )

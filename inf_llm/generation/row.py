@@ -131,8 +131,7 @@ class Row:
         return Piece(self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls)
 
     def sources(self) -> tuple[Citation, ...]:
-        history = self.history
-        return cite(self._tokenizer, history.ids.all(), history.sources, self.request.given) if history.ids else ()
+        return cite(self._tokenizer, self.history, self.request.given)
 
     def _score(self, logits: Tensor) -> None:
         if tokens := self.request.scored[len(self.scores) : len(self.scores) + len(logits)]:

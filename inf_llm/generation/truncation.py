@@ -30,9 +30,11 @@ def fit_prompt(ids: list[int], run: RunConfig, max_new_tokens: int, spare: tuple
     return ids[:head] + ids[len(ids) - (room - head) :]
 
 
-def has_more_tokens(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> bool:
+def has_more_tokens(
+    tokenizer: PreTrainedTokenizerBase, text: str, limit: int, characters_per_token: int = _CHARACTERS_PER_TOKEN
+) -> bool:
     """Whether it surely has more than `limit`. It counts a piece at a time, so as to stop soon after that."""
-    if len(text) <= _CHARACTERS_PER_TOKEN * limit:
+    if len(text) <= characters_per_token * limit:
         return False
     size = min(_CHARACTERS_PER_TOKEN * limit, _PIECE) + 64
     counts = (len(encode_raw(tokenizer, text[at : at + size], None)) - _SEAM for at in range(0, len(text), size))

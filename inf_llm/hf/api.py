@@ -122,9 +122,9 @@ def _report_idle_settings(given: Mapping[str, Any], patch: Patch) -> None:
         reasons["fattn"] = "the Triton kernels do not serve the paper's attention"
     if given.get("reread") and not config.reread:
         reasons["reread"] = "only the mass lookup reads passages again"
-    if config.memory == "index":
+    if config.memory != "full":
         idle = "offload", "offload_dir", "index_bits", "bulk_probes", "lookup_interval"
-        reasons |= dict.fromkeys(idle, "memory=index retrieves no blocks")
+        reasons |= dict.fromkeys(idle, f"memory={config.memory} retrieves no blocks")
     if config.lookup != "mass":
         reasons["index_bits"] = "only lookup=mass scans an index"
     if config.lookup != "paper":

@@ -7,6 +7,7 @@ import math
 import random
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
 import torch
@@ -23,6 +24,7 @@ from .chat_template import render_chat
 from .facts import FACTS, LAYOUTS
 from .fingerprint import Fingerprint
 from .markup import markup_of
+from .notices import Work, with_a_bar
 from .reader import Reader
 from .tokens import encode_raw, encode_text, tokenize
 
@@ -33,33 +35,35 @@ _TOP = 4  # A head scores a hit if the fact is in this many of its best blocks.
 _STANDS_OUT = 0.25  # The hit rate of a retrieval head is well above this, and chance well below.
 _REQUEST_HEADS = 4  # Some heads look for a request near the end and some far from it, so one is not enough.
 _REQUEST_TRIALS = 16
+_DESCRIPTION = "calibrating, once for this model"
 
 
-def retrieval_heads(reader: Reader, fingerprint: Fingerprint | None) -> list[Head]:
+def retrieval_heads(reader: Reader, fingerprint: Fingerprint | None) -> Work[list[Head]]:
     """The heads that find what a question asks for."""
     return _cached("heads", reader, fingerprint, lambda: calibrate(reader))
 
 
-def request_heads(reader: Reader, fingerprint: Fingerprint | None, last_layer: int) -> list[Head]:
+def request_heads(reader: Reader, fingerprint: Fingerprint | None, last_layer: int) -> Work[list[Head]]:
     """The heads with which a reply's first position looks at what is asked."""
-    heads = _cached(f"request-heads-{last_layer}", reader, fingerprint, lambda: calibrate_requests(reader, last_layer))
+    heads = yield from _cached(
+        f"request-heads-{last_layer}", reader, fingerprint, lambda: calibrate_requests(reader, last_layer)
+    )
     return [head for head in heads if head.layer <= last_layer]
 
 
 def _cached(
-    kind: str, reader: Reader, fingerprint: Fingerprint | None, measure: Callable[[], list[Head]]
-) -> list[Head]:
+    kind: str, reader: Reader, fingerprint: Fingerprint | None, measure: Callable[[], Work[list[Head]]]
+) -> Work[list[Head]]:
     """From the cache, or measured now and cached."""
     if fingerprint is None:
-        return measure()
+        return (yield from with_a_bar(measure(), _DESCRIPTION))
     path = cache_folder() / kind / f"{fingerprint.key}.json"
-    try:
+    with suppress(OSError, ValueError, LookupError, TypeError):
         stored = read_json(path)
         CALIBRATION.check(stored, path)
         fingerprint.require_same(stored["model"])
         return check_heads(stored["heads"], reader.runner.layers)
-    except (OSError, ValueError, LookupError, TypeError):
-        heads = measure()
+    heads = yield from with_a_bar(measure(), _DESCRIPTION)
     try:
         write_json(path, {**CALIBRATION.header, "model": fingerprint.fields, "heads": heads})
     except OSError as error:
@@ -67,14 +71,14 @@ def _cached(
     return heads
 
 
-def calibrate(reader: Reader) -> list[Head]:
+def calibrate(reader: Reader) -> Work[list[Head]]:
     layers = reader.runner.layers
     # A layer that slides never learned to match far keys.
     distant = [i for i, geometry in enumerate(layers) if geometry.window is None] or list(range(len(layers)))
     distant = [i for i in distant if layers[i].head_dim == layers[distant[0]].head_dim]  # Their keys are stacked.
     shallow = [i for i in distant if i < math.ceil(_DEPTH * len(layers))] or distant[:1]
     candidates = [Head(layer, index) for layer in shallow for index in range(layers[layer].heads)]
-    shares, is_right = examine(reader, candidates)
+    shares, is_right = yield from examine(reader, candidates)
     hits = is_right.expand_as(shares).gather(2, shares.topk(_TOP).indices).any(2).float().mean(1)
     if hits.max() < _STANDS_OUT:
         logger.warning(
@@ -89,7 +93,7 @@ def calibrate(reader: Reader) -> list[Head]:
     return sorted(heads)
 
 
-def examine(reader: Reader, heads: list[Head]) -> tuple[Tensor, Tensor]:
+def examine(reader: Reader, heads: list[Head]) -> Work[tuple[Tensor, Tensor]]:
     """Each head's attention for each question, [heads, questions, N], and the blocks that hold its fact."""
     sentences, text, places = filler_sentences(random.Random(0)), "", []
     for fact, *_ in FACTS:
@@ -98,18 +102,24 @@ def examine(reader: Reader, heads: list[Head]) -> tuple[Tensor, Tensor]:
         text += fact + " "
     ids, starts = tokenize(reader.tokenizer, text, BLOCK_SIZE)
     questions = [encode_text(reader.tokenizer, question) for _, *questions in FACTS for question in questions]
-    shares = list(map(reader.index(ids, heads).shares, reader.queries(questions, heads)))
+    index = yield from reader.indexing(ids, heads)
+    shares = []
+    for queries in reader.queries(questions, heads):
+        shares.append(index.shares(queries))
+        yield len(ids), len(ids)
     is_right = torch.zeros(len(FACTS), len(starts), dtype=torch.bool)
     for row, (first, last) in zip(is_right, places, strict=True):
         row[bisect_right(starts, first) - 1 : bisect_right(starts, last)] = True
     return torch.stack(shares, 1), is_right.repeat_interleave(2, 0)
 
 
-def calibrate_requests(reader: Reader, last_layer: int) -> list[Head]:
+def calibrate_requests(reader: Reader, last_layer: int) -> Work[list[Head]]:
     """Heads are added one by one, each time the one with which they single out the requests best."""
     candidates = [Head(layer, i) for layer in range(last_layer + 1) for i in range(reader.runner.layers[layer].heads)]
     on_request, on_message = [], []
-    for ids, message, request in map(_request_trial, [reader] * _REQUEST_TRIALS, range(_REQUEST_TRIALS)):
+    for number in range(_REQUEST_TRIALS):
+        yield number, _REQUEST_TRIALS
+        ids, message, request = _request_trial(reader, number)
         attention = reader.attention(ids, candidates)
         on_request.append(attention[:, request].sum(1))
         on_message.append(attention[:, message].sum(1))

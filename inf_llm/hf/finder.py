@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..search.heads import Head
+from ..search.heads import Head, Part, quantise
 from ..search.query import Probe
 from ..search.turns import Markup
 from .anatomy import evaluating
@@ -17,10 +19,17 @@ from .calibration import request_heads, retrieval_heads
 from .facts import IDLE_REQUEST
 from .fingerprint import Fingerprint
 from .markup import markup_of
+from .notices import Work
 from .reader import Reader
 from .tokens import encode_text, spell, with_backend
 
 logger = logging.getLogger("inf_llm")
+_calibration_lock = threading.RLock()
+
+
+class _Calibrated(NamedTuple):
+    heads: Sequence[Head]
+    request_heads: Sequence[Head]
 
 
 class ModelFinder:
@@ -28,9 +37,14 @@ class ModelFinder:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._model, self._given = model, tokenizer
-        self._request_heads: dict[int, Sequence[Head]] = {}  # By the last layer that is run.
+        self._calibration: Work[_Calibrated] | None = None
+        self._calibrated: _Calibrated | None = None
         self._idle_queries: dict[tuple[Head, ...], Tensor] = {}
         self.has_warned = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of the model begins an unfinished calibration again."""
+        return vars(self) | {"_calibration": None}
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -47,18 +61,38 @@ class ModelFinder:
         logger.warning("passages are found by token ids alone; patch_hf(model, tokenizer=...) would find them better")
         return None
 
-    @functools.cached_property
+    @property
     def heads(self) -> Sequence[Head]:
-        if self.tokenizer is None:
-            return ()
-        with evaluating(self._model):
-            return retrieval_heads(Reader(self._model, self.tokenizer), self._fingerprint)
+        return self._finished().heads
 
-    @functools.cached_property
-    def _fingerprint(self) -> Fingerprint | None:
-        """It is made of logits, so a model with no LM head has none."""
-        has_logits = self._model.get_output_embeddings() is not None
-        return Fingerprint.of(self._model, self.tokenizer) if has_logits else None
+    def calibrating(self) -> Iterator[None]:
+        """Rows that wait for it take turns at one calibration."""
+        while self._calibrated is None and self.tokenizer is not None:
+            yield
+            with _calibration_lock, evaluating(self._model):
+                if self._calibrated is None:
+                    self._calibrate_a_little()
+
+    def _calibrate_a_little(self) -> None:
+        work, self._calibration = self._calibration or self._calibrate(), None  # One that raises is begun again.
+        try:
+            next(work)
+        except StopIteration as end:
+            self._calibrated = end.value
+        else:
+            self._calibration = work
+
+    def _calibrate(self) -> Work[_Calibrated]:
+        reader = Reader(self._model, self.tokenizer)
+        has_logits = self._model.get_output_embeddings() is not None  # A fingerprint is made of them.
+        fingerprint = Fingerprint.of(self._model, self.tokenizer) if has_logits else None
+        heads = yield from retrieval_heads(reader, fingerprint)
+        return _Calibrated(heads, (yield from request_heads(reader, fingerprint, max(heads).layer)))
+
+    def _finished(self) -> _Calibrated:
+        for _ in self.calibrating():
+            pass
+        return self._calibrated or _Calibrated((), ())
 
     @property
     def markup(self) -> Markup:
@@ -69,9 +103,9 @@ class ModelFinder:
             return "".join(f"{token:06} " for token in ids[start:stop])
         return spell(self.tokenizer, ids, start, stop)
 
-    def read_keys(self, ids: Sequence[int], tokens: range, heads: Sequence[Head]) -> tuple[Tensor, Tensor]:
+    def read_keys(self, texts: Sequence[Sequence[int]], lead_in: int, heads: Sequence[Head]) -> list[Part]:
         with evaluating(self._model):
-            return Reader(self._model, self.tokenizer).keys(ids, tokens, heads)
+            return [quantise(keys[:, lead_in:]) for keys in Reader(self._model, self.tokenizer).keys(texts, heads)]
 
     def idle_queries(self, heads: Sequence[Head]) -> Tensor:
         if (key := tuple(heads)) not in self._idle_queries:
@@ -81,8 +115,6 @@ class ModelFinder:
         return self._idle_queries[key]
 
     def probe(self, ids: Sequence[int], heads: Sequence[Head]) -> Probe:
+        looking = self._finished().request_heads
         with evaluating(self._model):
-            reader, last_layer = Reader(self._model, self.tokenizer), max(heads).layer
-            if last_layer not in self._request_heads:
-                self._request_heads[last_layer] = request_heads(reader, self._fingerprint, last_layer)
-            return reader.probe(ids, self._request_heads[last_layer], heads)
+            return Reader(self._model, self.tokenizer).probe(ids, looking, heads)

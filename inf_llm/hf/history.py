@@ -15,6 +15,8 @@ from ..search.heads import BLOCK_SIZE
 from ..search.index import TextIndex
 from ..search.passages import Source
 
+_LISTED_AT_ONCE = 2**18  # As a list, ids take ten times the memory.
+
 
 @dataclass(frozen=True)
 class CacheStats:
@@ -66,9 +68,10 @@ class Ids:
     def extend(self, ids: Sequence[int] | Tensor) -> None:
         self.length += len(ids)
         if not isinstance(ids, Tensor):
-            self.all().extend(iter(ids))
+            self.all().extend(ids if isinstance(ids, array) and ids.typecode == "i" else iter(ids))
         elif ids.is_cpu:
-            self.all().extend(ids.tolist())
+            for part in ids.split(_LISTED_AT_ONCE) if len(ids) > _LISTED_AT_ONCE else [ids]:
+                self.all().extend(part.tolist())
         else:
             self._on_device.append(ids.clone())
 
@@ -107,6 +110,17 @@ class History:
     def cache(self) -> RowCache:
         """The one that read the latest token."""
         return self.view.cache if self.view else self.body
+
+    @property
+    def share_in_view(self) -> float:
+        """Of the row's tokens, about how many the latest one could see."""
+        config = self.store.config
+        if config.type == "origin" or config.fits(self.num_tokens):
+            return 1.0
+        seen = (
+            self.view.cache.num_tokens + config.blocks_beside_view * config.block_size if self.view else config.budget
+        )
+        return min(seen, self.num_tokens - 1) / self.num_tokens
 
     def stats(self) -> CacheStats:
         config = self.store.config

@@ -4,16 +4,46 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 Progress = Callable[[int, int], None]  # (given tokens read, given tokens in all)
+Result = TypeVar("Result")
+Work = Generator[tuple[int, int], None, Result]  # It yields its progress between passes, so that others may run.
+
+_LONG_SECONDS = 5
 
 _lengths_served: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
+
+
+def finish(work: Work[Result], progress: Progress | None = None) -> Result:
+    while True:
+        try:
+            done, total = next(work)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+        if progress:
+            progress(done, total)
+
+
+def with_a_bar(work: Work[Result], description: str) -> Work[Result]:
+    """For work that no one asked for, and that may take minutes."""
+    pace = 0.2 if sys.stderr.isatty() else 10
+    with tqdm(desc=description, delay=_LONG_SECONDS, mininterval=pace, leave=False) as bar:
+        while True:
+            try:
+                done, bar.total = next(work)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            bar.update(done - bar.n)
+            yield done, bar.total
 
 
 class ProgressBar:

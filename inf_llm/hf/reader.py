@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from ..search.heads import BLOCK_SIZE, Head, HeadIndex, kv_heads, quantise
 from ..search.query import Probe
 from .anatomy import trained_window
 from .driver import Reading, advance
+from .notices import Progress, Work, finish
 from .runner import Runner
 from .tokens import encode_text, opening_ids
 
@@ -24,7 +25,6 @@ from .tokens import encode_text, opening_ids
 _OPENING = "Text:\n"  # Gives attention somewhere to rest, other than the text's first words.
 _WINDOW = 128
 
-_LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
 _LAST_TOKENS = 4  # Whose attention a probe reports. The very last is often only a line break.
 
 
@@ -41,9 +41,10 @@ class Reader:
         self._distance = window
         self._opening = opening_ids(tokenizer) + encode_text(tokenizer, _OPENING)
 
-    def index(
-        self, ids: Sequence[int], heads: Sequence[Head], progress: Callable[[int, int], None] | None = None
-    ) -> HeadIndex:
+    def index(self, ids: Sequence[int], heads: Sequence[Head], progress: Progress | None = None) -> HeadIndex:
+        return finish(self.indexing(ids, heads), progress)
+
+    def indexing(self, ids: Sequence[int], heads: Sequence[Head]) -> Work[HeadIndex]:
         stored, done = kv_heads(heads, self.runner.layers), 0
         shape = len(stored), len(ids) + -len(ids) % BLOCK_SIZE, self.runner.layers[heads[0].layer].head_dim
         keys = torch.zeros(shape, dtype=torch.int8, device="cpu")
@@ -52,22 +53,16 @@ class Reader:
             place = slice(done, done + chunk.shape[1])
             keys[:, place], scales[:, place] = quantise(chunk)
             done = place.stop
-            if progress:
-                progress(done, len(ids))
+            yield done, len(ids)
         return HeadIndex.empty(heads, self.runner.layers).with_parts((keys, scales))
 
-    def keys(self, ids: Sequence[int], tokens: range, heads: Sequence[Head]) -> tuple[Tensor, Tensor]:
-        """A part of a HeadIndex, for some whole blocks of a text."""
-        lead_in = min(tokens.start, _LEAD_IN)
-        ((keys, scales),) = self.index(ids[tokens.start - lead_in : tokens.stop], heads).parts
-        return keys[:, lead_in:], scales[:, lead_in:]
+    def keys(self, texts: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
+        """Each one's keys, for the heads that share them: [K, T, D]."""
+        return self._whole(texts, kv_heads(heads, self.runner.layers), of_keys=True)
 
     def queries(self, questions: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
         """Each one's queries, scaled and turned as if the keys lay at the window's edge: [len(heads), L, D]."""
-        chunks: list[list[Tensor]] = [[] for _ in questions]
-        for i, chunk in self._vectors(questions, heads, of_keys=False):
-            chunks[i].append(chunk)
-        return [self._from_afar(torch.cat(own, 1), heads) for own in chunks]
+        return [self._from_afar(own, heads) for own in self._whole(questions, heads, of_keys=False)]
 
     def attention(self, ids: Sequence[int], heads: Sequence[Head]) -> Tensor:
         """What each token of a short prompt gets from its last few: [len(heads), T]."""
@@ -101,6 +96,12 @@ class Reader:
         return torch.stack(
             [g.rope.rotate_to(q, self._distance) * g.scale for q, g in zip(queries, layers, strict=True)]
         )
+
+    def _whole(self, texts: Sequence[Sequence[int]], heads: Sequence[Head], of_keys: bool) -> list[Tensor]:
+        chunks: list[list[Tensor]] = [[] for _ in texts]
+        for i, chunk in self._vectors(texts, heads, of_keys):
+            chunks[i].append(chunk)
+        return [torch.cat(own, 1) for own in chunks]
 
     def _vectors(
         self, texts: Sequence[Sequence[int]], heads: Sequence[Head], of_keys: bool

@@ -6,15 +6,18 @@ import copy
 import re
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-_PIECE = 2**17  # Characters tokenized at a time; the tokenizer needs hundreds of bytes a token.
+_PIECE = 2**13  # Characters, at least. A whole text at once would cost the tokenizer hundreds of bytes a token.
+_PIECES_AT_ONCE, _PIECES_REMEMBERED = 32, 2**13
+_SEAM = re.compile(r"(?<=[^\W_])(?: (?=[^\W_])|[\n，。])")  # Where a word ends, in scripts with and without spaces.
+_STAND_IN = "a"
 _CHARACTER = 4  # The most tokens that one can span.
 _EXCHANGE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
 
@@ -27,6 +30,7 @@ class _Known:
     special: dict[str, int]
     markers: dict[str, int]
     plain: Tokenizer | None = None
+    pieces: dict[tuple[int, int, bool], array[int]] = field(default_factory=dict)
 
 
 _known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, _Known] = weakref.WeakKeyDictionary()
@@ -80,16 +84,47 @@ def _whole_characters(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, block_size: int) -> tuple[Sequence[int], list[int]]:
     """The text's ids, and the character at which each block starts."""
-    backend, ids, starts, done = plain_tokenizer(tokenizer), array("i"), [], 0
-    while done < len(text):
-        stop = done + _PIECE
-        if stop < len(text) and (space := text.rfind(" ", done + _PIECE // 2, stop)) > 0:
-            stop = space
-        encoding = backend.encode(text[done:stop], add_special_tokens=False)
-        starts += [done + start for start, _ in encoding.offsets[-len(ids) % block_size :: block_size]]
-        ids.extend(encoding.ids)
-        done = stop
+    backend, ids, starts = plain_tokenizer(tokenizer), array("i"), list[int]()
+    for group in _groups(text):
+        encodings = backend.encode_batch([text[piece] for piece in group], add_special_tokens=False)
+        for piece, encoding in zip(group, encodings, strict=True):
+            firsts = range(-len(ids) % block_size, len(encoding), block_size)
+            starts += [piece.start + (encoding.token_to_chars(token) or (0,))[0] for token in firsts]
+            ids.extend(encoding.ids)
     return ids, [0, *starts[1:]]
+
+
+def _groups(text: str) -> Iterator[list[slice]]:
+    """The text's pieces, some at a time. They part after a word, so that no token would have spanned two."""
+    group, start = [], 0
+    while start < len(text):
+        seam = _SEAM.search(text, start + _PIECE)
+        stop = seam.start() if seam else len(text)
+        group.append(slice(start, stop))
+        start = stop
+        if len(group) == _PIECES_AT_ONCE or start == len(text):
+            yield group
+            group = []
+
+
+def _encode_long(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """A piece that was met lately is not tokenized again, so a long chat costs only what is new in it."""
+    remembered, ids = _study(tokenizer).pieces, list[int]()
+    stand_in = len(tokenizer.encode(_STAND_IN, add_special_tokens=False))
+    for group in _groups(text):
+        # After a word that stands in for the text before it, SentencePiece gives a piece no space of its own.
+        texts = [_STAND_IN + text[piece] if piece.start else text[piece] for piece in group]
+        keys = [(len(each), hash(each), bool(piece.start)) for each, piece in zip(texts, group, strict=True)]
+        known = {key: found for key in keys if (found := remembered.get(key)) is not None}
+        if missing := {key: each for key, each in zip(keys, texts, strict=True) if key not in known}:
+            rows = tokenizer([*missing.values()], add_special_tokens=False, return_attention_mask=False, verbose=False)
+            known |= {key: array("i", row) for key, row in zip(missing, rows["input_ids"], strict=True)}
+        if len(remembered) > _PIECES_REMEMBERED:
+            remembered.clear()
+        remembered.update(known)
+        for key in keys:
+            ids += known[key][stand_in if key[2] else 0 :]
+    return ids
 
 
 def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, after: Sequence[int] | None = ()) -> list[int]:
@@ -100,6 +135,8 @@ def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, after: Sequence[in
     """
 
     def encode(text: str) -> list[int]:
+        if len(text) > 2 * _PIECE:
+            return _encode_long(tokenizer, text)
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     require_unicode(text)

@@ -18,10 +18,11 @@ from ..attention.steps import body_steps, closing_length, even_steps, prompt_ste
 from ..config import CHUNK_SIZE, AttentionConfig
 from ..lookup.base import Role
 from ..search.frame import Frame, Sizes, frame_of
-from ..search.heads import BLOCK_SIZE, Head, HeadIndex, kv_heads, quantise
+from ..search.heads import BLOCK_SIZE, Head, HeadIndex, Part, kv_heads, quantise
+from ..search.index import PIECE, PIECE_LEAD_IN
 from ..search.passages import union
 from ..search.prompt import Prompt
-from ..search.query import Probe, by_nearness
+from ..search.query import Parts, Probe, by_nearness
 from ..search.selection import Search
 from ..search.turns import Markup
 from .driver import Pause, Script
@@ -32,6 +33,8 @@ logger = logging.getLogger("inf_llm")
 Tokens = Sequence[int] | Tensor
 
 _SPELLED_AT_ONCE = 2**18  # Tokens. Their words take about as long to index as a pass does to run.
+_LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
+_PIECES_AT_ONCE = 12  # They fill a pass.
 
 
 class Finder(Protocol):
@@ -42,14 +45,17 @@ class Finder(Protocol):
     @property
     def heads(self) -> Sequence[Head]: ...
 
+    def calibrating(self) -> Iterator[None]:
+        """Yields before each pass that `heads` and `probe` would otherwise have to wait for."""
+
     @property
     def markup(self) -> Markup: ...
 
     def spell(self, ids: Sequence[int], start: int, stop: int) -> str:
         """The text that ids[start:stop] add to those before."""
 
-    def read_keys(self, ids: Sequence[int], tokens: range, heads: Sequence[Head]) -> tuple[Tensor, Tensor]:
-        """A part of a HeadIndex, from the lower layers alone."""
+    def read_keys(self, texts: Sequence[Sequence[int]], lead_in: int, heads: Sequence[Head]) -> list[Part]:
+        """From the lower layers alone, for all but the first `lead_in` tokens of each text."""
 
     def idle_queries(self, heads: Sequence[Head]) -> Tensor: ...
 
@@ -163,7 +169,10 @@ class Scripts:
         if on_body:
             on_body(history.fork())
 
-        found = self._search(prompt, frame).select(size, request, headroom + config.block_size)
+        search, heads = self._search(prompt, frame, request), history.index.keys.heads
+        yield from self._read_pieces(search.shortlist)
+        idle = finder.idle_queries(heads) if heads else None
+        found = search.select(size, headroom + config.block_size, idle, history.index.pieces)
         ids = prompt.turns.joined(found.seen)
         # The body has read the text's start just as the view would, but the view must read its end for itself.
         shared = min(found.seen[0].stop, len(ids) - closing_length(config), len(ids) - len(frame.end))
@@ -178,13 +187,13 @@ class Scripts:
         steps = prompt_steps(len(ids) - cache.num_tokens, config)
         yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, self.chunk_size)
 
-    def _search(self, prompt: Prompt, frame: Frame) -> Search:
+    def _search(self, prompt: Prompt, frame: Frame, request: Parts) -> Search:
         # The body may have been read further, for an earlier prompt.
         index, finder = self.history.index.head(frame.end.start // BLOCK_SIZE), self.finder
         heads = index.keys.heads
         if not (heads and finder):
-            return Search(prompt, frame, index, by_nearness, None)
-        return Search(prompt, frame, index, lambda ids: finder.probe(ids, heads), finder.idle_queries(heads))
+            return Search(prompt, frame, index, by_nearness, request)
+        return Search(prompt, frame, index, lambda ids: finder.probe(ids, heads), request)
 
     def _frame(self, size: int) -> tuple[Prompt, Frame]:
         config, finder, asked = self._config, self.finder, self.history.asked or self.history.num_tokens
@@ -214,7 +223,7 @@ class Scripts:
         elif opening:
             history.body = history.body.head(opening)
             yield from self._read_up_to(opening, range(0))
-        yield from self._index_words(stop // BLOCK_SIZE)
+        yield from self._index_words(stop // BLOCK_SIZE, given)
         yield from self._index_keys(stop // BLOCK_SIZE, given)
 
     def _catch_up(self) -> Script:
@@ -228,28 +237,50 @@ class Scripts:
             lead = self._ids[body.num_tokens : min(first_given, stop)]
             yield from in_chunks(body, steps, lead, given[: max(stop - first_given, 0)], self.chunk_size)
 
-    def _index_words(self, blocks: int) -> Script:
+    def _index_words(self, blocks: int, given: range) -> Script:
         history, finder = self.history, self.finder
         assert finder
         for number, part in enumerate(_parts(history.index.num_blocks, blocks, _SPELLED_AT_ONCE)):
-            if number:
-                yield Pause()
+            if number:  # Where the heads are to read it all, their progress is what counts.
+                yield Pause(0 if self._config.indexes_keys else given.stop - (history.num_tokens - part.start))
             texts = [finder.spell(self._ids, start, start + BLOCK_SIZE) for start in part[::BLOCK_SIZE]]
             history.index = history.index.with_blocks(texts)
 
     def _index_keys(self, blocks: int, given: range) -> Script:
         history, finder = self.history, self.finder
         assert finder
+        yield from (Pause() for _ in finder.calibrating())
         if not history.index.keys.heads:
             history.index = history.index.with_keys(HeadIndex.empty(finder.heads, history.store.layout.layers))
         heads = history.index.keys.heads
-        for part in _parts(history.index.keys.num_blocks, blocks if heads else 0, CHUNK_SIZE):
+        if not (heads and self._config.indexes_keys):
+            return
+        for part in _parts(history.index.keys.num_blocks, blocks, CHUNK_SIZE - 2 * _LEAD_IN):
             if self._config.retrieves:
                 keys = _stored_keys(history.body, part, heads)
             else:
                 yield Pause(given.stop - (history.num_tokens - part.start))
-                keys = finder.read_keys(self._ids, part, heads)
+                lead_in = min(part.start, _LEAD_IN)
+                (keys,) = finder.read_keys([self._ids[part.start - lead_in : part.stop]], lead_in, heads)
             history.index = history.index.with_keys(history.index.keys.with_parts(keys))
+
+    def _read_pieces(self, numbers: Sequence[int]) -> Script:
+        """Those of a skimmed text that no earlier query has needed."""
+        history, finder = self.history, self.finder
+        assert finder
+        missing = [number for number in numbers if number not in history.index.pieces]
+        for first in range(0, len(missing), _PIECES_AT_ONCE):
+            yield Pause()
+            some = missing[first : first + _PIECES_AT_ONCE]
+            texts = [self._piece(number) for number in some]
+            keys = finder.read_keys(texts, PIECE_LEAD_IN, history.index.keys.heads)
+            history.index = history.index.with_pieces(dict(zip(some, keys, strict=True)))
+
+    def _piece(self, number: int) -> array[int]:
+        """With its lead-in. The first piece has nothing before it, so its own start leads in."""
+        start = number * PIECE * BLOCK_SIZE
+        first = max(start - PIECE_LEAD_IN, 0)
+        return self._ids[first : first + PIECE_LEAD_IN] + self._ids[start : start + PIECE * BLOCK_SIZE]
 
     @property
     def _ids(self) -> array[int]:
@@ -268,6 +299,6 @@ def _parts(first_block: int, stop_block: int, size: int) -> Iterator[range]:
     return (range(start, min(start + size, stop)) for start in range(first_block * BLOCK_SIZE, stop, size))
 
 
-def _stored_keys(body: RowCache, tokens: range, heads: Sequence[Head]) -> tuple[Tensor, Tensor]:
+def _stored_keys(body: RowCache, tokens: range, heads: Sequence[Head]) -> Part:
     stored = kv_heads(heads, body.store.layout.layers)
     return quantise(torch.stack([body.keys(layer, tokens.start, tokens.stop)[head].cpu() for layer, head in stored]))

@@ -14,6 +14,8 @@ from ..kernels.attention import Geometry
 BLOCK_SIZE = 32  # Tokens. Stored keys depend on it, so it is part of the file formats.
 _KEYS_AT_ONCE, _QUERIES_AT_ONCE = 2**12, 32
 
+Part = tuple[Tensor, Tensor]  # Keys [K, T, D] as int8, and their scales [K, T].
+
 
 class Head(NamedTuple):
     layer: int
@@ -37,8 +39,7 @@ def check_heads(stored: Sequence[Sequence[int]], layers: Sequence[Geometry]) -> 
     return [Head(*map(int, head)) for head in heads]
 
 
-def quantise(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys [K, T, D] as int8, and their scales [K, T]."""
+def quantise(keys: Tensor) -> Part:
     scales = (keys.abs().amax(-1) / 126).clamp_min(1e-4).half()
     return (keys / scales[..., None]).round().to(torch.int8), scales
 
@@ -49,7 +50,7 @@ class HeadIndex:
 
     heads: Sequence[Head] = ()
     rows: Sequence[int] = ()
-    parts: tuple[tuple[Tensor, Tensor], ...] = ()
+    parts: tuple[Part, ...] = ()
 
     @classmethod
     def empty(cls, heads: Sequence[Head], layers: Sequence[Geometry]) -> HeadIndex:
@@ -64,7 +65,7 @@ class HeadIndex:
     def nbytes(self) -> int:
         return sum(keys.nbytes + scales.nbytes for keys, scales in self.parts)
 
-    def with_parts(self, *added: tuple[Tensor, Tensor]) -> HeadIndex:
+    def with_parts(self, *added: Part) -> HeadIndex:
         """Small parts are joined, since each costs a search some calls."""
         parts = list(self.parts)
         for keys, scales in added:
@@ -74,18 +75,19 @@ class HeadIndex:
             parts.append((keys, scales))
         return replace(self, parts=tuple(parts))
 
-    def head(self, blocks: int) -> HeadIndex:
-        parts, tokens = [], blocks * BLOCK_SIZE
+    def blocks(self, start: int, stop: int) -> HeadIndex:
+        parts, first, last = [], start * BLOCK_SIZE, stop * BLOCK_SIZE
         for keys, scales in self.parts:
-            if tokens > 0:
-                parts.append((keys[:, :tokens], scales[:, :tokens]))
-            tokens -= keys.shape[1]
+            if first < keys.shape[1] and last > 0:
+                parts.append((keys[:, max(first, 0) : last], scales[:, max(first, 0) : last]))
+            first, last = first - keys.shape[1], last - keys.shape[1]
         return replace(self, parts=tuple(parts))
 
     def export(self) -> dict[str, Tensor]:
-        return {
-            name: torch.cat(x, 1) for name, x in zip(("keys", "scales"), zip(*self.parts, strict=True), strict=True)
-        }
+        if not self.parts:
+            return {}
+        keys, scales = zip(*self.parts, strict=True)
+        return {"keys": torch.cat(keys, 1), "scales": torch.cat(scales, 1)}
 
     def restored(self, keys: Tensor, scales: Tensor, tokens: int, layers: Sequence[Geometry]) -> HeadIndex:
         expected = (max(self.rows) + 1, tokens, layers[self.heads[0].layer].head_dim)

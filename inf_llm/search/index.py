@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from ..kernels.attention import Geometry
 from ..storage.tensor_file import from_text, to_text
-from .heads import BLOCK_SIZE, Head, HeadIndex
+from .heads import BLOCK_SIZE, Head, HeadIndex, Part
 from .words import Words
+
+PIECE = 2  # Blocks that are read together when a text is skimmed.
+PIECE_LEAD_IN = 16  # Tokens that are read before them.
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class TextIndex:
     """Block i is `text[edges[i] : edges[i + 1]]`. Joined texts meet at `breaks`, which no passage crosses.
 
     It is never changed, so the forks of a row share it. `known` are the words of its first blocks, or of all.
+    A text that is skimmed has `keys` for no block, and keeps those of the `pieces` that have been read for a query.
     """
 
     text: str = ""
@@ -28,6 +33,7 @@ class TextIndex:
     breaks: Sequence[int] = (0, 0)
     keys: HeadIndex = field(default_factory=HeadIndex)
     known: Words = field(default_factory=Words)
+    pieces: Mapping[int, Part] = field(default_factory=dict)
 
     @property
     def num_blocks(self) -> int:
@@ -35,7 +41,12 @@ class TextIndex:
 
     @property
     def nbytes(self) -> int:
-        return len(self.text) + self.words.nbytes + self.keys.nbytes
+        pieces = sum(keys.nbytes + scales.nbytes for keys, scales in self.pieces.values())
+        return len(self.text) + self.words.nbytes + self.keys.nbytes + pieces
+
+    @property
+    def is_skimmed(self) -> bool:
+        return bool(self.keys.heads) and not self.keys.parts
 
     @functools.cached_property
     def words(self) -> Words:
@@ -48,25 +59,43 @@ class TextIndex:
     def with_keys(self, keys: HeadIndex) -> TextIndex:
         return replace(self, keys=keys, known=self.words)
 
+    def with_pieces(self, pieces: Mapping[int, Part]) -> TextIndex:
+        return replace(self, pieces={**self.pieces, **pieces}, known=self.words)
+
     def head(self, blocks: int) -> TextIndex:
         """Its first blocks."""
-        keys = self.keys.head(blocks)
+        keys = self.keys.blocks(0, blocks)
         if blocks >= self.num_blocks:
             return self.with_keys(keys)
         return self._with_text(self.text[: self.edges[blocks]], self.edges[: blocks + 1], keys)
 
     def _with_text(self, text: str, edges: Sequence[int], keys: HeadIndex) -> TextIndex:
-        return TextIndex(text, edges, (0, len(text)), keys, self.words.covering(text, edges))
+        pieces = {number: part for number, part in self.pieces.items() if (number + 1) * PIECE < len(edges)}
+        return TextIndex(text, edges, (0, len(text)), keys, self.words.covering(text, edges), pieces)
+
+    def split(self) -> list[TextIndex]:
+        """The texts that were joined."""
+        parts = []
+        for start, stop in pairwise(self.breaks):
+            first, last = bisect_left(self.edges, start), bisect_left(self.edges, stop)
+            last = self.num_blocks if stop == len(self.text) else last
+            edges = [edge - start for edge in self.edges[first : last + 1]]
+            parts.append(TextIndex(self.text[start:stop], edges, [0, stop - start], self.keys.blocks(first, last)))
+        return parts
 
     @classmethod
     def join(cls, parts: Sequence[TextIndex]) -> TextIndex:
+        """If any is skimmed, the whole is."""
+        keys = replace(parts[0].keys, parts=())
+        if not any(part.is_skimmed for part in parts):
+            keys = keys.with_parts(*(each for part in parts for each in part.keys.parts))
         offsets = list(accumulate((len(part.text) for part in parts), initial=0))
         placed = list(zip(offsets, parts, strict=False))
         return cls(
             "".join(part.text for part in parts),
             [offset + edge for offset, part in placed for edge in part.edges[:-1]] + offsets[-1:],
             [offset + at for offset, part in placed for at in part.breaks[:-1]] + offsets[-1:],
-            parts[0].keys.with_parts(*(each for part in parts[1:] for each in part.keys.parts)),
+            keys,
         )
 
     def export(self) -> dict[str, Tensor]:
@@ -80,6 +109,7 @@ class TextIndex:
         breaks = tensors["breaks"].long().tolist()
         if not all(at == sorted(at) and (at[0], at[-1]) == (0, len(text)) for at in (edges, breaks)):
             raise ValueError("its index does not fit its text")
-        tokens = (len(edges) - 1) * BLOCK_SIZE
-        keys = HeadIndex.empty(heads, layers).restored(tensors["keys"], tensors["scales"], tokens, layers)
+        keys = HeadIndex.empty(heads, layers)
+        if "keys" in tensors or "scales" in tensors:
+            keys = keys.restored(tensors["keys"], tensors["scales"], (len(edges) - 1) * BLOCK_SIZE, layers)
         return cls(text, edges, breaks, keys)

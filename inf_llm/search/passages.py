@@ -6,10 +6,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from .index import TextIndex
-from .relevance import spread
+from .relevance import best_blocks, spread
 from .sentences import TIGHT, edge_after, edge_before
 from .words import Scores
 
@@ -23,13 +21,6 @@ class Source:
     start: int
     end: int
     score: float
-
-
-def best_blocks(scores: Scores, count: int) -> list[int]:
-    """The best first; of equal ones, the earlier."""
-    (blocks,) = np.nonzero(scores >= np.partition(scores, -min(count, len(scores)))[-min(count, len(scores))])
-    best: list[int] = blocks[np.argsort(-scores[blocks], kind="stable")][:count].tolist()
-    return best
 
 
 def choose_passages(index: TextIndex, scores: Scores, budget: int) -> list[Source]:

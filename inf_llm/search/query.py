@@ -22,7 +22,7 @@ _NEAR_START, _NEAR_END = 128, 256
 _LONGEST = 64  # Tokens of a sentence that count. A longer one is known by its end.
 _LATEST = 32  # Tokens that tell what a text or a reply is about just now.
 _MOST = 4  # Queries. A view at a small budget has room for about as many passages.
-_LEAST_CLARITY = 0.05  # Keeps attention in play where no word matches.
+LEAST_CLARITY = 0.05  # Keeps attention in play where no word matches.
 _LAST_SENTENCE = 0.2  # The least share of attention that it is credited with, since most requests stand there.
 _WITH_CONTEXT = 1.5  # More words make a match less clear, so a follow-up with its context would lose to itself.
 
@@ -51,7 +51,7 @@ class Query:
     @property
     def weight(self) -> float:
         """Squared, clarity tells a request from the instructions around it, which get attention too."""
-        return float(self.attention * (_LEAST_CLARITY + self.match.clarity) ** 2)
+        return float(self.attention * (LEAST_CLARITY + self.match.clarity) ** 2)
 
 
 def by_nearness(ids: Sequence[int]) -> Probe:

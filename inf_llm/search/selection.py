@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .frame import Frame
-from .heads import BLOCK_SIZE
-from .index import TextIndex
-from .passages import Source, best_blocks
+from .heads import BLOCK_SIZE, Part
+from .index import PIECE, TextIndex
+from .passages import Source
 from .prompt import Prompt
 from .query import Asker, Parts, Probe, Query
-from .relevance import head_scores, relevance, spread, usual_scores
+from .relevance import Ranker, best_blocks, shortlist_of, spread
 from .words import Mask, Scores
 
 _NEIGHBOUR_SHARE, _NEIGHBOURS = 0.6, 2  # A clear winner is read with the paragraph around it.
@@ -36,50 +36,48 @@ class Selection:
     queries: Sequence[Parts]
 
 
-@dataclass(frozen=True)
 class Search:
-    """For one view. The `idle` queries are those of a request that asks for nothing in particular."""
+    """For one view. Making it finds the queries; a `request` is given once the reply has begun."""
 
-    prompt: Prompt
-    frame: Frame
-    index: TextIndex
-    probe: Callable[[Sequence[int]], Probe]
-    idle: Tensor | None
+    def __init__(
+        self, prompt: Prompt, frame: Frame, index: TextIndex, probe: Callable[[Sequence[int]], Probe], request: Parts
+    ) -> None:
+        self.prompt, self.frame, self.index = prompt, frame, index
+        self._is_replying = bool(request)
+        # The frame shows these blocks anyway, and a query would find itself there.
+        self._hidden = np.zeros(index.num_blocks, bool)
+        for tokens in frame.ranges:
+            first, stop = ((edge + BLOCK_SIZE // 2) // BLOCK_SIZE for edge in (tokens.start, tokens.stop))
+            self._hidden[first:stop] = True
+        self._queries: list[Query] = []
+        if not self._hidden.all():
+            asker = Asker(prompt, index.words.matcher(self._hidden), probe)
+            self._queries = asker.during_the_reply(request) if request else asker.at_the_prompt(frame.message)
+        # With the root, a less likely query's best block comes before the likeliest's fourth.
+        best = max([query.weight for query in self._queries], default=0.0) or 1.0
+        self._weights = [(query.weight / best) ** 0.5 for query in self._queries]
 
-    def select(self, size: int, request: Parts, reply_room: int) -> Selection:
-        """For a view of `size` tokens. A `request` is given once the reply has begun."""
-        hidden = self._hidden()
-        if hidden.all():
+    @functools.cached_property
+    def shortlist(self) -> list[int]:
+        """The pieces whose keys `select` needs. One that the index has only a half of is left out."""
+        if not (self.index.is_skimmed and self._queries):
+            return []
+        pieces = shortlist_of([query.match for query in self._queries], self._weights)
+        return [number for number in pieces if (number + 1) * PIECE <= self.index.num_blocks]
+
+    def select(self, size: int, reply_room: int, idle: Tensor | None, pieces: Mapping[int, Part]) -> Selection:
+        """For a view of `size` tokens, which `reply_room` more may follow."""
+        if self._hidden.all():
             return Selection(self.frame.ranges, (), ())
-        asker = Asker(self.prompt, lambda text: self.index.words.match(text, hidden), self.probe)
-        queries = asker.during_the_reply(request) if request else asker.at_the_prompt(self.frame.message)
-        scores = np.maximum(self._by_queries(queries, hidden), _coverage(hidden, queries[:1] if request else queries))
-        if request:
+        ranker = Ranker(self.index.with_pieces(pieces), idle, self._hidden, self.shortlist)
+        scores = _coverage(self._hidden, self._queries[:1] if self._is_replying else self._queries)
+        for query, weight in zip(self._queries, self._weights, strict=True):
+            own = np.where(self._hidden, 0, ranker.scores(query.match, query.vectors))
+            scores = np.maximum(scores, spread(weight * own / max(own.max(), 1e-6), _NEIGHBOUR_SHARE, _NEIGHBOURS))
+        if self._is_replying:
             scores = np.maximum(scores, self._following_on(reply_room))
-        seen, sources = self._fill(np.where(hidden, -1, scores), size)
-        return Selection(seen, sources, [query.parts for query in queries])
-
-    def _hidden(self) -> Mask:
-        """The blocks that the frame shows anyway. A query would find itself there."""
-        hidden = np.zeros(self.index.num_blocks, bool)
-        for tokens in self.frame.ranges:
-            hidden[(tokens.start + BLOCK_SIZE // 2) // BLOCK_SIZE : (tokens.stop + BLOCK_SIZE // 2) // BLOCK_SIZE] = (
-                True
-            )
-        return hidden
-
-    def _by_queries(self, queries: Sequence[Query], hidden: Mask) -> Scores:
-        """The likeliest query's best block scores 1."""
-        keys, mask = self.index.keys, torch.from_numpy(hidden)
-        usual = 0.0 if self.idle is None else usual_scores(keys, self.idle, mask)
-        best = max([query.weight for query in queries], default=0.0) or 1.0
-        scores = np.zeros(len(hidden), np.float32)
-        for query in queries:
-            by_heads = None if query.vectors is None else head_scores(keys, query.vectors, mask) - usual
-            own = np.where(hidden, 0, relevance(query.match, by_heads))
-            # With the root, a less likely query's best block comes before the likeliest's fourth.
-            scores = np.maximum(scores, own / max(own.max(), 1e-6) * (query.weight / best) ** 0.5)
-        return spread(scores, _NEIGHBOUR_SHARE, _NEIGHBOURS)
+        seen, sources = self._fill(np.where(self._hidden, -1, scores), size)
+        return Selection(seen, sources, [query.parts for query in self._queries])
 
     def _following_on(self, count: int) -> Scores:
         """If the reply is copying the text, the next `count` tokens of that come before all else."""

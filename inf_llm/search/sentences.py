@@ -10,6 +10,7 @@ _CLOSE = r"""['"”’)\]]*"""
 PARAGRAPH_END = regex.compile(r"\n\s*\n")
 SENTENCE_END = regex.compile(
     rf"{_FULL_STOP}{_CLOSE}[^\S\n]++(?!\p{{Ll}})|[.!?؟।]{_CLOSE}[^\S\n]*\n|[!?؟।]{_CLOSE}\s+|[。！？][”’」』]*"
+    rf"|{PARAGRAPH_END.pattern}"
 )
 LINE_END = regex.compile(r"\n")
 _WORD_END = regex.compile(r"\s+")

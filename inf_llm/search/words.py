@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -26,6 +27,9 @@ class _Segment(NamedTuple):
 
     terms: NDArray[np.int64]
     blocks: NDArray[np.int32]
+
+    def blocks_with(self, term: int) -> NDArray[np.int32]:
+        return self.blocks[self.terms.searchsorted(term) : self.terms.searchsorted(term, side="right")]
 
 
 class Match(NamedTuple):
@@ -56,35 +60,35 @@ class Words:
 
     def match(self, query: str, hidden: Mask | None = None) -> Match:
         """The `hidden` blocks score nothing."""
-        scores, perfect = np.zeros(self.num_blocks, np.float32), 0.0
-        terms = np.fromiter(dict.fromkeys(terms_of(query)), np.int64)
-        for found in self._occurrences(terms):
-            blocks, counts = self._counts(found)
-            rarity = self.rarity(len(blocks))
-            scores[blocks] += rarity * counts * (_SATURATION + 1) / (counts + _SATURATION)
-            perfect += rarity
-        if hidden is not None:
-            scores[hidden] = 0
-        return Match(scores, min(float(scores.max()) / (perfect + 2 * self.rarity(0)), 1.0))
+        return self.matcher(hidden)(query)
+
+    def matcher(self, hidden: Mask | None = None) -> Callable[[str], Match]:
+        """As `match`, for several queries. A word that they share is looked up once."""
+        weighed = functools.cache(self._weighed)
+
+        def match(query: str) -> Match:
+            scores, perfect = np.zeros(self.num_blocks, np.float32), 0.0
+            for blocks, own, rarity in map(weighed, dict.fromkeys(terms_of(query))):
+                scores[blocks] += own
+                perfect += rarity
+            if hidden is not None:
+                scores[hidden] = 0
+            return Match(scores, min(float(scores.max()) / (perfect + 2 * self.rarity(0)), 1.0))
+
+        return match
 
     def rarity(self, blocks: int) -> float:
         """The weight of a word that this many blocks have."""
         return math.log(1 + (self.num_blocks - blocks + 0.5) / (blocks + 0.5))
 
-    def _occurrences(self, terms: NDArray[np.int64]) -> list[NDArray[np.int32]]:
-        parts = [[np.empty(0, np.int32)] for _ in terms]
-        for segment in self.segments:
-            starts = segment.terms.searchsorted(terms).tolist()
-            stops = segment.terms.searchsorted(terms, side="right").tolist()
-            for own, start, stop in zip(parts, starts, stops, strict=True):
-                own.append(segment.blocks[start:stop])
-        return list(map(np.concatenate, parts))
-
-    def _counts(self, found: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The blocks that have a word or lie next to one that does, and how often. A neighbour's counts half."""
-        halves = np.bincount(np.concatenate([found, found + 1, found + 1, found + 2]))[1 : self.num_blocks + 1]
-        (blocks,) = halves.nonzero()
-        return blocks, halves[blocks] / 2
+    def _weighed(self, term: int) -> tuple[NDArray[np.intp], Scores, float]:
+        """The blocks that have it or lie next to one that does, their scores, and its rarity."""
+        found = np.concatenate([segment.blocks_with(term) for segment in self.segments])
+        own = np.bincount(found + 1, minlength=self.num_blocks + 2).astype(np.float32)
+        counts = own[1:-1] + (own[:-2] + own[2:]) / 2  # A neighbour's word counts half.
+        (blocks,) = np.nonzero(counts > 0)
+        rarity = self.rarity(len(blocks))
+        return blocks, rarity * (_SATURATION + 1) * counts[blocks] / (counts[blocks] + _SATURATION), rarity
 
 
 def _segment(text: str, edges: Sequence[int], first: int) -> _Segment:

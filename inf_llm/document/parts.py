@@ -1,0 +1,121 @@
+"""Asks every part of a text, for what no few passages can answer: summaries, lists and counts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from ..config import CHUNK_SIZE
+from ..generation.bulk import run_requests
+from ..generation.prompts import encode_chat
+from ..generation.request import Request
+from ..hf.chat_template import Arguments
+from ..hf.runner import Runner
+from ..search.passages import Source
+from ..search.sentences import edge_before
+from .places import Files
+from .reporting import Reporter, spoken_duration
+
+_NOTHING = "NOTHING"
+_ON_A_PART = (
+    "{text}\n\nThat is one part of a longer text, about which someone asks: {question}\n\n"
+    f"Note briefly all that this part contributes to the answer. If it contributes nothing, write {_NOTHING}."
+)
+_ON_NOTES = (
+    "{text}\n\nThose are notes on parts of a longer text, about which someone asks: {question}\n\n"
+    "Join them into one shorter note that keeps all that bears on the answer."
+)
+_BATCH_SIZE = 8
+_NOTE_TOKENS = 128
+_TRIAL_CHARS, _TRIAL_TOKENS = 800, 4
+
+
+@dataclass(frozen=True)
+class Notes:
+    """`sources` are the parts that had something to say."""
+
+    text: str
+    sources: Sequence[Source]
+
+
+@dataclass(frozen=True)
+class NoteTaker:
+    """A part, and a set of notes, has at most `part_chars` characters."""
+
+    runner: Runner
+    tokenizer: PreTrainedTokenizerBase
+    arguments: Arguments | None
+    part_chars: int
+    reporter: Reporter
+
+    def notes(self, files: Files, question: str) -> Notes:
+        parts = self._parts(files)
+        texts = [files.quote([part]) for part in parts]
+        if sum(map(len, texts)) <= self.part_chars:
+            return Notes("\n\n".join(texts), parts)
+        duration = spoken_duration(self._seconds_for(texts, question))
+        self.reporter.note(f"asking {len(parts):,} parts of the text will take up to about {duration}")
+        replies = self._ask(_ON_A_PART, texts, question)
+        kept = [
+            (part, reply)
+            for part, reply in zip(parts, replies, strict=True)
+            if reply.strip(" .*").upper() not in ("", _NOTHING)
+        ]
+        notes = [reply for _, reply in kept]
+        while len(notes) > 1 and len("\n\n".join(notes)) > self.part_chars:
+            notes = self._ask(_ON_NOTES, self._grouped(notes), question)
+        return Notes("\n\n".join(notes), [part for part, _ in kept])
+
+    def answer(self, notes: Notes, question: str, max_new_tokens: int) -> str:
+        return self._ask("{text}\n\n{question}", [notes.text], question, max_new_tokens)[0]
+
+    def _parts(self, files: Files) -> list[Source]:
+        """They cover the text, and none spans two files."""
+        parts, start, stop = [], 0, 0
+        for entry in files.entries:
+            stop += entry.length
+            while start < stop:
+                end = start + self.part_chars
+                end = stop if end >= stop else edge_before(files.text, end, (start + end + 1) // 2, low_is_edge=False)
+                parts.append(Source(start, end, 0.0))
+                start = end
+        return [part for part in parts if files.text[part.start : part.end].strip()]
+
+    def _grouped(self, notes: Sequence[str]) -> list[str]:
+        """Each group takes at least two, so that every round leaves fewer."""
+        groups: list[list[str]] = [[]]
+        for note in notes:
+            if len(groups[-1]) >= 2 and sum(map(len, groups[-1])) + len(note) > self.part_chars:
+                groups.append([])
+            groups[-1].append(note)
+        return ["\n\n".join(group) for group in groups]
+
+    def _ask(self, template: str, texts: Sequence[str], question: str, limit: int = _NOTE_TOKENS) -> list[str]:
+        requests = [self._request(template.format(text=text, question=question), limit) for text in texts]
+        with self.reporter.progress() as progress:
+            outcomes = dict(run_requests(self.runner, self.tokenizer, requests, _BATCH_SIZE, CHUNK_SIZE, progress))
+        for number, outcome in outcomes.items():
+            if outcome.error:
+                raise ValueError(f"part {number + 1}: {outcome.error}")
+        return [outcomes[number].text.strip() for number in range(len(texts))]
+
+    def _request(self, content: str, max_new_tokens: int) -> Request:
+        ids = encode_chat(self.tokenizer, [{"role": "user", "content": content}], arguments=self.arguments)
+        return Request(prompt=ids, max_new_tokens=max_new_tokens, is_chat=True)
+
+    def _seconds_for(self, texts: Sequence[str], question: str) -> float:
+        """From a trial: reading a short prompt, and a few steps of a whole batch."""
+        sample = _ON_A_PART.format(text=max(texts, key=len)[:_TRIAL_CHARS], question=question)
+        rows = min(len(texts), _BATCH_SIZE)
+        reading = self._timed([self._request(sample, 1)]) / len(sample)
+        step = self._timed([Request(prompt=[0], max_new_tokens=_TRIAL_TOKENS, ignores_eos=True)] * rows) / _TRIAL_TOKENS
+        characters = sum(len(text) + len(_ON_A_PART) + len(question) for text in texts)
+        return reading * characters + step * _NOTE_TOKENS * -(-len(texts) // rows)
+
+    def _timed(self, requests: Sequence[Request]) -> float:
+        began = time.perf_counter()
+        list(run_requests(self.runner, self.tokenizer, requests, _BATCH_SIZE, CHUNK_SIZE, lambda *_: None))
+        return time.perf_counter() - began

@@ -1,0 +1,23 @@
+"""How long work on documents tells a front end about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from ..hf.notices import Progress
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """How a front end shows a remark, and the progress of a long read."""
+
+    note: Callable[[str], None]
+    progress: Callable[[], AbstractContextManager[Progress]]
+
+
+def spoken_duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"

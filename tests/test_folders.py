@@ -1,0 +1,121 @@
+"""A folder that can be trusted: names, changes, follow-ups, and how much an answer saw."""
+
+import io
+import json
+import re
+import sys
+
+import pytest
+from reference_search import paragraphs
+from tiny import measured
+
+from inf_llm.cli import main
+from inf_llm.document.places import describe_share
+from inf_llm.generation.running_batch import RunningBatch
+from inf_llm.hf import calibration
+from inf_llm.search.heads import Head
+
+
+@pytest.fixture(autouse=True)
+def _few_heads(monkeypatch):
+    monkeypatch.setattr(calibration, "calibrate", lambda reader: measured([Head(0, 1)]))
+
+
+@pytest.fixture
+def prompts(monkeypatch, tokenizer):
+    """The text of all that the model is to continue."""
+    seen, add = [], RunningBatch.add
+
+    def spy(batch, requests):
+        for request in (request for request in requests if request.max_new_tokens):
+            seen.append(tokenizer.decode([*(request.context or batch.origin).ids, *request.prompt]))
+        return add(batch, requests)
+
+    monkeypatch.setattr(RunningBatch, "add", spy)
+    return seen
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "shop").mkdir()
+    texts = {
+        "limits.py": "",
+        "prices.txt": "A lantern costs 41 crowns.\n\n",
+        "readme.md": "See limits.py for what it does.\n\n",
+    }
+    for seed, (name, text) in enumerate(texts.items()):
+        (tmp_path / "shop" / name).write_text(text + "".join(paragraphs(20, seed)))
+    return tmp_path / "shop"
+
+
+@pytest.fixture
+def run(model_dir, monkeypatch, capsys):
+    def run(*words, lines=()):
+        typed = (line.encode() for line in lines)
+        monkeypatch.setattr(sys, "stdin", type("Pipe", (io.TextIOBase,), {"buffer": typed})())
+        assert main([*map(str, words), "--model", model_dir, "--max-new-tokens", "2"]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("flags", [[], ["--skim"]])
+def test_a_file_is_found_by_its_name_and_the_model_is_told_it(run, folder, prompts, flags):
+    line = json.loads(run("ask", folder, "What does limits.py do?", "--json", "--max-source-chars", 100, *flags).out)
+    assert {source["file"] for source in line["sources"]} == {str(folder / "limits.py")}
+    assert "user\n[limits.py]\n" in prompts[0]
+
+
+@pytest.mark.parametrize("method", ["document", "attention", "parts"])
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_changed_file_replaces_its_old_version(run, tmp_path, prompts, method, is_asked):
+    (prices := tmp_path / "prices.txt").write_text("A lantern costs 41 crowns.")
+
+    def lines():
+        yield "What does a lantern cost?"
+        prices.write_text("A lantern costs 973 crowns.")
+        yield from [f"/read {prices}"] * is_asked
+        yield from ("What does a lantern cost?", "/stats")
+
+    out, err = run("chat", "--file", prices, "--method", method, lines=lines())
+    assert (prompts[-1].count("973 crowns"), "41 crowns" in prompts[-1], "1 files" in out) == (1, False, True)
+    assert ("has changed, and is read again" in err) != is_asked
+
+
+def test_a_follow_up_is_searched_with_the_conversation_and_cites_files(run, folder):
+    lines = ["How many crowns does a lantern cost?", "And two of them?", "/sources"]
+    out = run("chat", "--file", folder, "--max-source-chars", 200, lines=lines).out
+    assert "prices.txt:1: A lantern costs 41 crowns." in out
+    assert "message " not in out
+
+
+def test_an_answer_says_how_much_it_saw(run, folder):
+    line = json.loads(run("ask", folder, "List all prices.", "--json", "--max-source-chars", 300).out)
+    size = sum(len(path.read_text()) for path in folder.iterdir())
+    assert line["share_seen"] == sum(len(source["text"]) for source in line["sources"]) / size < 0.16
+    assert re.search(r"saw 1\d% of the text.*--method parts", run("ask", folder, "All?", "--max-source-chars", 300).out)
+    assert "saw all of the text" in run("ask", folder, "All?").out
+    assert re.search(r"saw \d\d% of", run("chat", "--file", folder, "--method", "attention", lines=["All?"]).err)
+
+
+@pytest.mark.parametrize(("share", "shown"), [(0.9999, "99%"), (0.163, "16%"), (0.00012, "0.01%"), (0, "0%")])
+def test_a_share_is_rounded_down_but_not_to_nothing(share, shown):
+    assert f"saw {shown} of" in describe_share(share)
+
+
+def test_parts_asks_all_of_the_text_once_and_then_its_notes(run, folder, prompts, monkeypatch):
+    monkeypatch.setattr("inf_llm.document.parts._NOTE_TOKENS", 3)
+    out, err = run("ask", folder, "List {all}.", "--method", "parts", "--max-source-chars", 200, "--json")
+    asked = [prompt for prompt in prompts if "one part of a longer text" in prompt][1:]  # The first is a trial.
+    for path in folder.iterdir():
+        parts = [
+            found[1] for prompt in asked if (found := re.search(rf"{path.name}\]\n(.*)\n\nThat is", prompt, re.DOTALL))
+        ]
+        assert sorted(" ".join(parts).split()) == sorted(path.read_text().split())
+    assert re.search(rf"asking {len(asked)} parts of the text will take", err)
+    assert (json.loads(out)["share_seen"], "List {all}.<|im_end|>" in prompts[-1]) == (1, True)
+
+
+def test_the_default_model_is_called_a_toy_once(tmp_path, capsys):
+    assert main(["ask", str(tmp_path / "none.txt"), "Who?"]) == 2
+    assert capsys.readouterr().err.count("--config smollm3") == 1

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .config import reject_unknown, require_count
 from .extras import require
+from .generation.pickers import Sampler
+from .generation.request import Request, check_stops, require_sound
+from .generation.running_batch import RunningBatch
 from .generation.searcher import GreedySearch
 from .hf.chat_template import render_chat
+from .hf.runner import Runner
 from .hf.tokens import encode_raw, opening_ids
 
-_GENERATION_OPTIONS = ("until", "max_gen_toks", "max_new_tokens", "do_sample", "temperature", "top_p")
+Result = TypeVar("Result")
+
+_SAMPLING_OPTIONS = ("top_p", "top_k", "min_p", "repetition_penalty")
+_GENERATION_OPTIONS = ("until", "max_gen_toks", "max_new_tokens", "do_sample", "temperature", "num_beams")
 
 
 class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[misc]
@@ -24,6 +31,7 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
         require_count("batch_size", batch_size, 1)
         self._searcher, self._batch_size = GreedySearch(model, tokenizer), batch_size
         self._tokenizer = self._searcher.tokenizer
+        self._is_chat = False
 
     @property
     def tokenizer_name(self) -> str:
@@ -31,37 +39,68 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is to be continued."""
+        self._is_chat = True
         arguments = {} if add_generation_prompt else {"continue_final_message": True}
         return render_chat(self._tokenizer, chat_history, add_generation_prompt, arguments)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        pairs = [(request.args[0] or self._tokenizer.decode(self._start()), request.args[1]) for request in requests]
-        rows = (row for batch in self._batches(pairs) for row in self._searcher.score(batch, top=1))
-        return [(sum(s.logprob for s in row), all(s.token == s.top[0][0] for s in row)) for row in rows]
+        def score(batch: Sequence[Any]) -> list[tuple[float, bool]]:
+            rows = self._searcher.score([self._pair(*request.args) for request in batch], top=1)
+            return [(sum(s.logprob for s in row), all(s.token == s.top[0][0] for s in row)) for row in rows]
+
+        return self._in_batches("loglikelihood", requests, score)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        rows = [self._start() + encode_raw(self._tokenizer, request.args[0], None) for request in requests]
-        return [sum(row) for batch in self._batches(rows) for row in self._searcher.score(input_ids=batch)]
+        def score(batch: Sequence[Any]) -> list[float]:
+            rows = [self._start() + encode_raw(self._tokenizer, request.args[0], None) for request in batch]
+            return [sum(row) for row in self._searcher.score(input_ids=rows)]
+
+        return self._in_batches("loglikelihood_rolling", requests, score)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        replies: list[str] = []
-        while left := requests[len(replies) : len(replies) + self._batch_size]:
-            options = left[0].args[1]
-            reject_unknown(options, _GENERATION_OPTIONS, "generation option")
-            count = next((i for i, request in enumerate(left) if request.args[1] != options), len(left))
-            sampling = {"temperature": options.get("temperature", 1.0), "top_p": options.get("top_p", 1.0)}
-            is_sampled = options.get("do_sample", options.get("temperature", 0) > 0) and sampling["temperature"]
-            replies += self._searcher.generate(
-                [request.args[0] for request in left[:count]],
-                max_new_tokens=options.get("max_gen_toks", options.get("max_new_tokens", 256)),
-                stop=options.get("until"),
-                **sampling if is_sampled else {},
-            )
-        return replies
+        def generate(batch: Sequence[Any]) -> list[str]:
+            running, replies = RunningBatch(Runner(self._searcher.model), self._tokenizer), [""] * len(batch)
+            running.add([self._request(*request.args[:2]) for request in batch])
+            for piece in require_sound(running.run()):
+                replies[piece.row] += piece.text
+            return replies
+
+        return self._in_batches("generate_until", requests, generate)
+
+    def _in_batches(
+        self, kind: str, requests: Sequence[Any], run: Callable[[Sequence[Any]], list[Result]]
+    ) -> list[Result]:
+        """Each result goes to the harness's cache at once, so that an interrupted run keeps it."""
+        results: list[Result] = []
+        for at in range(0, len(requests), self._batch_size):
+            batch = requests[at : at + self._batch_size]
+            for request, result in zip(batch, run(batch), strict=True):
+                self.cache_hook.add_partial(kind, request.args, result)
+                results.append(result)
+        return results
+
+    def _pair(self, context: str, continuation: str) -> tuple[str, str]:
+        """As in the harness's own models, white space at the context's end is scored with the continuation."""
+        kept = context.rstrip()
+        return kept or self._tokenizer.decode(self._start()), context[len(kept) :] + continuation
+
+    def _request(self, prompt: str, options: Mapping[str, Any]) -> Request:
+        """After a chat template, a reply's reasoning is neither searched for stop strings nor returned."""
+        reject_unknown(options, (*_GENERATION_OPTIONS, *_SAMPLING_OPTIONS), "generation option")
+        if options.get("num_beams", 1) != 1:
+            raise ValueError("HarnessModel has no beam search; HFLM has, with a patched model too")
+        is_sampled = options.get("do_sample", options.get("temperature", 0) > 0)
+        sampling = {name: options[name] for name in _SAMPLING_OPTIONS if options.get(name) is not None}
+        ids = encode_raw(self._tokenizer, prompt)
+        return Request(
+            prompt=ids,
+            max_new_tokens=options.get("max_gen_toks", options.get("max_new_tokens", 256)),
+            stop=check_stops(options.get("until")),
+            picker=Sampler(options.get("temperature", 1.0) if is_sampled else 0.0, prompt=ids, **sampling),
+            is_chat=self._is_chat,
+            given=(),
+        )
 
     def _start(self) -> list[int]:
         """What a text's first token is predicted from."""
         return opening_ids(self._tokenizer) or [self._tokenizer.eos_token_id]
-
-    def _batches(self, items: list[Any]) -> Iterator[list[Any]]:
-        return (items[at : at + self._batch_size] for at in range(0, len(items), self._batch_size))

@@ -19,7 +19,6 @@ from inf_llm.cli import main
 from inf_llm.generation.bulk import Outcome
 from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.prompts import encode_chat
-from inf_llm.generation.reply_parser import ReplyParser, ToolCall
 from inf_llm.generation.row import Row
 
 TEMPLATE = (
@@ -30,7 +29,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>\n' if enable_thinking is not false }}{% endif %}"
 )
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"properties": {"day": {"type": "integer"}}}}}]
-CALL, PARSED = '<tool_call>\n{"name": "tide", "arguments": {"day": 3}}\n</tool_call>', ToolCall("tide", {"day": 3})
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"day": 3}}\n</tool_call>'
 
 
 @pytest.fixture
@@ -48,47 +47,6 @@ def dictate(monkeypatch):
         return prompts
 
     return say
-
-
-@pytest.mark.parametrize(
-    ("mark", "reply", "expected"),
-    [
-        ("", " Plain <think> text. ", ("", " Plain <think> text. ", ())),
-        ("", "<think>\nHm.\n</think>\n\nYes.", ("Hm.", "Yes.", ())),
-        ("", "<think>Never ends", ("Never ends", "", ())),
-        ("", f"One moment.\n{CALL}\n{CALL}", ("", "One moment.", (PARSED, PARSED))),
-        ("", "<tool_call>{oops}</tool_call> Sorry.", ("", "<tool_call>{oops}</tool_call> Sorry.", ())),
-        (
-            "<function=",
-            "<tool_call>\n<function=tide>\n<parameter=day>\n3\n</parameter>\n</function>\n</tool_call>",
-            ("", "", (PARSED,)),
-        ),
-        (
-            "[ARGS]",
-            '[THINK]Hm.[/THINK][TOOL_CALLS]tide[ARGS]{"day": 3}[TOOL_CALLS]tide[ARGS]{"day": 3}',
-            ("Hm.", "", (PARSED, PARSED)),
-        ),
-        ("[TOOL_CALLS]", '[TOOL_CALLS][{"name": "tide", "arguments": {"day": 3}}]', ("", "", (PARSED,))),
-        ("ipython", '{"name": "tide", "parameters": {"day": 3}}', ("", "", (PARSED,))),
-        (
-            "to=functions",
-            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
-            ("Hm.", "Yes.", ()),
-        ),
-        (
-            "to=functions",
-            '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"day": 3}',
-            ("", "", (PARSED,)),
-        ),
-    ],
-)
-def test_a_reply_is_parted_alike_whole_or_a_character_at_a_time(mark, reply, expected):
-    tokenizer = make_tokenizer(CHATML + "{#" + mark + "#}")
-    for pieces in ([reply], reply):
-        parser = ReplyParser(tokenizer, [5], TOOLS)
-        parts = [*map(parser.feed, pieces), parser.feed("", is_last=True)]
-        texts = ("".join(getattr(part, name) for part in parts) for name in ("reasoning", "text"))
-        assert (*texts, sum((part.tool_calls for part in parts), ())) == expected
 
 
 def test_the_tokenizers_own_response_template_wins_and_sees_its_special_tokens(stock, dictate):

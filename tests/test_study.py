@@ -227,6 +227,34 @@ def test_files_go_whole_through_attention_with_sources(model_dir, monkeypatch, c
     assert "  a.txt:" in capsys.readouterr().out
 
 
+def test_the_harness_gets_answers_alone_and_keeps_what_is_finished(monkeypatch):
+    from types import SimpleNamespace
+
+    from families import ANSWER, FAMILIES
+
+    from inf_llm.generation.row import Row
+    from inf_llm.harness import HarnessModel
+
+    def requests(*arguments):
+        return [SimpleNamespace(args=each) for each in arguments]
+
+    tokenizer, kept = FAMILIES["Qwen 3.5"].tokenizer(), []
+    lm = HarnessModel(make_model(vocab_size=len(tokenizer)), tokenizer)
+    lm.set_cache_hook(SimpleNamespace(add_partial=lambda *entry: kept.append(entry)))
+    spaced, moved = lm.loglikelihood(requests(("So: ", "yes"), ("So:", " yes")))
+    assert spaced == moved
+    greedy = {"until": ["!"], "max_gen_toks": 5}
+    sampled = greedy | {"do_sample": True, "temperature": 2.0, "top_k": 1, "num_beams": 1}
+    assert len(set(lm.generate_until(requests(("a", greedy), ("a", sampled))))) == 1
+
+    script = [*tokenizer.encode(FAMILIES["Qwen 3.5"].answer), tokenizer.eos_token_id]
+    monkeypatch.setattr(Row, "pick", lambda row: torch.tensor(script[len(row.reply)]))
+    asked = lm.apply_chat_template([{"role": "user", "content": "When?"}]), {"until": ["."]}
+    with pytest.raises(ValueError, match="beam"):
+        lm.generate_until(requests(asked, ("a", {"num_beams": 2})))
+    assert (len(kept), kept[-1]) == (5, ("generate_until", asked, ANSWER[:-1]))
+
+
 def test_lm_evaluation_harness_scores_as_the_searcher_does(serve, model_dir):
     import lm_eval
     from lm_eval.models.huggingface import HFLM

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..hf.notices import Progress
 from ..hf.runner import Runner
 from .citations import Citation
-from .reply_parser import ToolCall
+from .reply_formats import ToolCall
 from .request import Piece, Request
 from .running_batch import RunningBatch
 

@@ -32,7 +32,7 @@ class Detokenizer:
         self.has_stopped = False
 
     def push(self, token: int | None, is_last: bool = False) -> Parts:
-        """With no token, the reply ends."""
+        """With no token, the reply ends. With one that `is_last`, it is cut short."""
         marker = self._parser.markers.get(token, "") if self._parser and token is not None else ""
         self._ids += [] if token is None or marker else [token]
         new, is_last = (
@@ -46,7 +46,9 @@ class Detokenizer:
         latest = self._ids[self._settled :]
         self._ids = latest if self._decode(latest) else self._ids
         self._settled = len(self._ids)
-        parts = self._parser.feed(new + marker, is_last) if self._parser else Parts(new)
+        parts = self._parser.feed(new + marker) if self._parser else Parts(new)
+        if self._parser and is_last:
+            parts += self._parser.finish(is_cut=token is not None)
         parts.text = self._release(parts.text, is_last)
         return parts
 

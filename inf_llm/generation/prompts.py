@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.chat_template import Arguments, check_arguments, render_chat
 from ..hf.tokens import encode_raw, encode_text, marker_tokens
+from .dialect import dialect_of
 from .messages import Message, check_messages
 
 _ROLES = ("system", "user", "assistant")
@@ -51,8 +52,12 @@ def render_shielded(
 
     in_replies = functools.partial(shield, spared=_REASONING_MARKS)
     shielded = [_in_strings(in_replies if m["role"] == "assistant" else shield, m) for m in check_messages(messages)]
-    arguments = _in_strings(shield, check_arguments(tokenizer, arguments or {}))
-    _require_shown(tokenizer, shielded, reply, arguments or {})
+    arguments = dict(_in_strings(shield, check_arguments(tokenizer, arguments or {})))
+    if "tools" in arguments or any(m.get("tool_calls") or m.get("reasoning_content") for m in shielded):
+        dialect = dialect_of(tokenizer)
+        shielded = list(map(dialect.message, shielded))
+        arguments |= {"tools": dialect.tools(arguments["tools"])} if "tools" in arguments else {}
+    _require_shown(tokenizer, shielded, reply, arguments)
     return render_chat(tokenizer, shielded, reply, arguments)
 
 
@@ -93,7 +98,7 @@ def _require_shown(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool, arguments: Arguments
 ) -> None:
     """A template that does not know a role, a later system message or tool calls seldom says so."""
-    traced, doubtful = [{**message, "content": "."} for message in messages], {}
+    traced, doubtful = [{**message, "content": message["content"] and "."} for message in messages], {}
     for i, (message, role) in enumerate((message, message["role"]) for message in messages):
         if role not in _ROLES and (meant := unicodedata.normalize("NFKC", role).lower().strip(" .")) in _ROLES:
             raise ValueError(f"message {i} has the role {role!r}; did you mean {meant!r}?")

@@ -7,47 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import regex
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
 from ..hf.tokens import special_tokens
+from .call_parser import NO_ANCHOR, Tool, parse_calls
+from .dialect import dialect_of
+from .reply_formats import REASONING_OPENS, Field, ToolCall, usual_fields
+
+Event = Mapping[str, Any]
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_PROMPT_TAIL = 64  # Tokens. A template may open the reasoning itself.
-
-# For tokenizers that bring no response template.
-_REASONING_OPENS = r"(?:<think>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis<\|message\|>)"
-_REASONING = {
-    "open_pattern": rf"\A\s*{_REASONING_OPENS}",
-    "close_pattern": r"\s*(?:</think>|\[/THINK\]|<channel\|>|<\|end\|>)",
-}
-_CHANNEL = r"(?:<\|start\|>assistant)?<\|channel\|>"
-_NAMED = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
-_CALLS: dict[str, dict[str, Any]] = {  # The first whose key is in the chat template.
-    "<function=": _NAMED
-    | {
-        "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[\w.-]+)>",
-        "close": "</tool_call>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": r"(?s)<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
-    },
-    "to=functions": _NAMED
-    | {"open_pattern": _CHANNEL + r"commentary to=functions\.(?P<name>[\w.-]+)[^{]*?<\|message\|>"},
-    "[ARGS]": _NAMED
-    | {
-        "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
-    },
-    "[TOOL_CALLS]": {"open": "[TOOL_CALLS]"},
-    "ipython": {"open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"name")'},
-    "": {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>"},
-}
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: Mapping[str, Any]
+PROMPT_TAIL = 64  # Tokens. A template may open the reasoning itself.
 
 
 @dataclass
@@ -56,66 +28,113 @@ class Parts:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
 
+    def __add__(self, later: Parts) -> Parts:
+        return Parts(self.text + later.text, self.reasoning + later.reasoning, self.tool_calls + later.tool_calls)
+
+
+def require_call_format(tokenizer: PreTrainedTokenizerBase) -> None:
+    template = getattr(tokenizer, "response_template", None)
+    if not (dialect_of(tokenizer).calls if template is None else "tool_calls" in template["fields"]):
+        raise ValueError(
+            "this model's format for calls of tools is not known; set tokenizer.response_template to describe it"
+        )
+
 
 class ReplyParser:
-    """Without `tools`, or if it is malformed, a call stays text. It must be fed the special tokens in `markers`."""
+    """A call stays text if it is malformed, or not of one of the `tools`. Feed it the special tokens in `markers` too.
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], tools: Sequence[Mapping[str, Any]]
-    ) -> None:
-        before = tokenizer.decode(list(prompt[-_PROMPT_TAIL:]))
+    transformers' parser finds where each call lies, and then reads it alone, so that a bad one spoils nothing else.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], tools: Sequence[Tool]) -> None:
+        if tools:
+            require_call_format(tokenizer)
+        before = tokenizer.decode(list(prompt[-PROMPT_TAIL:]))
+        calls = dialect_of(tokenizer).calls if tools else None
         if (template := getattr(tokenizer, "response_template", None)) is None:
-            opened = re.search(rf"{_REASONING_OPENS}\s*$", before)
-            template, before = _usual_template(str(tokenizer.chat_template)), opened[0] if opened else ""
+            opened = re.search(rf"{REASONING_OPENS}\s*$", before)
+            template, before = {"start_anchor": NO_ANCHOR, "fields": usual_fields(calls)}, opened[0] if opened else ""
         fields = {name: field for name, field in template["fields"].items() if tools or name != "tool_calls"}
-        patterns = repr(fields).replace("\\", "")
+        patterns = repr(fields).replace("\\", "") + (calls.before if calls else "")
         self.markers = {token: text for text, token in special_tokens(tokenizer).items() if text in patterns}
-        self._parser: ResponseParser | None = ResponseParser({**template, "fields": fields}, before, tools=list(tools))
-        self._unparsed = ""
+        self._tools, self._call_field = tools, fields.get("tool_calls", {})
+        self._needs_close = bool(calls and calls.needs_close)
+        if self._call_field:
+            fields["tool_calls"] = _as_text(self._call_field)
+        self._parser: ResponseParser | None = ResponseParser({**template, "fields": fields}, before)
+        self._unread = ""  # From the end of the last call on.
         self._trims = bool(self._parser.initial_events)  # White space after a marker is layout.
 
-    def feed(self, text: str, is_last: bool = False) -> Parts:
-        if self._parser is None:
-            return Parts(text)
-        self._unparsed += text
+    def feed(self, text: str) -> Parts:
+        self._unread += text if self._call_field else ""
         try:
-            parts = self._parts(self._parser.feed(text) + (self._parser.finalize()[1] if is_last else []))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return self._parts(self._parser.feed(text)) if self._parser else Parts(text)
+        except ValueError:  # A field of the tokenizer's own template is malformed.
             self._parser = None
-            return Parts(self._unparsed)
-        if parts != Parts():
-            self._unparsed = ""
-        return parts
+            return Parts(text)
 
-    def _parts(self, events: Sequence[Mapping[str, Any]]) -> Parts:
+    def finish(self, is_cut: bool) -> Parts:
+        """Gives what was held back. If the reply `is_cut`, that may be half of a call or a marker, and is dropped."""
+        try:
+            events = self._parser.finalize()[1] if self._parser else []
+        except ValueError:
+            return Parts()
+        if is_cut:
+            events = [event for event in events if event["field"] != "tool_calls" or self._is_closed(event)]
+            held = "".join(event.get("text", "") for event in events if event["field"] != "tool_calls")
+            if len(held.strip()) > (0 if self._tools else 1):
+                events = [event for event in events if event["type"] != "region_chunk"]
+        return self._parts(events)
+
+    def _parts(self, events: Sequence[Event]) -> Parts:
         parts = Parts()
         for event in events:
-            field, is_chunk = event["field"], event["type"] == "region_chunk"
-            if not is_chunk:
-                self._trims |= field != "content"
+            field = event["field"]
+            if event["type"] != "region_chunk":
+                self._trims |= field != "content" or event["type"] == "region_close"
                 if field == "tool_calls" and "value" in event:
-                    calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                    parts.tool_calls += tuple(map(_tool_call, calls))
+                    self._add_calls(parts, event)
             elif text := event["text"].lstrip() if self._trims else event["text"]:
                 self._trims = False
-                parts.text += text * (field == "content")
-                parts.reasoning += text * (field in _REASONING_FIELDS)
+                if field == "content":
+                    parts.text += text
+                elif field in _REASONING_FIELDS:
+                    parts.reasoning += text
         return parts
 
+    def _add_calls(self, parts: Parts, event: Event) -> None:
+        is_whole = self._is_closed(event) or not self._needs_close
+        text = event["value"]["opening"] + event["value"]["body"]
+        closing = self._closing(event) or ""
+        self._unread = self._unread.partition(text)[2]
+        if is_whole and (calls := parse_calls(text + closing, self._call_field, self._tools)):
+            parts.tool_calls += calls
+        else:
+            parts.text += text + closing
+            self._trims = False
 
-def _usual_template(chat_template: str) -> dict[str, Any]:
-    calls = next(field for mark, field in _CALLS.items() if mark in chat_template)
-    fields = {
-        "reasoning_content": _REASONING,
-        "tool_calls": {"content": "json", "repeats": True} | calls,
-        "content": {"close_pattern": _CHANNEL + r"(?:final|commentary)<\|message\|>"},
+    def _is_closed(self, event: Event) -> bool:
+        return "value" in event and self._closing(event) is not None
+
+    def _closing(self, event: Event) -> str | None:
+        after = self._unread.partition(event["value"]["opening"] + event["value"]["body"])[2]
+        pattern = _pattern(self._call_field, "close")
+        found = regex.match(pattern, after, regex.DOTALL) if pattern else None
+        return found[0] if found else None
+
+
+def _as_text(field: Field) -> Field:
+    """The same region, left unread."""
+    return {
+        "open_pattern": f"(?P<opening>{_pattern(field, 'open')})",
+        **{key: field[key] for key in ("close", "close_pattern") if key in field},
+        "content_args": {"strip": False},
+        "transform": {"opening": "{opening}", "body": "{content}"},
+        "repeats": True,
     }
-    return {"start_anchor": "\ufdd0", "fields": fields}
 
 
-def _tool_call(parsed: Mapping[str, Any]) -> ToolCall:
-    call = parsed.get("function", parsed)
-    name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise ValueError("not a call")
-    return ToolCall(name, arguments)
+def _pattern(field: Field, edge: str) -> str:
+    literals = field.get(edge, [])
+    literals = [literals] if isinstance(literals, str) else literals
+    return str(field.get(f"{edge}_pattern") or "|".join(map(re.escape, literals)))

@@ -9,7 +9,7 @@ from typing import Any
 from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
-from .reply_parser import ToolCall
+from .reply_formats import ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)

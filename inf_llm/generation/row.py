@@ -76,6 +76,11 @@ class Row:
         """What the row has read. The last token of a reply is not in it."""
         return Context(self.history, (*self._earlier, *self._ids[: self.reading.done]), self.logits)
 
+    def read_so_far(self) -> Context:
+        """For a row that is given up: as much of its prompt as has been dealt with."""
+        history = self.history.head(min(self.history.num_read, len(self._earlier) + len(self.request.prompt)))
+        return Context(history, (*self._earlier, *self._ids)[: history.num_tokens])
+
     def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
         """A chunk's tokens, and how many of the last need logits."""
         given, prompt_length = chunk.given, len(self.request.prompt)

@@ -43,12 +43,21 @@ def check_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Arguments) ->
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", source, re.DOTALL)) if given else ""
     if not (isinstance(tools := given.get("tools", []), list | tuple) and all(isinstance(x, Mapping) for x in tools)):
         raise ValueError("tools must be a list of JSON schemas of functions")
+    if "reasoning_effort" in given and not _reads(code, "reasoning_effort"):  # Such a model only thinks or does not.
+        thinks = given["reasoning_effort"] != "none"
+        if _reads(code, "enable_thinking") or not thinks:
+            del given["reasoning_effort"]
+            given["enable_thinking"] = thinks
     for name, value in given.items():
         require_chat_template(tokenizer)
         is_moot = (name, value) == ("enable_thinking", False) and "think" not in source.lower()
-        if name in _OURS or not (is_moot or re.search(rf"(?<![\w.]){re.escape(str(name))}\b", code)):
+        if name in _OURS or not (is_moot or name == "continue_final_message" or _reads(code, str(name))):
             raise ValueError(f"the chat template takes no argument {name!r}")
     return given
+
+
+def _reads(code: str, name: str) -> bool:
+    return bool(re.search(rf"(?<![\w.]){re.escape(name)}\b", code))
 
 
 def fix_date(tokenizer: PreTrainedTokenizerBase, day: date) -> None:

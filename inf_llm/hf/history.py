@@ -107,6 +107,15 @@ class History:
         return self.ids.length if self.ids else self.body.num_tokens
 
     @property
+    def num_read(self) -> int:
+        """Its first tokens that are in the body or, where that stays short, in the index."""
+        config, index = self.store.config, self.index
+        if config.retrieves or not self.ids:
+            return self.body.num_tokens
+        blocks = index.keys.num_blocks if config.indexes_keys and index.keys.heads else index.num_blocks
+        return max(self.body.num_tokens, blocks * BLOCK_SIZE)
+
+    @property
     def cache(self) -> RowCache:
         """The one that read the latest token."""
         return self.view.cache if self.view else self.body

@@ -27,6 +27,8 @@ from .metrics import Metrics, Recorder
 from .replies import Reply
 from .schemas import Chat, Completion, Detokenize, TokenizeChat, TokenizeText, parse
 
+KEEP_ALIVE_SECONDS = 5.0
+
 
 def create_app(
     engine: Engine,
@@ -58,7 +60,7 @@ def create_app(
         reply = request.state.reply = Reply(body, exchange.jobs, model_name, speller)
         if body.stream:
             chunks = _server_sent(exchange.chunks(reply), reply, body.stream_options.include_usage)
-            return StreamingResponse(chunks, media_type="text/event-stream")
+            return StreamingResponse(_kept_alive(chunks), media_type="text/event-stream")
         async for _ in exchange.chunks(reply):
             pass
         return _respond(reply.whole())
@@ -106,12 +108,18 @@ def create_app(
             ids = check_ids(parse(Detokenize, await read_json(request, limits)).tokens, engine.runner.vocab_size)
         return _respond({"prompt": await asyncio.to_thread(speller.decode, ids)})
 
+    @guarded.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        info = {"tokenizer_class": type(tokenizer).__name__, "chat_template": tokenizer.chat_template}
+        return _respond(info | {name: str(token) for name, token in tokenizer.special_tokens_map.items()})
+
     app.include_router(guarded)
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
-        error = error if isinstance(error, ApiError) else ApiError(error.status_code, error.detail)
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, _no_route(request) if error.status_code == 404 else error.detail)
         return _respond(error.body, error.status)
 
     return app
@@ -177,6 +185,26 @@ async def _server_sent(chunks: AsyncIterator[Json], reply: Reply, include_usage:
     except ApiError as error:
         yield f"data: {json.dumps(error.body)}\n\n"
     yield "data: [DONE]\n\n"
+
+
+async def _kept_alive(lines: AsyncIterator[str]) -> AsyncIterator[str]:
+    """While a long prompt is read, comments tell clients and proxies that the stream is alive."""
+    while True:
+        line = asyncio.ensure_future(anext(lines, None))
+        try:
+            while not (await asyncio.wait([line], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield ": reading\n\n"
+        finally:
+            line.cancel()
+        if (text := line.result()) is None:
+            return
+        yield text
+
+
+def _no_route(request: Request) -> str:
+    path = request.url.path
+    is_about_text = path.endswith("/completions") and "/chat/" not in path
+    return f"this server has no route {path}; use {'/v1/completions' if is_about_text else '/v1/chat/completions'}"
 
 
 def _respond(body: Json, status: int = 200) -> Response:

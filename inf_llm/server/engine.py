@@ -138,12 +138,19 @@ class Engine:
                 if self._is_stopping:
                     return
                 self._waiting = [job for job in self._waiting if not job.is_cancelled]
-                self._running = {row: job for row, job in self._running.items() if not job.is_cancelled}
+            self._let_go([row for row, job in self._running.items() if job.is_cancelled])
             self._step_began = time.monotonic()
             self._step(self._admit(list(self._waiting)))
             self._batch.rows = []  # Or a row whose client has left would be kept until the next request.
             if not (self._running or self._waiting):
                 release_freed_memory()
+
+    def _let_go(self, rows: Sequence[Row]) -> None:
+        """A client that gave up on a long prompt is likely to send it again."""
+        for row in rows:
+            if row.unread and self.limits.prefix_cache_bytes:
+                self.prefixes.add(row.read_so_far())
+            del self._running[row]
 
     def _admit(self, waiting: list[Job]) -> list[Row]:
         """The rows for the next step. Beside another request, one gets half of the batch, and its other rows pause."""

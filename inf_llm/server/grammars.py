@@ -10,6 +10,7 @@ import threading
 
 from ..extras import require
 from .errors import ApiError
+from .reply_grammar import SPACING
 from .schemas import Generation
 
 MAX_CHARS, MAX_PATTERN_CHARS, MAX_CHOICES = 2**18, 2**14, 10_000
@@ -27,39 +28,46 @@ llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compu
 _trying = threading.Lock()
 
 
-def find_grammar(body: Generation) -> str | None:
-    formats = body.response_format
-    asked = [formats.type != "text", body.guided_json is not None, bool(body.guided_regex), bool(body.guided_choice)]
-    if not any(asked):
+def answer_grammar(body: Generation) -> str | None:
+    """For the one output format that the request may name."""
+    formats, others = body.response_format, body.structured_outputs
+    if formats.type == "json_schema" and formats.json_schema is None:
+        raise ApiError(400, "response_format needs a json_schema", "response_format")
+    objects = [{"type": "object"}] * ((formats.type == "json_object") + others.json_object)
+    described = formats.json_schema.definition if formats.json_schema and formats.type == "json_schema" else None
+    schemas = [each for each in (described, body.guided_json, others.schema_, *objects) if each is not None]
+    patterns = [each for each in (body.guided_regex, others.regex) if each]
+    choices = [each for each in (body.guided_choice, others.choice) if each]
+    if not (schemas or patterns or choices):
         return None
-    if sum(asked) > 1:
-        raise ApiError(400, "give only one of response_format, guided_json, guided_regex and guided_choice")
+    if len([*schemas, *patterns, *choices]) > 1:
+        raise ApiError(
+            400, "give only one of response_format, structured_outputs, guided_json, guided_regex and guided_choice"
+        )
+
     matcher = require("llguidance", "serve").LLMatcher
-    if body.guided_regex:
-        _require_at_most(len(body.guided_regex), MAX_PATTERN_CHARS, "characters in a pattern")
-        grammar = matcher.grammar_from_regex(body.guided_regex)
-    elif body.guided_choice:
-        _require_at_most(len(body.guided_choice), MAX_CHOICES, "choices")
-        _require_at_most(sum(map(len, body.guided_choice)), MAX_CHARS, "characters")
-        grammar = matcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, body.guided_choice)))
-    else:
-        if formats.type == "json_schema" and formats.json_schema is None:
-            raise ApiError(400, "response_format needs a json_schema", "response_format")
-        schema = formats.json_schema.definition if formats.json_schema else body.guided_json
-        text = schema if isinstance(schema, str) else json.dumps({"type": "object"} if schema is None else schema)
-        _require_at_most(len(text), 4 * MAX_CHARS, "characters with white space")
-        _check_schema(json.loads(text))
-        # Left free to add white space, a small model may never stop adding it.
-        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        grammar = matcher.grammar_from_json_schema(text, defaults=spacing)
+    if patterns:
+        _require_at_most(len(patterns[0]), MAX_PATTERN_CHARS, "characters in a pattern")
+        return str(matcher.grammar_from_regex(patterns[0]))
+    if choices:
+        _require_at_most(len(choices[0]), MAX_CHOICES, "choices")
+        _require_at_most(sum(map(len, choices[0])), MAX_CHARS, "characters")
+        return str(matcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, choices[0]))))
+    text = schemas[0] if isinstance(schemas[0], str) else json.dumps(schemas[0])
+    _require_at_most(len(text), 4 * MAX_CHARS, "characters with white space")
+    check_schema(json.loads(text))
+    return str(matcher.grammar_from_json_schema(text, defaults=SPACING))
+
+
+def require_safe(grammar: str) -> None:
+    """It must name no token by its id."""
     _require_at_most(len(grammar), MAX_CHARS, "characters")
     with _trying:
         if not _is_built_in_time(grammar):
             raise ApiError(400, f"the output format is too complex: it cannot be built in {_CPU_SECONDS} s")
-    return str(grammar)
 
 
-def _check_schema(schema: object) -> None:
+def check_schema(schema: object) -> None:
     references, level, depth = set(), [schema], 0
     while level := [x for x in level if isinstance(x, dict | list)]:
         _require_at_most(depth := depth + 1, MAX_DEPTH, "levels")

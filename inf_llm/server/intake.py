@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ..generation.call_parser import Tool, function_of
+from ..generation.dialect import dialect_of
 from ..generation.pickers import Picker, Sampler, models_own_sampling
 from ..generation.prompts import encode_rendered, end_token_ids, render_shielded
+from ..generation.reply_parser import PROMPT_TAIL, require_call_format
 from ..generation.request import Request
 from ..generation.running_batch import check_ids
 from ..generation.truncation import has_more_tokens
@@ -18,11 +22,13 @@ from ..hf.chat_template import Arguments
 from ..hf.tokens import encode_raw
 from .engine import Engine
 from .errors import ApiError
-from .grammars import find_grammar
+from .grammars import answer_grammar, check_schema, require_safe
 from .guided import GuidedPicker
+from .reply_grammar import ReplyPlan, reply_grammar
 from .schemas import SAMPLING_FIELDS, Chat, Completion, Templated, TokenizeChat, TokenizeText
 
 _DEFAULT_CHAT_TOKENS, _DEFAULT_COMPLETION_TOKENS = 4096, 16
+_MARKER = re.compile(r"<.+>|\[.+\]")
 
 
 @contextmanager
@@ -40,15 +46,18 @@ class Intake:
         self._limits, self._vocab_size = engine.limits, engine.runner.vocab_size
         self._tokenizer, self._arguments = tokenizer, arguments
         self._end_tokens = end_token_ids(engine.runner.model, tokenizer)
+        self._markers = {text: token for text, token in tokenizer.get_added_vocab().items() if _MARKER.fullmatch(text)}
         self._sampling = models_own_sampling(engine.runner.model)
 
     def requests(self, body: Chat | Completion) -> list[Request]:
         """`n` for each prompt."""
         with refusing():
             bases = [self._request(body, ids) for ids in self._prompts(body)]
-            sampling, grammar = self._sampling_of(body), find_grammar(body)
+            sampling, grammar = self._sampling_of(body), self._grammar(body, bases[0])
         if grammar and body.ignore_eos:
             raise ApiError(400, "ignore_eos would go on past the end of the output format", "ignore_eos")
+        if grammar and body.min_tokens:
+            raise ApiError(400, "min_tokens would go on past the end of the output format", "min_tokens")
         guide = grammar and GuidedPicker(grammar, self._tokenizer, self._end_tokens)
 
         def picker(request: Request, copy: int) -> Picker:
@@ -61,9 +70,32 @@ class Intake:
     def tokens(self, body: TokenizeText | TokenizeChat) -> list[int]:
         with refusing():
             if isinstance(body, TokenizeChat):
-                return self._chat_ids(body, body.add_generation_prompt, self._limits.max_request_tokens)
+                return self._chat_ids(body, self._limits.max_request_tokens)
             self._refuse_early(body.prompt, self._limits.max_request_tokens)
             return encode_raw(self._tokenizer, body.prompt, () if body.add_special_tokens else None)
+
+    def _grammar(self, body: Chat | Completion, request: Request) -> str | None:
+        answer = answer_grammar(body)
+        must_call = isinstance(body, Chat) and body.tool_choice not in ("auto", "none")
+        if not (answer or must_call or any(function_of(tool).get("strict") for tool in request.tools)):
+            return None
+        if answer:
+            require_safe(answer)
+        if not isinstance(body, Chat):
+            return answer
+        dialect = dialect_of(self._tokenizer)
+        reasoning = dialect.reasoning if body.opens_reply else None
+        if not (request.tools or reasoning):
+            return answer
+        if request.tools and not dialect.calls:
+            raise ApiError(400, "this model's format for calls can be read, but not enforced", "tools")
+        for tool in request.tools:
+            check_schema(function_of(tool).get("parameters"))
+        prompt_end = self._tokenizer.decode(list(request.prompt[-PROMPT_TAIL:]))
+        plan = ReplyPlan(answer, prompt_end, reasoning, dialect.calls, request.tools, must_call, request.max_calls == 1)
+        if request.tools:
+            require_safe(reply_grammar(plan, {}))
+        return reply_grammar(plan, self._markers)
 
     def _prompts(self, body: Chat | Completion) -> Iterator[list[int]]:
         prompts: list[Any] = [body] if isinstance(body, Chat) else body.prompts
@@ -76,12 +108,12 @@ class Intake:
                 self._refuse_early(prompt, self._limits.max_tokens)
                 yield encode_raw(self._tokenizer, prompt)
             else:
-                yield self._chat_ids(prompt, True, self._limits.max_tokens) if isinstance(prompt, Chat) else prompt
+                yield self._chat_ids(prompt, self._limits.max_tokens) if isinstance(prompt, Chat) else prompt
 
-    def _chat_ids(self, body: Templated, reply: bool, limit: int) -> list[int]:
+    def _chat_ids(self, body: Templated, limit: int) -> list[int]:
         messages, arguments = [message.plain() for message in body.messages], body.template_arguments
         self._refuse_early("".join(message["content"] or "" for message in messages), limit)
-        text = render_shielded(self._tokenizer, messages, reply, {**self._arguments, **arguments})
+        text = render_shielded(self._tokenizer, messages, body.opens_reply, {**self._arguments, **arguments})
         if arguments or any(message.get("tool_calls") for message in messages):
             self._refuse_early(text, limit)
         return encode_rendered(self._tokenizer, text)
@@ -109,7 +141,8 @@ class Intake:
             prompt=check_ids(ids, self._vocab_size)[:start],
             scored=ids[start:],
             max_new_tokens=max_new_tokens,
-            given=(),  # No sources are sent.
+            min_new_tokens=body.min_tokens,
+            given=_given(body) if body.include_sources else (),
             stop=body.stop_strings,
             stop_tokens=check_ids(body.stop_token_ids, self._vocab_size),
             ignores_eos=body.ignore_eos,
@@ -117,8 +150,11 @@ class Intake:
         )
         if not isinstance(body, Chat):
             return request
-        tools = body.template_arguments.get("tools") or () if body.tool_choice == "auto" else ()
-        return replace(request, is_chat=True, tools=tools, max_calls=None if body.parallel_tool_calls else 1)
+        tools = _callable_tools(body)
+        if tools:
+            require_call_format(self._tokenizer)
+        calls_once = not body.parallel_tool_calls or not isinstance(body.tool_choice, str)
+        return replace(request, is_chat=True, tools=tools, max_calls=1 if calls_once else None)
 
     def _max_new_tokens(self, body: Chat | Completion, length: int) -> int:
         asked, room = body.max_tokens, self._limits.max_tokens - length
@@ -126,9 +162,27 @@ class Intake:
             asked = body.max_completion_tokens
         if asked is None:
             asked = max(min(_DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS, room), 1)
+        if body.min_tokens > asked:
+            raise ApiError(400, f"min_tokens is more than the {asked:,} that a reply may have", "min_tokens")
         if asked > room:
             raise _too_long(f"{length:,} prompt tokens and {asked:,} new ones", self._limits.max_tokens)
         return asked
+
+
+def _callable_tools(body: Chat) -> Sequence[Tool]:
+    tools, choice = body.template_arguments.get("tools") or [], body.tool_choice
+    if choice == "none":
+        return ()
+    if not isinstance(choice, str):
+        tools = [tool for tool in tools if function_of(tool).get("name") == choice.function.name]
+    if not tools and choice != "auto":
+        raise ApiError(400, "tool_choice asks for a tool that is not among the tools", "tool_choice")
+    return tools
+
+
+def _given(body: Chat | Completion) -> list[str] | None:
+    """The texts that sources are cited from. For a completion it is the text of its ids."""
+    return [message.plain()["content"] or "" for message in body.messages] if isinstance(body, Chat) else None
 
 
 def _too_long(what: str, limit: int) -> ApiError:

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from .engine import Event, Job
 from .logprobs import Json, Speller, TextLogprobs
@@ -46,6 +47,8 @@ class Reply:
         self._generated += piece.token is not None
         choice = self._chat_increment(event) if self._is_chat else self._text_increment(event, is_first)
         choice |= {"index": index, "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason}
+        if piece.finish_reason and self._body.include_sources:
+            choice["sources"] = list(map(asdict, piece.sources))
         self._increments.setdefault(index, []).extend([choice] * (not self._body.stream))
         # OpenAI's client would count a first chunk's logprobs twice.
         opening = {
@@ -94,7 +97,7 @@ class Reply:
 
     def _chat_increment(self, event: Event) -> Json:
         index, piece = event.job.index, event.piece
-        delta: Json = {"content": piece.text} | ({"reasoning_content": piece.reasoning} if piece.reasoning else {})
+        delta: Json = {"content": piece.text} | _reasoning(piece.reasoning)
         for call in piece.tool_calls:
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
             identifier = secrets.token_hex(5)[:9]  # Mistral's templates take only nine letters or digits.
@@ -128,5 +131,10 @@ def _message(deltas: Sequence[Json]) -> Json:
     calls = [
         {k: v for k, v in call.items() if k != "index"} for delta in deltas for call in delta.get("tool_calls", ())
     ]
-    extras = {name: value for name, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}
-    return {"role": "assistant", "content": None if calls and not content else content} | extras
+    message = {"role": "assistant", "content": None if calls and not content else content}
+    return message | _reasoning(reasoning) | ({"tool_calls": calls} if calls else {})
+
+
+def _reasoning(text: str) -> Json:
+    """Under both of the names that clients look for."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}

@@ -75,6 +75,16 @@ class ResponseFormat(_Fields):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(_Fields):
+    """vLLM's present name for the guided_ fields."""
+
+    model_config = ConfigDict(extra="forbid")
+    schema_: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: List[str] | None = None
+    json_object: bool = False
+
+
 StopString = Annotated[str, Field(max_length=1000)]
 
 
@@ -102,6 +112,9 @@ class Generation(_Fields):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: List[str] | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    min_tokens: int = Field(0, ge=0)
+    include_sources: bool = False
 
     @property
     def stop_strings(self) -> list[str]:
@@ -131,12 +144,15 @@ class ChatMessage(_Fields):
     content: str | List[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: List[dict[str, Any]] = Field([], max_length=1024)
     tool_call_id: str | None = None
 
     def plain(self) -> dict[str, Any]:
         content = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        others = self.model_dump(exclude_defaults=True, exclude={"content"})
+        others = self.model_dump(exclude_defaults=True, exclude={"content", "reasoning"})
+        if self.reasoning:
+            others["reasoning_content"] = self.reasoning
         return others | {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
@@ -158,20 +174,33 @@ class Templated(_Fields):
     chat_template_kwargs: dict[str, Any] = {}
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     @property
     def template_arguments(self) -> dict[str, Any]:
-        flat = self.model_dump(include={"tools", "enable_thinking", "reasoning_effort"}, exclude_defaults=True)
+        names = {"tools", "enable_thinking", "reasoning_effort", "continue_final_message"}
+        flat = self.model_dump(include=names, exclude_defaults=True)
         if twice := [name for name, value in flat.items() if self.chat_template_kwargs.get(name, value) != value]:
             raise ApiError(400, f"{twice[0]} contradicts chat_template_kwargs", twice[0])
         return self.chat_template_kwargs | flat
+
+    @property
+    def opens_reply(self) -> bool:
+        if (
+            self.continue_final_message
+            and self.add_generation_prompt
+            and "add_generation_prompt" in self.model_fields_set
+        ):
+            raise ApiError(400, "continue_final_message contradicts add_generation_prompt", "continue_final_message")
+        return self.add_generation_prompt and not self.continue_final_message
 
 
 class Chat(Generation, Templated):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
 
 
@@ -184,7 +213,6 @@ class TokenizeText(_Fields):
 
 class TokenizeChat(Templated):
     model: str = ""
-    add_generation_prompt: bool = True
     add_special_tokens: Literal[False] = False
     return_token_strs: bool = False
 

@@ -152,7 +152,8 @@ ALICE = '{"name": "Alice", "age": 3}'
         ("gpt-oss", f" to=functions.tide<|channel|>commentary json{ARGUMENTS}", Parts(tool_calls=(CALL,))),
         (
             "gpt-oss",
-            f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.tide<|channel|>commentary{ARGUMENTS}",
+            "<|channel|>commentary<|message|>Wait.<|end|>"
+            f"<|start|>assistant to=functions.tide<|channel|>commentary{ARGUMENTS}",
             Parts("Wait.", "", (CALL,)),
         ),
         ("gpt-oss", '<|channel|>final <|constrain|>json<|message|>{"a": 1}', Parts('{"a": 1}')),

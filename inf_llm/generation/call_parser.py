@@ -41,7 +41,7 @@ def resolved(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Any:
         for key in reference.split("/")[1:]:
             target = target.get(key.replace("~1", "/").replace("~0", "~"), {}) if isinstance(target, Mapping) else {}
         return resolved(target, root, depth + 1)
-    if len(parts := schema.get("allOf") or ()) == 1:
+    if len(parts := list(schema.get("allOf") or ())) == 1:
         return resolved(parts[0], root, depth + 1)
     unions = (name for name in ("anyOf", "oneOf") if name in schema)
     return {**schema, **{name: [resolved(each, root, depth + 1) for each in schema[name]] for name in unions}}

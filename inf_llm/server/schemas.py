@@ -112,7 +112,7 @@ class Generation(_Fields):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: List[str] | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
     min_tokens: int = Field(0, ge=0)
     include_sources: bool = False
 

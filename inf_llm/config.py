@@ -41,7 +41,7 @@ _MINIMUM = {
     "index_bits": 0,
 }
 _MAX_REREAD = 2048  # By default. It bounds the time to a first token.
-_MAX_PINNED = 0.8
+_MAX_PINNED = 0.75
 _POSITIVE = ("base", "distance_scale")
 _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 

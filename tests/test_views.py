@@ -317,7 +317,7 @@ def test_instructions_beyond_their_share_keep_both_ends_and_the_budget_that_woul
     view = searcher.tokenizer.decode(views[0])
     assert (rules in view, "First of all, be kind." in view, "end with a bow.<|im_end|>" in view) == (False, True, True)
     (budget,) = re.findall(r"budget=(\d+)", caplog.text)
-    for settings in (dict(budget=int(budget)), WIDE | dict(pinned_share=0.8, memory="index")):
+    for settings in (dict(budget=int(budget)), WIDE | dict(pinned_share=0.75, reread=32)):
         model = patch_hf(searcher.model, **settings, tokenizer=searcher.tokenizer)
         conversation = Conversation(model, searcher.tokenizer, 256)
         conversation.restart(chat[:-1])
@@ -442,7 +442,7 @@ def test_an_index_keeps_only_ids_and_a_few_heads_keys():
         (dict(memory="index", reread=0), "needs"),
         (dict(memory="index", type="stream-llm"), "needs"),
         (dict(memory="keys"), "one of"),
-        (dict(pinned_share=1), "between 0 and 0.8"),
+        (dict(pinned_share=1), "between 0 and 0.75"),
         (dict(budget=100), "budget=100 is not"),
         (dict(tokenizer="gpt2"), "transformers tokenizer"),
         (dict(config="smolm2"), "did you mean"),

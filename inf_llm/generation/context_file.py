@@ -66,6 +66,7 @@ def export_context(context: Context) -> Contents:
         fields["view"] = {
             "layers": layers,
             "until": view.until,
+            "blocks": max(state.table.borrowed for state in view.cache.paged),
             "seen": _pairs(view.seen),
             "pinned": _pairs(view.pinned),
             "queries": list(map(_pairs, view.queries)),
@@ -138,10 +139,12 @@ def _restore_search(history: History, runner: Runner, fields: Fields, tensors: T
 def _restore_view(history: History, fields: Fields, tensors: Tensors) -> None:
     config, cache = history.store.config, RowCache(history.store)
     seen, pinned = _ranges(fields["seen"], history), _ranges(fields["pinned"], history)
-    if config.blocks_beside_view:
-        if pinned[-1].start > history.body.num_tokens:
+    blocks = fields.get("blocks", config.blocks_beside_view)
+    require_count("the number of blocks beside its view", blocks, 0)
+    if blocks:
+        if pinned[-1].start > history.body.num_tokens or blocks > config.blocks_beside_view:
             raise ValueError("its view does not fit its tokens")
-        cache.borrow_blocks(history.body, pinned[-1].start, config.blocks_beside_view)
+        cache.borrow_blocks(history.body, pinned[-1].start, blocks)
     _restore_cache(cache, fields["layers"], tensors)
     require_count("the end of its view", fields["until"], history.num_tokens)
     if not cache.num_tokens or not config.fits(cache.num_tokens + fields["until"] - history.num_tokens):

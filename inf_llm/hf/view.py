@@ -159,12 +159,11 @@ class Scripts:
         """The `given` tokens are the row's last."""
         history, config, finder = self.history, self._config, self.finder
         assert finder
-        request = history.view.queries[0] if history.view and history.view.queries else ()
+        request = history.view.queries[0] if history.view and history.view.queries and history.asked else ()
         # Most replies are short, so the first view leaves little room for one. Later views should not come too often.
         headroom = config.n_local // (4 if history.view else 8)
         history.view = None
-        size = config.view_size - headroom
-        prompt, frame = self._frame(size)
+        prompt, frame = self._frame(headroom)
         yield from self._read_body(frame.end.start, min(frame.ranges[0].stop, frame.end.start), given)
         if on_body:
             on_body(history.fork())
@@ -172,13 +171,15 @@ class Scripts:
         search, heads = self._search(prompt, frame, request), history.index.keys.heads
         yield from self._read_pieces(search.shortlist)
         idle = finder.idle_queries(heads) if heads else None
-        found = search.select(size, headroom + config.block_size, idle, history.index.pieces)
+        found = search.select(headroom + config.block_size, idle, history.index.pieces)
         ids = prompt.turns.joined(found.seen)
         # The body has read the text's start just as the view would, but the view must read its end for itself.
         shared = min(found.seen[0].stop, len(ids) - closing_length(config), len(ids) - len(frame.end))
         cache = history.body.head(max(shared, 0))
-        if config.blocks_beside_view:
-            cache.borrow_blocks(history.body, frame.end.start, config.blocks_beside_view)
+        # Long instructions take the place of blocks.
+        blocks = min(config.blocks_beside_view, (config.budget - headroom - frame.size) // config.block_size)
+        if blocks:
+            cache.borrow_blocks(history.body, frame.end.start, blocks)
         history.view = View(
             cache, history.num_tokens + headroom + config.block_size, found.seen, frame.ranges, found.queries
         )
@@ -195,23 +196,26 @@ class Scripts:
             return Search(prompt, frame, index, by_nearness, request)
         return Search(prompt, frame, index, lambda ids: finder.probe(ids, heads), request)
 
-    def _frame(self, size: int) -> tuple[Prompt, Frame]:
+    def _frame(self, headroom: int) -> tuple[Prompt, Frame]:
         config, finder, asked = self._config, self.finder, self.history.asked or self.history.num_tokens
         assert finder
         sizes = Sizes(
-            view=size, pinned=min(int(config.pinned_share * config.budget), size * 7 // 8), end=config.n_local // 2
+            view=config.view_size - headroom,
+            largest=config.budget - headroom,
+            pinned=int(config.pinned_share * config.budget),
+            end=config.n_local // 2,
         )
         prompt = Prompt(self._ids, finder.markup, finder.spell)
         frame = frame_of(prompt, asked, sizes)
-        if prompt.turns.size(frame.ranges) > size:  # The budget is too small even for the template's markers.
+        if prompt.turns.size(frame.ranges) > frame.size:  # The budget is too small even for the template's markers.
             prompt = Prompt(self._ids, Markup(), finder.spell)
             frame = frame_of(prompt, asked, sizes)
-        elif frame.needed > config.pinned_share * config.budget > 0 and not finder.has_warned:
+        elif frame.needed and config.pinned_share and not finder.has_warned:
             finder.has_warned = True
             logger.warning(
-                f"the system message and the last user message have {frame.needed:,} tokens, and only {sizes.pinned:,} "
-                f"stay in view whole; budget={math.ceil(frame.needed / config.pinned_share)} would hold them, or raise "
-                "pinned_share"
+                f"the system message and the last user message have {frame.needed:,} tokens, more than the "
+                f"{sizes.pinned:,} that stay in view whole, so their middle is left to the search; "
+                f"budget={math.ceil(frame.needed / config.pinned_share)} would hold them, or raise pinned_share"
             )
         return prompt, frame
 

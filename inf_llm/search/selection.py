@@ -65,8 +65,8 @@ class Search:
         pieces = shortlist_of([query.match for query in self._queries], self._weights)
         return [number for number in pieces if (number + 1) * PIECE <= self.index.num_blocks]
 
-    def select(self, size: int, reply_room: int, idle: Tensor | None, pieces: Mapping[int, Part]) -> Selection:
-        """For a view of `size` tokens, which `reply_room` more may follow."""
+    def select(self, reply_room: int, idle: Tensor | None, pieces: Mapping[int, Part]) -> Selection:
+        """For a view that `reply_room` more tokens may follow."""
         if self._hidden.all():
             return Selection(self.frame.ranges, (), ())
         ranker = Ranker(self.index.with_pieces(pieces), idle, self._hidden, self.shortlist)
@@ -76,7 +76,7 @@ class Search:
             scores = np.maximum(scores, spread(weight * own / max(own.max(), 1e-6), _NEIGHBOUR_SHARE, _NEIGHBOURS))
         if self._is_replying:
             scores = np.maximum(scores, self._following_on(reply_room))
-        seen, sources = self._fill(np.where(self._hidden, -1, scores), size)
+        seen, sources = self._fill(np.where(self._hidden, -1, scores), self.frame.size)
         return Selection(seen, sources, [query.parts for query in self._queries])
 
     def _following_on(self, count: int) -> Scores:

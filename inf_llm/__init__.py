@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .document.document import Document
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
-    from .hf.cache import cache_stats
+    from .hf.cache import cache_stats, context_managers
     from .hf.context_manager import ContextManager
     from .lookup.user import BlockLookup, register_lookup
 
@@ -24,6 +24,7 @@ __all__ = [
     "Document",
     "GreedySearch",
     "cache_stats",
+    "context_managers",
     "estimate_memory",
     "patch_hf",
     "patch_settings",
@@ -36,6 +37,7 @@ _HOMES = {
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
     "cache_stats": "hf.cache",
+    "context_managers": "hf.cache",
     "estimate_memory": "hf.api",
     "patch_hf": "hf.api",
     "patch_settings": "hf.api",

@@ -45,6 +45,9 @@ def test_attention(head_dim, group, page_size, stored, window, rows):
     for sink_logits in (None, 10 * torch.randn(2 * group)):
         assert_same(spans.join_splits(out, lse, sink_logits), spans.attend_spans(*args, sink_logits))
     assert_same(spans_c.span_mass(*args), spans.span_mass(*args))
+    for wrong in ((q[1:], table), (q, table + 3 * width), (q, table[..., :2]), (q[:, 1:], table)):
+        with pytest.raises(ValueError, match="do not fit"):
+            spans_c.span_mass(*wrong, *args[2:])
 
 
 @needs_compiler

@@ -344,13 +344,13 @@ def test_caches_do_not_cross_between_patched_and_stock(stock, model):
             logits_of(second, [7], **cache_kwarg(second, cache))
 
 
-def test_an_interrupted_prompt_leaves_no_trace(model):
+def test_an_interrupted_step_leaves_no_trace_but_in_its_own_cache(model):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     first, cache = logits_of(model, random_ids(200)), DynamicCache()
     with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        logits_of(model, random_ids(150, 1), **cache_kwarg(model, cache))
+        logits_of(model, [4], **cache_kwarg(model, cache))
     assert torch.equal(logits_of(model, random_ids(200)), first)
     with pytest.raises(ValueError, match="interrupted"):
         logits_of(model, [5], **cache_kwarg(model, cache))

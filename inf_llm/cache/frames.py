@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -29,6 +30,11 @@ class FrameTable:
         self._clock = 0
         self._scores: dict[int, tuple[float, int]] = {}
 
+    def copy(self) -> FrameTable:
+        twin = copy.copy(self)
+        twin.frames, twin._scores = dict(self.frames), dict(self._scores)
+        return twin
+
     def admit(self, pages: Iterable[int]) -> Admission:
         """Give every one of `pages` a frame; none of them is evicted for another."""
         needed = dict.fromkeys(pages)
@@ -36,7 +42,7 @@ class FrameTable:
             raise ValueError(f"{len(needed)} pages do not fit in {self.capacity} frames")
         self._clock += 1
         missing = [page for page in needed if page not in self.frames]
-        free = list(range(len(self.frames), min(len(self.frames) + len(missing), self.capacity)))
+        free = sorted(set(range(self.capacity)) - set(self.frames.values()))[: len(missing)] if missing else []
         admission = Admission()
         for page in self._victims(len(missing) - len(free), needed):
             admission.evictions[page] = self.frames.pop(page)

@@ -67,16 +67,20 @@ class Overflow:
         slots = [[slot for slot in dict.fromkeys(of_head) if slot >= self._resident] for of_head in slots]
         if (at_once := max(map(len, slots))) > self._tables[0].capacity:
             self._grow(at_once + self._spare)
-        admissions = [table.admit(of_head) for table, of_head in zip(self._tables, slots, strict=True)]
+        # The tables change only once the copies that they stand for are made, so a failure loses no page.
+        tables = [table.copy() for table in self._tables]
+        admissions = [table.admit(of_head) for table, of_head in zip(tables, slots, strict=True)]
         if evicted := [(head, *entry) for head, each in enumerate(admissions) for entry in each.evictions.items()]:
             self._has_evicted, self._fetched = True, None
             self._copy([place for place in evicted if place[1] in self._dirty[place[0]]], to_host=True)
             for head, slot, _ in evicted:
                 self._dirty[head].discard(slot)
+                del self._tables[head].frames[slot]
         if placed := [(head, *entry) for head, each in enumerate(admissions) for entry in each.loads.items()]:
             heads, numbers, frames = self._columns(placed)
             self._frame_of[heads, numbers] = frames
             self._copy([place for place in placed if wanted is None or place[1] in wanted], to_host=False)
+        self._tables = tables
 
     def _copy(self, places: list[Place], to_host: bool) -> None:
         """In runs that are adjacent on the host: only contiguous pinned memory is copied without a wait."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -44,10 +45,15 @@ class Pool:
         self._page_bytes: Counter[torch.device] = Counter()
         for number, geometry in geometries.items():
             self._page_bytes[devices[number]] += sum(page_bytes(geometry, config, devices[number], dtype))
+        self._process = os.getpid()
         self._lock, self._depth = threading.RLock(), 0
         self._released: deque[Sequence[int]] = deque()
 
     def __enter__(self) -> None:
+        if self.config.offload_dir and os.getpid() != self._process:
+            raise ValueError(
+                "this cache lies in files of offload_dir that the parent process uses; read the text again"
+            )
         self._lock.acquire()
         self._depth += 1
 

@@ -43,8 +43,8 @@ class Slots:
 
     def resize(self, capacity: int) -> None:
         """`capacity` is whole slabs, which cover every slot in use."""
-        self.users = (self.users + [0] * capacity)[:capacity]
-        self.free = [slot for slot, users in enumerate(self.users) if not users]
+        users = (self.users + [0] * capacity)[:capacity]
+        self.users, self.free = users, [slot for slot, count in enumerate(users) if not count]
 
     def _runs(self, starts: Iterable[int], in_use: bool) -> list[slice]:
         runs: list[slice] = []

@@ -71,7 +71,7 @@ class Sampler:
     def _penalised(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         if self.logit_bias:
             if self._bias is None:
-                bias = torch.zeros(len(logits), device="cpu")
+                bias = torch.zeros(len(logits), dtype=logits.dtype, device="cpu")
                 bias[[*self.logit_bias]] = torch.tensor([*self.logit_bias.values()], dtype=bias.dtype, device="cpu")
                 self._bias = to_device(bias, logits.device)
             logits = logits + self._bias
@@ -79,8 +79,8 @@ class Sampler:
             if self._prompt_tokens is None:
                 self._prompt_tokens = to_device(list(set(self.prompt)), logits.device)
             seen = torch.cat([self._prompt_tokens, to_device(reply, logits.device)])
-            factors = torch.where(logits[seen] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
-            logits = logits.index_put((seen,), logits[seen] * factors)
+            own, penalty = logits[seen], self.repetition_penalty
+            logits = logits.index_put((seen,), torch.where(own > 0, own / penalty, own * penalty))
         if reply and (self.presence_penalty or self.frequency_penalty):
             said, counts = to_device(list(zip(*Counter(reply).items(), strict=True)), logits.device)
             logits = logits.index_put((said,), logits[said] - (self.presence_penalty + self.frequency_penalty * counts))

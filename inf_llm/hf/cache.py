@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
+from .context_manager import ContextManager
 from .history import CacheStats, History
 
 
@@ -20,20 +21,20 @@ class CacheState:
     rows: list[History] = field(default_factory=list)
     columns: int = 0
     unpadded_tail: int = 0
-    is_reading: bool = False  # Stays set if a forward pass is interrupted.
+    is_reading: bool = False  # Stays set if a decoding step is interrupted.
 
     def select(self, indices: list[int]) -> None:
         """Keep these rows, forking those that appear twice."""
         if self.rows:
-            self.rows = [self.rows[i].fork() if i in indices[:n] else self.rows[i] for n, i in enumerate(indices)]
+            rows = [self.rows[i] for i in indices]
+            self.rows = [row.fork() if row in rows[:n] else row for n, row in enumerate(rows)]
 
     def crop(self, count: int) -> None:
         """Remove the last `count` columns."""
         lengths = [row.num_tokens - count for row in self.rows]
         if count > self.unpadded_tail or not all(map(History.can_truncate, self.rows, lengths)):
             raise ValueError(f"cannot crop {count} tokens from this inf_llm cache; read the tokens again instead")
-        for row, length in zip(self.rows, lengths, strict=True):
-            row.truncate(length)
+        self.rows = list(map(History.head, self.rows, lengths))
         self.columns -= count
         self.unpadded_tail -= count
 
@@ -128,10 +129,23 @@ def adopt(cache: DynamicCache, new_rows: Callable[[], list[History]], batch_size
 
 def cache_stats(cache: DynamicCache) -> list[CacheStats]:
     """What each row of a patched model's cache holds."""
+    return [row.stats() for row in _rows_of(cache)]
+
+
+def context_managers(cache: DynamicCache) -> list[dict[int, ContextManager]]:
+    """For each row of a patched model's cache as it is now, a manager for each layer that attends, by its index.
+
+    They hold a fork of the row, so truncating one leaves the cache as it is.
+    """
+    rows = [row.fork() for row in _rows_of(cache)]
+    return [{index: ContextManager(row, i) for i, index in enumerate(row.store.layout.indices)} for row in rows]
+
+
+def _rows_of(cache: DynamicCache) -> list[History]:
     state = _state_of(cache)
     if state is None:
         raise ValueError("this cache has not been used by a model patched with inf_llm")
-    return [row.stats() for row in state.rows]
+    return state.rows
 
 
 def _state_of(cache: DynamicCache) -> CacheState | None:

@@ -51,7 +51,9 @@ class Fingerprint:
         tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
         comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))
         errors = (
-            relative_error(torch.tensor(x), torch.tensor(other.logits)) for x in (self.logits, self.scaled_logits) if x
+            relative_error(torch.FloatTensor(x), torch.FloatTensor(other.logits))
+            for x in (self.logits, self.scaled_logits)
+            if x
         )
         if not (comparable and any(error < tolerance for error in errors)):
             raise ValueError(f"it was made with another model or tokenizer ({other.name or 'unnamed'})")

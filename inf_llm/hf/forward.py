@@ -97,8 +97,15 @@ class DecoderCall:
 
         is_full = min(lengths) == width
         is_left_padded = mask is None or is_full or bool((mask[:, 1:] >= mask[:, :-1]).all())
+        # A fork for each decoding step would cost more than the step.
+        before = [row.fork() for row in state.rows] if width > 1 and self._cache is not None else None
         state.is_reading = True
-        output = self._read(state, None if is_full else mask, lengths, is_left_padded)
+        try:
+            output = self._read(state, None if is_full else mask, lengths, is_left_padded)
+        except BaseException:
+            if before is not None:
+                state.rows, state.is_reading = before, False
+            raise
         if self._is_new and self._causal == width:  # If decoding follows, this was a prompt after all.
             for row in state.rows:
                 end_prompt(row)
@@ -112,6 +119,9 @@ class DecoderCall:
         return [History(store) for _ in range(len(self._inputs))]
 
     def _read(self, state: CacheState, mask: Tensor | None, lengths: list[int], is_left_padded: bool) -> ModelOutput:
+        if state.rows[0].store.layout.recurrent and torch.is_grad_enabled():
+            # A second pass would change in place the states that the first one's gradients need.
+            self._pass_tokens = self._inputs.shape[:2].numel()
         readings = [self._reading(row, i, lengths[i], mask) for i, row in enumerate(state.rows)]
         is_large = self._is_kept and self._width > 1 and len(lengths) * max(lengths) > self._pass_tokens
         would_pad_a_state = bool(state.rows[0].store.layout.recurrent) and len({*lengths} - {0}) > 1

@@ -56,10 +56,14 @@ def rotary_of(decoder: nn.Module) -> nn.Module | None:
     return decoder._modules.get("rotary_emb")
 
 
-def select_attention(config: PreTrainedConfig, name: str | None) -> None:
-    """The public setter would also switch the sub-configs."""
+def register_attention() -> None:
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _keep_mask)
+
+
+def select_attention(config: PreTrainedConfig, name: str | None) -> None:
+    """The public setter would also switch the sub-configs."""
+    register_attention()
     config._attn_implementation_internal = name
 
 

@@ -27,6 +27,7 @@ from .hooks import (
     cache_keyword,
     find_decoder,
     no_rotation,
+    register_attention,
     rotary_of,
     select_attention,
 )
@@ -62,6 +63,8 @@ class Patch:
     def __init__(self, model: nn.Module, settings: Mapping[str, Any] | None) -> None:
         self.decoder = find_decoder(model)
         check_architecture(model, self.decoder)
+        if any((getattr(module, "_tp_size", None) or 1) > 1 for module in model.modules()):
+            raise UnsupportedModelError(model, "it is split by tensor parallelism; spread its layers with device_map")
         self.config = _FULL_ATTENTION if settings is None else fit_settings(self.decoder.config, settings)
         self._limit = frequency_switch(self.decoder.config) if settings is None else None
         self._model = model
@@ -79,6 +82,11 @@ class Patch:
         if self.decoder.config.model_type not in TESTED_MODEL_TYPES:
             with _refusing(model):
                 self._compare_with_stock()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model that is loaded in a new process needs our attention function there too."""
+        vars(self).update(state)
+        register_attention()
 
     @property
     def is_installed(self) -> bool:

@@ -26,7 +26,7 @@ class Frequencies:
 
     def __init__(self, rotary: nn.Module | None, base: float | None = None, distance_scale: float = 1.0) -> None:
         self._distance_scale, self._ropes = distance_scale, dict[tuple[str, int, Layout], Rope]()
-        self._rotary: object = SimpleNamespace(inv_freq=torch.zeros(0, device="cpu"))
+        self._rotary: object = SimpleNamespace(inv_freq=torch.zeros(0, dtype=torch.float32, device="cpu"))
         if rotary is None:
             return
         config: PreTrainedConfig = copy.deepcopy(rotary.config)

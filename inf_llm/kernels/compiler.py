@@ -18,17 +18,18 @@ _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "
 
 
 @functools.cache
-def compiled(source: str, **sizes: int) -> Callable[[bytes], object] | None:
-    """The file's `run`, which takes a packed Call; None if there is no C compiler with OpenMP.
+def compiled(source: str, **sizes: int) -> Callable[[bytes], int] | None:
+    """The file's `run`; None if there is no C compiler with OpenMP. It takes a packed Call, and gives 0 if that fits.
 
     Compiling takes under a second, so nothing is kept that another processor might load.
     """
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *(f"-D{name}={n}" for name, n in sizes.items())]
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            paths = str(Path(__file__).with_name(source)), "-o", str(Path(folder) / "kernel.so")
+            paths = "-x", "c", str(Path(__file__).with_name(source)), "-o", str(Path(folder) / "kernel.so")
             subprocess.run([*command, *paths, "-lm"], check=True, capture_output=True)
             return ctypes.CDLL(paths[-1]).run
-    except (OSError, subprocess.CalledProcessError) as error:
-        logger.info("%s cannot be compiled, so PyTorch's kernels run in its place: %s", source, error)
+    except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+        report = logger.warning if os.environ.get("CC") else logger.info  # A compiler that was named should work.
+        report("%s cannot be compiled, so PyTorch's kernels run in its place: %s", source, error)
         return None

@@ -24,11 +24,13 @@ static inline __attribute__((always_inline)) void multiply(const Call *call, int
 }
 
 /* `inputs` must be a multiple of 16, and `outputs` of 4. */
-void run(const Call *call) {
+int run(const Call *call) {
+    if (call->inputs % 16 || call->outputs % 4) return 1;
 #pragma omp parallel for num_threads(call->threads)
     for (int64_t row = 0; row < call->outputs; row += ROWS) {
         int64_t token = 0;
         for (; token + 4 <= call->tokens; token += 4) multiply(call, row, token, 4);
         for (; token < call->tokens; token++) multiply(call, row, token, 1);
     }
+    return 0;
 }

@@ -59,12 +59,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _for_few(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a few tokens, reading the weights is the cost."""
     outputs, inputs = weight.shape
-    fits = x.is_cpu and x.shape[-1] == inputs and inputs % 16 == outputs % 4 == 0 and weight.is_contiguous()
+    fits = x.is_cpu and x.shape[-1] == inputs and weight.is_contiguous()
     if not (kernel := fits and compiled("linear.c")):
         return _in_slices(x, weight, bias)
     x, out = x.contiguous(), x.new_empty((*x.shape[:-1], outputs))
     counts = x.numel() // inputs, inputs, outputs, torch.get_num_threads()
-    kernel(struct.pack("3P4q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *counts))  # A Call.
+    if kernel(struct.pack("3P4q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *counts)):  # A Call.
+        return _in_slices(x, weight, bias)
     return out if bias is None else out + bias
 
 
@@ -85,7 +86,7 @@ def _is_amd() -> bool:
 @functools.cache
 def _works() -> bool:
     """The operator is private to PyTorch, so it has to prove itself."""
-    weight = torch.arange(12.0, device="cpu").view(3, 4)
+    weight = torch.arange(12, dtype=torch.float32, device="cpu").view(3, 4)
     try:
         return torch.equal(_linear(weight, weight, weight[0, :3]), weight @ weight.T + weight[0, :3])
     except (AttributeError, RuntimeError):

@@ -52,10 +52,11 @@ class Planes:
         """Only the `kept` slots are carried over, so that on a host the others take no memory."""
         if capacity != self.capacity:
             runs = [slice(run.start, min(run.stop, capacity, self.capacity)) for run in kept]
-            for i, old in enumerate(self.planes):
-                self.planes[i] = self._allocate((old.shape[0], capacity, *old.shape[2:]), old.dtype)
+            planes = [self._allocate((old.shape[0], capacity, *old.shape[2:]), old.dtype) for old in self.planes]
+            for new, old in zip(planes, self.planes, strict=True):
                 for run in runs:
-                    self.planes[i][:, run] = old[:, run]
+                    new[:, run] = old[:, run]
+            self.planes = planes  # Only now, so that a failure leaves the old ones whole.
 
 
 class Pages(Planes):
@@ -76,7 +77,8 @@ class Pages(Planes):
             self.names += ["key_scales", "value_scales"][:kinds]
         super().__init__(planes, allocate)
         self.dtype = dtype
-        self.heads = torch.arange(heads, device=planes[0].device)[:, None]
+        with torch.inference_mode(False):  # An inference tensor could not take part in a later pass with gradients.
+            self.heads = torch.arange(heads, device=planes[0].device)[:, None]
 
     @property
     def operands(self) -> list[Tensor]:

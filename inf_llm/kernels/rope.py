@@ -28,7 +28,7 @@ class Rope:
     def __init__(self, frequencies: Tensor, order: Tensor | None = None, gain: float = 1.0) -> None:
         self.frequencies = frequencies
         self._order = order
-        self._gain = None if gain == 1 else torch.where(frequencies != 0, gain, 1.0).repeat(2)
+        self._gain = None if gain == 1 else torch.ones_like(frequencies).masked_fill(frequencies != 0, gain).repeat(2)
         self._tables: dict[tuple[torch.device, torch.dtype], list[Angles]] = {}
         self._on_device: dict[torch.device, tuple[Tensor | None, Tensor | None]] = {}
 

@@ -20,7 +20,7 @@ typedef struct {
     const float *key_scales, *value_scales, *q, *cos, *sin;
     const int64_t *table, *extents;
     float *out, *lse; /* [splits, tokens, H, D] and [splits, tokens, H]. With no `out`, no value is read. */
-    int64_t spans, tokens, pairs, capacity, span_stride, head_stride, skip, window, splits, split_size, threads;
+    int64_t spans, tokens, pairs, capacity, width, span_stride, head_stride, skip, window, splits, split_size, threads;
     double scale;
 } Call;
 
@@ -164,7 +164,22 @@ static void attend_many(const Task *task, int64_t from, int64_t to) {
     EACH(p, to - from) store(task, from + p, ((float *)peak)[p], ((float *)total)[p], (float *)sums + p, PAIRS);
 }
 
-void run(const Call *call) {
+/* Whether every span's queries, and the pages that it names, lie inside their tensors. */
+static int fits(const Call *call) {
+    for (int64_t span = 0; span < call->spans; span++) {
+        const int64_t *extent = call->extents + 3 * span, pages = (call->skip + extent[2] + S - 1) / S;
+        if (extent[0] < 0 || extent[0] + extent[1] > call->tokens || extent[1] > extent[2]) return 0;
+        if (pages > call->width || extent[2] > call->splits * call->split_size) return 0;
+        EACH(head, call->head_stride ? G : 1) EACH(page, pages) {
+            int64_t slot = call->table[span * call->span_stride + head * call->head_stride + page];
+            if (slot < 0 || slot >= call->capacity) return 0;
+        }
+    }
+    return 1;
+}
+
+int run(const Call *call) {
+    if (!fits(call)) return 1;
     int64_t tiles = (call->pairs + PAIRS - 1) / PAIRS, parts = tiles * call->splits;
 #pragma omp parallel for schedule(dynamic) num_threads(call->threads)
     for (int64_t i = 0; i < call->spans * G * parts; i++) {
@@ -178,4 +193,5 @@ void run(const Call *call) {
         if (extent[1] == 1 && GROUP <= PAIRS) attend_one(&task);
         else attend_many(&task, from, to);
     }
+    return 0;
 }

@@ -52,7 +52,11 @@ def _launch(
     tensors = *(pages.operands * 2)[:4], q, *geometry.rope.tables(longest, q), table, spans.extents
     pointers = *map(Tensor.data_ptr, tensors), out.data_ptr() * mixes, lse.data_ptr()
     strides = table.stride(0), table.stride(1) * (table.shape[1] > 1)
-    counts = table.shape[0], q.shape[0], size * group, pages.capacity, *strides
+    counts = table.shape[0], q.shape[0], size * group, pages.capacity, table.shape[-1], *strides
     keys = spans.skip, geometry.window or longest, splits, split_size
-    kernel(struct.pack("11P11qd", *pointers, *counts, *keys, torch.get_num_threads(), geometry.scale))  # A Call.
+    call = struct.pack("11P12qd", *pointers, *counts, *keys, torch.get_num_threads(), geometry.scale)
+    page_shape = geometry.kv_heads, pages.capacity, pages.page_size
+    has_its_shapes = q.shape[1:] == (geometry.heads, geometry.head_dim) and len(spans.extents) == len(table)
+    if not has_its_shapes or any(plane.shape[:3] != page_shape for plane in pages.planes) or kernel(call):
+        raise ValueError("the attention kernel was given spans that do not fit its queries or its pages")
     return out, lse

@@ -31,7 +31,12 @@ class MassLookup(Lookup):
             layers = list(ballots[0][0][0].table.pool.geometries.values())
             width = max(ballot.hidden.shape[-1] for ballot in self._ballots)
             votes = torch.zeros(
-                len(layers), inputs.rows(len(self._seats)), layers[0].kv_heads, width, device=inputs.device
+                len(layers),
+                inputs.rows(len(self._seats)),
+                layers[0].kv_heads,
+                width,
+                dtype=torch.float32,
+                device=inputs.device,
             )
             for row, seat in self._seats.items():
                 if isinstance(earlier := notes[row].get("votes"), Tensor):
@@ -70,9 +75,13 @@ class _Ballot:
         counts = torch.tensor([[span.scope.first_block for span in run] for run in ballot], device="cpu")
         self.hidden = inputs.add(torch.arange(self.blocks.slots.shape[1], device="cpu") >= counts[:, None, :, None])
         fades = [[0.0 if span.age is None else 0.5 ** (span.age / _HALF_LIFE) for span in run] for run in ballot]
-        self.fades = inputs.add(torch.tensor(fades, device="cpu").T[..., None, None]).unbind()
-        self.weights = inputs.add(0.5 ** ((voters[-1] - torch.tensor(voters, device="cpu")[:, None]) / _HALF_LIFE))
-        self.neighbours = inputs.add(_NEIGHBOUR_SHARE ** torch.arange(-reach, reach + 1, device="cpu").abs())
+        self.fades = inputs.add(torch.tensor(fades, dtype=torch.float32, device="cpu").T[..., None, None]).unbind()
+        self.weights = inputs.add(
+            0.5 ** ((voters[-1] - torch.tensor(voters, dtype=torch.float32, device="cpu")[:, None]) / _HALF_LIFE)
+        )
+        self.neighbours = inputs.add(
+            _NEIGHBOUR_SHARE ** torch.arange(-reach, reach + 1, dtype=torch.float32, device="cpu").abs()
+        )
         self.tallies: dict[int, Tensor | int] = {-1: 0}  # By layer, so that a layer can run again for its gradients.
 
         # Sinks and window count in the normaliser, so a head that only looks nearby abstains.

@@ -91,7 +91,7 @@ class PaperLookup(Lookup):
         if span.start:
             return notes["summaries"][layer.place].to(layer.device), notes["received"][layer.place].to(layer.device)
         summaries = torch.zeros(geometry.heads, 0, geometry.head_dim, device=layer.device, dtype=layer.dtype)
-        return summaries, torch.zeros(geometry.heads, 0, device=layer.device)
+        return summaries, torch.zeros(geometry.heads, 0, dtype=torch.float32, device=layer.device)
 
 
 def _as_far(q: Tensor, layer: PagedLayer) -> Tensor:

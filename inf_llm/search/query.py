@@ -56,7 +56,7 @@ class Query:
 
 def by_nearness(ids: Sequence[int]) -> Probe:
     """Stands in for a model with no known heads."""
-    return Probe(0.5 ** (torch.arange(len(ids), 0, -1, device="cpu") / _LATEST), None)
+    return Probe(0.5 ** (torch.arange(len(ids), 0, -1, dtype=torch.float32, device="cpu") / _LATEST), None)
 
 
 @dataclass(frozen=True)

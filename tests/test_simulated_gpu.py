@@ -154,8 +154,8 @@ def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
     layer = cache.layers[0].state.rows[0].store.pools[0].layers[0]
     slabs = [plane for slab in layer.overflow.slabs.values() for plane in slab] if layer.overflow else []
     assert all(has_tag(plane, "pinned") for plane in slabs) and all(map(has_tag, layer.pages.planes))
-    assert bool(slabs) == bool(estimate.host) == (room < 2**30)
-    assert estimate.device == min(estimate.total, max(room, (900 + 56) * 64))
+    assert bool(slabs) == (estimate.host > 900 * 20) == (room < 2**30)
+    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 56) * 64))
 
 
 def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer):

@@ -168,7 +168,7 @@ def test_the_estimate_says_where_the_bytes_go(tmp_path):
     estimate = estimate_memory(patch_hf(make_model(), **SMALL, offload_dir=tmp_path), 1000, batch_size=2)
     assert (estimate.device, estimate.host, estimate.disk) == (
         0,
-        2 * 1056 * 64,
+        2 * (1056 * 64 + 1000 * 20),
         2 * 1056 * 512,
     )  # With each row's view.
 

@@ -67,10 +67,11 @@ class Store:
         sizes = Counter(footprint(layers, self.layout.dtype, lengths))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
-        if self.config.reread and not self.config.retrieves:  # Ids, words, and as many heads as calibration may choose.
+        if self.config.reread:
+            sizes[HOST] += sum(lengths) * TEXT_BYTES
+        if self.config.memory == "index":  # As many heads as calibration may choose.
             head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
-            keys = max_kv_heads(head_dim) * (head_dim + 2) if self.config.indexes_keys else 0
-            sizes[HOST] += sum(lengths) * (TEXT_BYTES + keys)
+            sizes[HOST] += sum(lengths) * max_kv_heads(head_dim) * (head_dim + 2)
         return sizes
 
     def require_room(self, lengths: Sequence[int]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.chat_template import Arguments, render_chat
-from ..hf.tokens import marker_tokens
+from ..hf.tokens import marker_tokens, once_per_template
 from .call_parser import Tool, function_of, parse_calls
 from .messages import Message
 from .reply_formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat, ToolCall
@@ -52,18 +51,8 @@ class Dialect:
         return [{"type": "function", "function": {"description": "", **function_of(tool)}} for tool in tools]
 
 
-_known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, Dialect]] = weakref.WeakKeyDictionary()
-
-
+@once_per_template
 def dialect_of(tokenizer: PreTrainedTokenizerBase) -> Dialect:
-    """As its template is now."""
-    state = tokenizer.chat_template, marker_tokens(tokenizer)
-    if tokenizer not in _known or _known[tokenizer][0] != state:
-        _known[tokenizer] = state, _study(tokenizer)
-    return _known[tokenizer][1]
-
-
-def _study(tokenizer: PreTrainedTokenizerBase) -> Dialect:
     def rendered(*replies: Message, arguments: Arguments | None = None) -> str:
         messages = [{"role": "user", "content": _ASKED}, *replies]
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..search.turns import Markup
 from .chat_template import render_chat
-from .tokens import encode_raw, encode_text, marker_tokens
+from .tokens import encode_raw, encode_text, marker_tokens, once_per_template
 
 _CONTENT = "\ufdd1"  # A noncharacter, which no template writes.
 _SPACES = (" ", "\n", "\n\n", "\n\n\n", "\r\n")
@@ -22,18 +21,9 @@ _TOOL_ROUND: list[dict[str, Any]] = [
     {"role": "tool", "content": _CONTENT, "tool_call_id": _CALL["id"], "name": "f"},
 ]
 
-_known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, Markup]] = weakref.WeakKeyDictionary()
 
-
+@once_per_template
 def markup_of(tokenizer: PreTrainedTokenizerBase) -> Markup:
-    """As its template is now."""
-    state = tokenizer.chat_template, marker_tokens(tokenizer)
-    if tokenizer not in _known or _known[tokenizer][0] != state:
-        _known[tokenizer] = state, _study(tokenizer)
-    return _known[tokenizer][1]
-
-
-def _study(tokenizer: PreTrainedTokenizerBase) -> Markup:
     names = marker_tokens(tokenizer)
     markers = frozenset(names.values())
     separator = tuple(

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+Learnt = TypeVar("Learnt")
 
 _PIECE = 2**13  # Characters, at least. A whole text at once would cost the tokenizer hundreds of bytes a token.
 _PIECES_AT_ONCE, _PIECES_REMEMBERED = 32, 2**13
@@ -30,6 +34,7 @@ class _Known:
     special: dict[str, int]
     markers: dict[str, int]
     plain: Tokenizer | None = None
+    learnt: dict[object, object] = field(default_factory=dict)
     pieces: dict[tuple[int, int, bool], array[int]] = field(default_factory=dict)
 
 
@@ -167,6 +172,21 @@ def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
 def marker_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     """The special tokens, and the other added ones that the chat template writes."""
     return _study(tokenizer).markers
+
+
+def once_per_template(
+    study: Callable[[PreTrainedTokenizerBase], Learnt],
+) -> Callable[[PreTrainedTokenizerBase], Learnt]:
+    """What `study` learns of a tokenizer is kept until its chat template or its added tokens change."""
+
+    @functools.wraps(study)
+    def remembered(tokenizer: PreTrainedTokenizerBase) -> Learnt:
+        learnt = _study(tokenizer).learnt
+        if study not in learnt:
+            learnt[study] = study(tokenizer)
+        return cast(Learnt, learnt[study])
+
+    return remembered
 
 
 def plain_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:

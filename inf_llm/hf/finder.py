@@ -100,7 +100,7 @@ class ModelFinder:
 
     def spell(self, ids: Sequence[int], start: int, stop: int) -> str:
         if self.tokenizer is None:
-            return "".join(f"{token:06} " for token in ids[start:stop])
+            return "".join(map("{:06} ".format, ids[start:stop]))
         return spell(self.tokenizer, ids, start, stop)
 
     def read_keys(self, texts: Sequence[Sequence[int]], lead_in: int, heads: Sequence[Head]) -> list[Part]:

@@ -55,8 +55,8 @@ def _launch(
     counts = table.shape[0], q.shape[0], size * group, pages.capacity, table.shape[-1], *strides
     keys = spans.skip, geometry.window or longest, splits, split_size
     call = struct.pack("11P12qd", *pointers, *counts, *keys, torch.get_num_threads(), geometry.scale)
-    page_shape = geometry.kv_heads, pages.capacity, pages.page_size
-    has_its_shapes = q.shape[1:] == (geometry.heads, geometry.head_dim) and len(spans.extents) == len(table)
-    if not has_its_shapes or any(plane.shape[:3] != page_shape for plane in pages.planes) or kernel(call):
+    shapes = q.shape[1:], spans.extents.shape[0], tensors[0].shape[0], tensors[0].shape[3]
+    expected = (geometry.heads, geometry.head_dim), table.shape[0], geometry.kv_heads, geometry.head_dim
+    if shapes != expected or kernel(call):
         raise ValueError("the attention kernel was given spans that do not fit its queries or its pages")
     return out, lse

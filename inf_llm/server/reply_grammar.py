@@ -34,8 +34,9 @@ class ReplyPlan:
 class _Lark:
     """Collects rules. `tokens` are the added ones, which a grammar must name by id: no text matches them."""
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
+    def __init__(self, tokens: Mapping[str, int], has_answer: bool) -> None:
         self.rules: list[str] = []
+        self._has_answer = has_answer
         self._tokens = tokens
         names = sorted(tokens, key=len, reverse=True)
         self._token = re.compile(f"({'|'.join(map(re.escape, names))})" if names else "(?!)")
@@ -47,7 +48,8 @@ class _Lark:
 
     def literal(self, text: str) -> str:
         parts = list(filter(None, self._token.split(text)))
-        if text.startswith("{"):  # The lexer never goes back, so a call must be cut up as an answer in JSON would be.
+        # The lexer never goes back, so a call in JSON must be cut up just as an answer in JSON is.
+        if self._has_answer and text.startswith("{"):
             parts = re.findall(r'"[^"]*"|[:,] |.', text, re.DOTALL)
         return " ".join(f"<[{self._tokens[part]}]>" if part in self._tokens else json.dumps(part) for part in parts)
 
@@ -71,7 +73,7 @@ class _Lark:
 
 
 def reply_grammar(plan: ReplyPlan, tokens: Mapping[str, int]) -> str:
-    lark, reasoning = _Lark(tokens), plan.reasoning
+    lark, reasoning = _Lark(tokens, bool(plan.answer)), plan.reasoning
     endings = []
     if not plan.must_call:
         body = "@answer" if plan.answer else lark.without(plan.calls.mark if plan.calls else "")

@@ -275,5 +275,5 @@ def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     keys[0, 120 * 32 : 121 * 32] = 16
     index, queries = HeadIndex([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
-    ranker = Ranker(TextIndex(edges=range(201), keys=index), idle=torch.zeros(1, 1, 4))
+    ranker = Ranker(TextIndex(edges=range(201), keys=index), clear=0.5)
     assert [int(ranker.scores(words.match(question), queries).argmax()) for question in questions] == [120, 50]

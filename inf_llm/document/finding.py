@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hf.facts import IDLE_REQUEST
 from ..hf.reader import Reader
 from ..hf.tokens import encode_text
 from ..search.heads import BLOCK_SIZE, Part, quantise
@@ -17,6 +16,8 @@ from ..search.names import Names
 from ..search.passages import Source, choose_passages
 from ..search.query import LEAST_CLARITY
 from ..search.relevance import Ranker, shortlist_of
+
+_WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a question puts in other words.
 
 
 class PassageFinder:
@@ -29,7 +30,7 @@ class PassageFinder:
 
     def find(self, questions: Sequence[Sequence[str]], budget: int) -> list[tuple[Source, ...]]:
         """Each question may come in several wordings, which share the room by how clearly they match."""
-        texts = [IDLE_REQUEST, *(wording for wordings in questions for wording in wordings)]
+        texts = [wording for wordings in questions for wording in wordings]
         ids = [encode_text(self._reader.tokenizer, text) for text in texts]
         vectors = dict(zip(texts, self._reader.queries(ids, self.index.keys.heads), strict=True))
         return [self._find(wordings, vectors, budget) for wordings in questions]
@@ -43,8 +44,8 @@ class PassageFinder:
         if self.index.is_skimmed:
             shortlist = shortlist_of(matches, weights)
             self._read(shortlist)
-            self._ranker = Ranker(self.index, vectors[IDLE_REQUEST], shortlist=shortlist)
-        self._ranker = self._ranker or Ranker(self.index, vectors[IDLE_REQUEST])
+            self._ranker = Ranker(self.index, _WORDS_EQUAL_HEADS, shortlist)
+        self._ranker = self._ranker or Ranker(self.index, _WORDS_EQUAL_HEADS)
         each = [self._ranker.scores(match, vectors[text]) for match, text in zip(matches, wordings, strict=True)]
         top = max(each[0].max(), 1e-6)  # The first wording's scores are the scale.
         scaled = [weight * top * own / max(own.max(), 1e-6) for weight, own in zip(weights, each, strict=True)]

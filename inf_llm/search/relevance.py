@@ -12,7 +12,6 @@ from .index import PIECE, TextIndex
 from .words import Mask, Match, Scores
 
 _SHARPNESS = 2.0  # Multiplies a query's logits, so that one good match outweighs a block of fair ones.
-_CLEAR = 0.3  # The clarity at which words count as much as heads.
 _SHORTLIST = 48  # Pieces. Reading them costs about as much as two small views do.
 _USUAL_SHARE = 0.5  # Taking all of it away also takes from passages that draw attention because they state facts.
 
@@ -20,12 +19,18 @@ _USUAL_SHARE = 0.5  # Taking all of it away also takes from passages that draw a
 class Ranker:
     """Scores a text's blocks. In a skimmed text the heads score only the pieces of a `shortlist`.
 
-    The `idle` queries are those of a request that asks for nothing in particular.
+    At the clarity `clear`, words count as much as heads. The `idle` queries ask for nothing in particular.
     """
 
     def __init__(
-        self, index: TextIndex, idle: Tensor | None, hidden: Mask | None = None, shortlist: Sequence[int] = ()
+        self,
+        index: TextIndex,
+        clear: float,
+        shortlist: Sequence[int] = (),
+        hidden: Mask | None = None,
+        idle: Tensor | None = None,
     ) -> None:
+        self._clear = clear
         self._keys = index.keys
         self._blocks = np.arange(index.num_blocks)
         if index.is_skimmed:
@@ -36,16 +41,16 @@ class Ranker:
         if hidden is not None:
             self._hidden[: len(self._blocks)] = torch.from_numpy(hidden[self._blocks])
         # Some blocks draw attention whatever is asked, the first above all.
-        self._usual = None if idle is None or not len(self._blocks) else _USUAL_SHARE * self._by_heads(idle)
+        self._usual = 0.0 if idle is None or not len(self._blocks) else _USUAL_SHARE * self._by_heads(idle)
 
     def scores(self, match: Match, queries: Tensor | None) -> Scores:
         """Words find rare names and numbers. Heads alone find what a query puts in other words.
 
         There the words match only by chance, so they count by how much of the query they match.
         """
-        if queries is None or self._usual is None:
+        if queries is None or not len(self._blocks):
             return _standardised(match.scores)
-        scores = match.clarity / _CLEAR * _standardised(match.scores)
+        scores = match.clarity / self._clear * _standardised(match.scores)
         by_heads = self._by_heads(queries) - self._usual
         scores[self._blocks] += _standardised(by_heads)
         return scores

@@ -19,6 +19,7 @@ from .relevance import Ranker, best_blocks, shortlist_of, spread
 from .words import Mask, Scores
 
 _NEIGHBOUR_SHARE, _NEIGHBOURS = 0.6, 2  # A clear winner is read with the paragraph around it.
+_WORDS_EQUAL_HEADS = 0.3  # A clarity. It is lower than a Document's, since a query here may be no question at all.
 _COPIED = 16  # Tokens. A reply whose last are this many of the text's is copying it.
 _MISSES = 3  # Passages that may prove too long before the view counts as full.
 _CLEAR = 0.25  # Most questions about a text are clearer than this, and requests for a summary not half as clear.
@@ -69,7 +70,7 @@ class Search:
         """For a view that `reply_room` more tokens may follow."""
         if self._hidden.all():
             return Selection(self.frame.ranges, (), ())
-        ranker = Ranker(self.index.with_pieces(pieces), idle, self._hidden, self.shortlist)
+        ranker = Ranker(self.index.with_pieces(pieces), _WORDS_EQUAL_HEADS, self.shortlist, self._hidden, idle)
         scores = _coverage(self._hidden, self._queries[:1] if self._is_replying else self._queries)
         for query, weight in zip(self._queries, self._weights, strict=True):
             own = np.where(self._hidden, 0, ranker.scores(query.match, query.vectors))

@@ -42,13 +42,20 @@ def lines_run(work):
     return lines
 
 
-@pytest.mark.parametrize("fattn", [False, None])
-def test_a_layer_does_the_same_for_eight_rows_as_for_two(fattn):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(n_local=200),  # No row needs a second view.
+        dict(n_local=44, reread=0, fattn=False),  # With more keys, the torch twins would cut their work into tiles.
+    ],
+    ids=["views", "twins"],
+)
+def test_a_layer_does_the_same_for_eight_rows_as_for_two(settings):
     def work(rows, layers):
         model = make_model(num_hidden_layers=layers, max_position_embeddings=512)
-        patch_hf(model, **SMALL | dict(n_local=200), fattn=fattn)  # No row needs a second view.
+        patch_hf(model, **SMALL | settings)
         cache, token = cache_kwarg(model, DynamicCache()), torch.full((rows, 1), 5)
-        model(**left_pad([random_ids(300 + 3 * row, row) for row in range(rows)]), **cache)
+        model(**left_pad([random_ids(156 + settings["n_local"] + 3 * row, row) for row in range(rows)]), **cache)
         with Work() as counted:
             for _ in range(16):
                 model(token, **cache)

@@ -397,7 +397,8 @@ def test_forks_crops_and_files_go_on_as_the_original_would(tmp_path, memory, fam
     expected = searcher.score(endings, context=context)
     searcher.save_context(context, tmp_path / "context")
     loaded = searcher.load_context(tmp_path / "context")
-    assert (searcher.score(endings, context=loaded), loaded.stats()) == (expected, context.stats())
+    assert (searcher.score(endings, context=loaded), loaded.stats().sources) == (expected, context.stats().sources)
+    assert (loaded.stats().bytes == context.stats().bytes) == (memory != "skim")  # Its pieces' keys are not stored.
 
     model, cache = searcher.model, DynamicCache()
     logits_of(model, list(context.ids), **cache_kwarg(model, cache))

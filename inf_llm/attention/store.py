@@ -68,7 +68,7 @@ class Store:
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
         if self.config.reread:
-            sizes[HOST] += sum(lengths) * TEXT_BYTES
+            sizes[HOST] += sum(length for length in lengths if not self.config.fits(length)) * TEXT_BYTES
         if self.config.memory == "index":  # As many heads as calibration may choose.
             head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
             sizes[HOST] += sum(lengths) * max_kv_heads(head_dim) * (head_dim + 2)

@@ -185,7 +185,10 @@ class Turns:
         last = markup.user_header[-1]
         endings = markup.spaces if last in markup.spaces else {last}
         places = range(start, min(start + _LONGEST_HEADER, stop))
-        return next((at for at in places if self.ids[at] in endings), start) + 1
+        end = next((at for at in places if self.ids[at] in endings), start) + 1
+        # A blank line may be two tokens.
+        is_doubled = markup.user_header[-2:] == (last, last) and end < stop and self.ids[end] == last
+        return end + 1 if is_doubled else end
 
     def _header(self, number: int) -> list[int]:
         """White space at its end may have merged with the message's own."""

@@ -62,8 +62,8 @@ def run(model_dir, monkeypatch, capsys):
 @pytest.mark.parametrize("flags", [[], ["--skim"]])
 def test_a_file_is_found_by_its_name_and_the_model_is_told_it(run, folder, prompts, flags):
     line = json.loads(run("ask", folder, "What does limits.py do?", "--json", "--max-source-chars", 100, *flags).out)
-    assert {source["file"] for source in line["sources"]} == {str(folder / "limits.py")}
-    assert "user\n[limits.py]\n" in prompts[0]
+    assert max(line["sources"], key=lambda source: source["score"])["file"] == str(folder / "limits.py")
+    assert "\n[limits.py]\n" in prompts[0]
 
 
 @pytest.mark.parametrize("method", ["document", "attention", "parts"])

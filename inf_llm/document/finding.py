@@ -49,7 +49,10 @@ class PassageFinder:
         each = [self._ranker.scores(match, vectors[text]) for match, text in zip(matches, wordings, strict=True)]
         top = max(each[0].max(), 1e-6)  # The first wording's scores are the scale.
         scaled = [weight * top * own / max(own.max(), 1e-6) for weight, own in zip(weights, each, strict=True)]
-        return tuple(choose_passages(self.index, np.max(scaled, 0), budget))
+        scores = np.max(scaled, 0)
+        if self._names:
+            self._names.put_first(scores, wordings[0])
+        return tuple(choose_passages(self.index, scores, budget))
 
     def _read(self, pieces: Sequence[int]) -> None:
         """A skimmed text keeps no ids, so its blocks are tokenized again. One may come out a token longer."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from .index import TextIndex
 from .terms import terms_of
-from .words import Match
+from .words import Match, Scores
 
 _PATH = re.compile(r"[\w.@+~/\\-]*\w")
 _FIRST_BLOCKS = 8  # A file says what it is about at its start, so a name's weight falls by a quarter over these.
@@ -34,16 +34,28 @@ class Names:
         self._rarest = index.words.rarity(0)
 
     def added_to(self, match: Match, query: str) -> Match:
-        """A word of a name counts as in BM25. A file that is named in full comes before any that only mention it."""
-        terms = set(terms_of(query))
-        named = tuple("/" + word.replace("\\", "/") for word in _PATH.findall(query.casefold()) if "." in word)
-        scores, clarity = match.scores.copy(), match.clarity
-        for number, (path, own) in enumerate(zip(self._paths, self._terms, strict=True)):
+        """A word of a name counts as in BM25, and a whole name as much as the best block does."""
+        terms, named = set(terms_of(query)), self._named_in(query)
+        scores = match.scores.copy()
+        for number, own in enumerate(self._terms):
             bonus = sum(math.log(len(self._paths) / self._counts[term]) for term in own & terms)
-            if path.endswith(named) and len(self._paths) > 1:
-                bonus += 2 * match.scores.max() + self._rarest
-                clarity = 1.0
+            if number in named:
+                bonus += match.scores.max() + self._rarest
             if bonus:
-                blocks = scores[self._firsts[number] : self._firsts[number + 1]]
+                blocks = scores[self._blocks_of(number)]
                 blocks += bonus * (1 - np.arange(len(blocks)).clip(max=_FIRST_BLOCKS) / (4 * _FIRST_BLOCKS))
-        return Match(scores, clarity)
+        return Match(scores, 1.0 if named else match.clarity)
+
+    def put_first(self, scores: Scores, query: str) -> None:
+        """A file that is named in full comes before any that only mention it, whatever the heads say."""
+        best = scores.max()
+        for number in self._named_in(query):
+            blocks = scores[self._blocks_of(number)]
+            blocks += best - blocks.max() + 1
+
+    def _named_in(self, query: str) -> set[int]:
+        names = tuple("/" + word.replace("\\", "/") for word in _PATH.findall(query.casefold()) if "." in word)
+        return {number for number, path in enumerate(self._paths) if path.endswith(names) and len(self._paths) > 1}
+
+    def _blocks_of(self, number: int) -> slice:
+        return slice(self._firsts[number], self._firsts[number + 1])

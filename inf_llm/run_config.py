@@ -20,6 +20,7 @@ _LOADING_KEYS = (
     "dtype",
     "quantization",
     "device",
+    "tp_size",
     "chat_template",
     "chat_template_kwargs",
     "trust_remote_code",
@@ -35,6 +36,7 @@ class RunConfig:
     dtype: str | None = None
     quantization: str | None = None
     device: str | None = None
+    tp_size: int = 1
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
@@ -56,6 +58,9 @@ class RunConfig:
         reject_unknown([self.dtype or "auto"], ("auto", "float32", "bfloat16", "float16"), "dtype")
         reject_unknown([self.quantization or "int8"], ("int8",), "quantization")
         reject_unknown([self.truncation or "middle"], ("middle", "suffix"), "truncation")
+        require_count("tp_size", self.tp_size, 1)
+        if self.tp_size > 1 and (self.device not in (None, "auto") or self.quantization):
+            raise ValueError("model.tp_size places the weights itself, and takes neither model.device nor quantization")
         require_count("chunk_size", self.chunk_size, 1)
         if self.max_len is not None:
             require_count("max_len", self.max_len, 1)

@@ -166,12 +166,6 @@ def test_a_compiler_of_cpp_serves_and_one_that_fails_is_named(monkeypatch, caplo
         assert (compiled.__wrapped__("linear.c") is not None, "cannot be compiled" in caplog.text) == (works, not works)
 
 
-def test_a_model_that_is_split_by_heads_is_refused(stock):
-    stock._tp_size = 2
-    with pytest.raises(ValueError, match="tensor parallelism"):
-        patch_hf(stock)
-
-
 def test_context_managers_are_reached_from_a_cache_and_leave_it_alone(model):
     cache = DynamicCache()
     model(**left_pad([random_ids(100), random_ids(40)]), **cache_kwarg(model, cache))

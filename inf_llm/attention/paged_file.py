@@ -51,13 +51,16 @@ def export_pages(table: PageTable, snapshot: Snapshot) -> dict[int, Stored]:
             if layer := table.pool.layers.get(number):
                 for name, x in zip(layer.pages.names, layer.export(table.slots, HOST), strict=True):
                     tensors[name] = x[:, table.skip : table.place(table.length)].contiguous()
-            stored[number] = tensors, numbers
+            ranks = table.pool.geometries[number].ranks
+            stored[number] = {name: ranks.joined(x) for name, x in tensors.items()}, numbers
     return stored
 
 
-def restore_pages(table: PageTable, layers: Sequence[Stored]) -> Snapshot:
+def restore_pages(table: PageTable, stored: Sequence[Stored]) -> Snapshot:
     """The pool's layers must have been made, by a pass through the model."""
-    pool, (first, numbers) = table.pool, layers[min(table.pool.layers)]
+    pool = table.pool
+    layers = {number: _own_heads(stored[number], geometry) for number, geometry in pool.geometries.items()}
+    first, numbers = layers[min(pool.layers)]
     config, held, device = pool.config, first["keys"].shape[1], next(iter(pool.layers.values())).device
     for name, number in numbers.items():
         require_count(name, number, 0)
@@ -91,6 +94,12 @@ def restore_pages(table: PageTable, layers: Sequence[Stored]) -> Snapshot:
         else None
     )
     return Snapshot(scope, selection, notes, numbers["voted_at"] if "votes" in notes else None)
+
+
+def _own_heads(stored: Stored, geometry: Geometry) -> Stored:
+    """A file holds all heads, so it does not depend on how the model was split."""
+    tensors, numbers = stored
+    return {name: geometry.ranks.own(x) for name, x in tensors.items()}, numbers
 
 
 def _check(

@@ -134,7 +134,8 @@ def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Sp
         return span.voters or range(1)
 
     def runs(own: Sequence[Span]) -> list[list[Span]]:
-        if len(own) <= 1 or pool.resident is not None or pool.config.uses_far_keys:
+        # Ranks must hold the same waves, though one's device may be full before another's.
+        if len(own) <= 1 or pool.resident is not None or pool.config.uses_far_keys or pool.is_split:
             return [[span] for span in own]
         work = max(span.scope.first_block * len(span.voters) for span in own)
         most, alike = (

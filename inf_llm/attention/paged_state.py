@@ -90,12 +90,12 @@ class PagedState:
                     row.table.drop_blocks(row.scope.first_block - spare)
 
     def keys(self, number: int, start: int, stop: int) -> Tensor:
-        """A layer's un-rotated keys for these tokens, fp32 [G, T, D]."""
+        """A layer's un-rotated keys for these tokens, from all ranks: fp32 [G, T, D]."""
         table = self.table
         first_page, offset = divmod(table.place(start), self._config.block_size)
         with table.pool, torch.no_grad():
             keys = table.pool.layers[number].keys(table.slots[first_page : table.pages_for(stop)])
-        return keys[:, offset : offset + stop - start]
+        return table.pool.geometries[number].ranks.joined(keys[:, offset : offset + stop - start])
 
     def borrow_blocks(self, lender: PagedState, length: int, count: int) -> None:
         """From now on, retrieve `count` of the blocks within the first `length` tokens of another row."""

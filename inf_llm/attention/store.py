@@ -14,6 +14,7 @@ from ..cache.footprint import Footprint, footprint, require_room
 from ..cache.pool import Pool
 from ..config import MAX_TOKENS, TEXT_BYTES, AttentionConfig, max_kv_heads
 from ..kernels.attention import Geometry
+from ..kernels.ranks import ALONE, Ranks
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
 _WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
@@ -24,7 +25,8 @@ class Layout:
     """A model as its cache sees it. `model_id` tells the model whose keys these are from any other.
 
     `layers` and `devices` cover the layers that attend, which have these `indices` among the model's. `recurrent` has
-    the shape and place of each state of the others. A row may have at most `limit` tokens.
+    the shape and place of each state of the others. A row may have at most `limit` tokens. The `ranks` run each pass
+    together.
     """
 
     model_id: int
@@ -35,6 +37,7 @@ class Layout:
     recurrent: Mapping[str, tuple[torch.Size, torch.device]]
     needs_positions: bool = False
     limit: int | None = None
+    ranks: Ranks = ALONE
 
 
 class Store:
@@ -78,13 +81,24 @@ class Store:
         """Refuse to read rows of these lengths if their cache cannot fit."""
         if self.config.reread and max(lengths, default=0) > MAX_TOKENS:
             raise ValueError(f"a prompt has {max(lengths):,} tokens, and the limit is {MAX_TOKENS:,}")
-        if sum(lengths) >= _WORTH_CHECKING:
-            needed = Counter(self.footprint(lengths))
-            for pool in self.pools:  # On a GPU, free slots are memory that we already hold.
-                for layer in (layer for layer in pool.layers.values() if layer.device.type == "cuda"):
-                    needed[layer.device] -= len(pool.slots.free) * layer.page_bytes * (layer.overflow is None)
-            remedy = f"read fewer than {sum(lengths):,} tokens at once"
-            remedy += ", or set memory=skim, memory=index, block_dtype=int8 or offload_dir" * (
-                self.config.memory == "full"
-            )
-            require_room(needed, remedy)
+        if sum(lengths) < _WORTH_CHECKING:
+            return
+        remedy = f"read fewer than {sum(lengths):,} tokens at once"
+        if self.config.memory == "full":
+            remedy += ", or set memory=skim, memory=index, block_dtype=int8 or offload_dir"
+        try:
+            require_room(self._still_needed(lengths), remedy)
+        except MemoryError:
+            self.layout.ranks.any(True)
+            raise
+        if self.layout.ranks.any(False):  # This rank would wait for that one for ever.
+            raise MemoryError(f"another rank has too little memory; {remedy}")
+
+    def _still_needed(self, lengths: Sequence[int]) -> Footprint:
+        """On a GPU, free slots are memory that we already hold."""
+        needed = Counter(self.footprint(lengths))
+        for pool in self.pools:
+            for layer in pool.layers.values():
+                if layer.device.type == "cuda" and layer.overflow is None:
+                    needed[layer.device] -= len(pool.slots.free) * layer.page_bytes
+        return needed

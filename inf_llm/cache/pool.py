@@ -42,6 +42,7 @@ class Pool:
         self.moves = 0  # How often the layers' tensors have moved.
         self._kept = kept
         self.is_indexed = any(index_bits(config, device) for device in set(devices))
+        self.is_split = any(geometry.ranks.count > 1 for geometry in geometries.values())
         self._page_bytes: Counter[torch.device] = Counter()
         for number, geometry in geometries.items():
             self._page_bytes[devices[number]] += sum(page_bytes(geometry, config, devices[number], dtype))

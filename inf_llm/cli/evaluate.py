@@ -16,11 +16,11 @@ from ..evaluation.plan import METHODS, Choices, Variant, assign, choose_tasks
 from ..evaluation.tasks import METRICS
 from ..storage.run_folder import RunFolder
 from .grade import grade_and_print
-from .options import add_model_arguments, add_sharding_arguments, at_least, check_rank, run_config
+from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
 from .terminal import note, say, token_progress
 
 _MAX_RUNS = 1000
-_SHARED = ("path", "tokenizer_path", "dtype", "quantization", "device", "chat_template", "trust_remote_code")
+_SHARED = ("path", "tokenizer_path", "dtype", "quantization", "device", "tp_size", "chat_template", "trust_remote_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_rank(args)
     variants = dict(_variants(args))
     config = next(iter(variants.values())).run
+    shard = shard_of(args, config)
     for name in (
         name for name in _SHARED for each in variants.values() if getattr(each.run, name) != getattr(config, name)
     ):
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 
     if any(work.task.chat for work in assignments):
         require_chat_template(tokenizer())
-    share = Share(config, tokenizer(), args.batch_size, args.rank, args.world_size)
+    share = Share(config, tokenizer(), args.batch_size, shard)
     runs = {
         name: Evaluation(RunFolder(args.out / name), assignments, each, share, args.e)
         for name, each in variants.items()
@@ -112,6 +112,10 @@ def run(args: argparse.Namespace) -> int:
         elif args.verbose and "pred" in line:
             note(f"{task}, record {line['index'] + 1}: {line['pred']!r}, expected {line['answers']}")
 
+    if not shard.writes:
+        for evaluation in runs.values():
+            evaluation.accompany()
+        return 0
     for name, evaluation in runs.items():
         with token_progress(
             name or (f"rank {args.rank}" if args.world_size > 1 else "evaluating"), delay=1

@@ -9,7 +9,7 @@ from ..storage.files import locked, read_text
 from ..storage.generation_output import GenerationOutput, has_failed
 from ..storage.json_files import parse_records
 from ..storage.run_folder import require_same_search, search_version
-from .options import add_model_arguments, add_sharding_arguments, at_least, check_rank, run_config
+from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
 from .terminal import note, token_progress
 
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = run_config(args)
-    check_rank(args)
+    shard = shard_of(args, config)
     records = parse_records(read_text(args.input), str(args.input))
     if not records:
         raise ValueError(f"{args.input} has no records")
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     from ..hf.runner import Runner
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
-    output = GenerationOutput(args.output, args.rank, args.world_size)
+    output = GenerationOutput(args.output, shard)
     with locked(args.output.with_name(args.output.name + f".{args.rank}" * bool(args.rank))):
         done = output.lines()
         for i, line in done.items():
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
                     f"record {i + 1} of {args.output} does not answer this input; remove it or choose another --output"
                 )
         config = config.resuming(output.config())
-        tokenizer, mine = load_tokenizer(config), range(args.rank, len(records), args.world_size)
+        tokenizer, mine = load_tokenizer(config), shard.records(len(records))
         pending = [i for i in mine if has_failed(done.get(i))]
         requests = requests_for({i: records[i] for i in pending}, tokenizer, config, options)
 
@@ -64,6 +64,11 @@ def run(args: argparse.Namespace) -> int:
         described = describe_run(config, tokenizer) | vars(options) | search_version(output.config(), has_searched)
         if pending:
             require_same_search(described, args.output, "--output")
+        if not shard.writes:
+            if pending:
+                own = Runner(load_model(config, tokenizer))
+                list(run_requests(own, tokenizer, requests, args.batch_size, config.chunk_size, lambda *_: None))
+            return 0
         output.claim(described)
         if done:
             note(f"{args.output} already has {len(mine) - len(pending)} of {len(mine)} records")

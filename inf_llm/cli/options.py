@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..document.limits import MAX_SOURCE_CHARS, SKIM_ABOVE_TOKENS
 from ..run_config import DEFAULT_MODEL, RunConfig, load_run_config
+from ..storage.shard import Shard
 from ..storage.text_files import TextFile
 from .terminal import note
 
@@ -101,9 +102,8 @@ def add_sharding_arguments(parser: argparse.ArgumentParser) -> None:
     add("--world-size", type=at_least(1), metavar="N", default=os.environ.get("WORLD_SIZE", "1"))
 
 
-def check_rank(args: argparse.Namespace) -> None:
-    if args.rank >= args.world_size:
-        raise ValueError(f"--rank {args.rank} must be below --world-size {args.world_size}")
+def shard_of(args: argparse.Namespace, config: RunConfig) -> Shard:
+    return Shard.of(args.rank, args.world_size, config.tp_size)
 
 
 def run_config(args: argparse.Namespace, overrides: Sequence[str] = (), source: str | None = None) -> RunConfig:
@@ -111,9 +111,12 @@ def run_config(args: argparse.Namespace, overrides: Sequence[str] = (), source: 
     while args.plugin:
         runpy.run_path(args.plugin.pop(0))
     flags = {"path": args.model, "chat_template": args.chat_template, "trust_remote_code": args.trust_remote_code}
-    return load_run_config(
+    config = load_run_config(
         source or args.config, [*args.overrides, *overrides], **flags, chat_template_kwargs=args.chat_template_kwargs
     )
+    if config.tp_size > 1 and "rank" not in args:
+        raise ValueError("model.tp_size serves only generate and eval; model.device=auto spreads layers over GPUs")
+    return config
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

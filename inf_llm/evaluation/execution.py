@@ -24,6 +24,7 @@ from ..machine import describe_device, peak_memory, reset_peak_memory
 from ..run_config import RunConfig
 from ..storage.files import locked
 from ..storage.run_folder import RunFolder, require_same_search, search_version
+from ..storage.shard import Shard
 from .plan import Assignment, Variant
 from .predictors import Predictor
 
@@ -38,9 +39,8 @@ class Share:
 
     run: RunConfig
     tokenizer: PreTrainedTokenizerBase
-    batch_size: int = 1
-    rank: int = 0
-    world_size: int = 1
+    batch_size: int
+    shard: Shard
 
     @functools.cached_property
     def model(self) -> PreTrainedModel:
@@ -78,13 +78,20 @@ class Evaluation:
         folder.claim(self._config, {work.task.name: work.describe() for work in self._assignments})
 
     def execute(self, progress: Progress, on_line: Callable[[str, dict[str, Any]], None]) -> None:
-        with locked(self._folder.path / f"rank-{self._share.rank}"):
-            pending = [(work, indices) for work in self._assignments if (indices := self._open_indices(work))]
+        with locked(self._folder.path / f"rank-{self._share.shard.number}"):
+            pending = self._pending()
             model = self._share.model if pending else None  # First, since it may download the weights.
             self._folder.claim(self._config | self._share.weights, {})
             if model is not None:
                 self._predict(model, pending, progress, on_line)
             self.merge()
+
+    def accompany(self) -> None:
+        """Run this rank's part of the model, for the rank that writes."""
+        if pending := self._pending():
+            predictor = self._predictor()
+            for work, indices in pending:
+                list(predictor.predict(self._within_limit(work), [work.samples[i] for i in indices], lambda *_: None))
 
     def merge(self) -> bool:
         """Returns whether the run is complete; if not, other processes are still at work."""
@@ -99,9 +106,25 @@ class Evaluation:
             for line in self._folder.predictions(name).values()
         )
 
+    def _pending(self) -> list[tuple[Assignment, list[int]]]:
+        return [(work, indices) for work in self._assignments if (indices := self._open_indices(work))]
+
+    def _predictor(self) -> Predictor:
+        share = self._share
+        patch_hf(share.model, tokenizer=share.tokenizer, **self._variant.run.settings)
+        fix_date(share.tokenizer, _DATE)
+        return Predictor(share.model, share.tokenizer, self._variant, share.batch_size)
+
+    def _within_limit(self, work: Assignment) -> Assignment:
+        max_len = self._variant.run.max_len
+        if not max_len or work.task.max_new_tokens < max_len:
+            return work
+        logger.warning("%s: replies are limited to half of max_len=%d", work.task.name, max_len)
+        return replace(work, task=replace(work.task, max_new_tokens=max_len // 2))
+
     def _open_indices(self, work: Assignment) -> list[int]:
         done, share = self._folder.predictions(work.task.name), self._share
-        mine = range(share.rank, len(work.samples), share.world_size)
+        mine = share.shard.records(len(work.samples))
         return [i for i in mine if i not in done or done[i].get("error")]
 
     def _predict(
@@ -111,21 +134,16 @@ class Evaluation:
         progress: Progress,
         on_line: Callable[[str, dict[str, Any]], None],
     ) -> None:
-        share, run = self._share, self._variant.run
-        patch_hf(model, tokenizer=share.tokenizer, **run.settings)
-        fix_date(share.tokenizer, _DATE)
-        predictor = Predictor(model, share.tokenizer, self._variant, share.batch_size)
+        share, predictor = self._share, self._predictor()
         process, start, seconds = self._describe_process(model), time.monotonic(), {}
         meter = _Meter(
             progress, [sum(len(work.samples[i].slots["context"]) + 1 for i in indices) for work, indices in pending]
         )
         reset_peak_memory()
         for work, indices in pending:
-            journal, began = self._folder.journal(work.task.name, share.rank, share.world_size), time.monotonic()
+            journal, began = self._folder.journal(work.task.name, share.shard), time.monotonic()
             journal.repair()
-            if run.max_len and work.task.max_new_tokens >= run.max_len:
-                logger.warning("%s: replies are limited to half of max_len=%d", work.task.name, run.max_len)
-                work = replace(work, task=replace(work.task, max_new_tokens=run.max_len // 2))
+            work = self._within_limit(work)
             for position, fields in predictor.predict(work, [work.samples[i] for i in indices], meter.update):
                 index = indices[position]
                 line = fields | work.samples[index].labels | {"index": index, "prompts": work.template_set}
@@ -140,8 +158,9 @@ class Evaluation:
         versions = {name: version(name) for name in ("torch", "transformers", "tokenizers")}
         return {
             "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "rank": self._share.rank,
-            "world_size": self._share.world_size,
+            "rank": self._share.shard.number,
+            "world_size": self._share.shard.count,
+            "tp_size": self._share.run.tp_size,
             "batch_size": self._share.batch_size,
             "chunk_size": self._variant.run.chunk_size,
             "settings": dict(self._variant.run.settings),

@@ -68,7 +68,8 @@ class RunningBatch:
             advance([row.reading for row in self.rows if row.unread], self._chunk_size, self._forward)
         ready = [row for row in self.rows if not row.reading.unread]
         picks = [row.pick() for row in ready if row.request.max_new_tokens]
-        tokens = iter(torch.stack(picks).tolist() if picks else ())
+        # Each rank samples from a random stream of its own.
+        tokens = iter(self.runner.ranks.first(torch.stack(picks)).tolist() if picks else ())
         pieces = [row.accept(next(tokens) if row.request.max_new_tokens else None) for row in ready]
         self.rows = [row for row in self.rows if not row.finish_reason]
         return pieces

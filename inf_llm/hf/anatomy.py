@@ -14,6 +14,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
+from ..kernels.ranks import ALONE, Ranks
 from .hooks import (
     NAME,
     Keywords,
@@ -24,6 +25,7 @@ from .hooks import (
     rotary_of,
     whole_queries,
 )
+from .parallel import ranks_of
 from .recurrent import cache_holding, possible_states, states_in
 from .rope_probe import PROBE_POSITION, Frequencies, relative_error, rope_parameters
 
@@ -49,6 +51,7 @@ class Anatomy:
     indices: Sequence[int]
     states: Mapping[str, torch.Size]
     scales_queries: bool
+    ranks: Ranks
 
 
 def fit_settings(model_config: PreTrainedConfig, settings: Mapping[str, Any]) -> AttentionConfig:
@@ -77,6 +80,8 @@ def check_architecture(model: nn.Module, decoder: PreTrainedModel) -> None:
         raise UnsupportedModelError(model, f"it has {', '.join(sorted(foreign))} layers")
     if foreign := {type(layer).__name__ for layer in DynamicCache(config=config).layers} - _CACHE_LAYERS:
         raise UnsupportedModelError(model, f"its cache needs {', '.join(sorted(foreign))}")
+    if ranks_of(model).count > 1 and any(hasattr(module, "expand_kv") for module in decoder.modules()):
+        raise UnsupportedModelError(model, "tensor parallelism cannot split latent attention; use device_map")
     if rotary_of(decoder) is None and not possible_states(config):
         raise UnsupportedModelError(model, "it has neither a shared rotary position embedding nor recurrent layers")
 
@@ -96,6 +101,7 @@ def dissect(model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig,
     # Where every layer slides, the slide is the trained window, and our attention takes its place.
     keep_windows = not all(windows.values()) or config.type == "origin"
     layer_types = dict(enumerate(getattr(decoder.config, "layer_types", None) or ()))
+    ranks = ranks_of(model)
     layers, stock_layers = [], []
     for call, turned, far in zip(plain, rotated, distant, strict=True):
         (_, heads, _, head_dim), layer_type = call.q.shape, layer_types.get(call.layer)
@@ -120,14 +126,18 @@ def dissect(model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig,
             window=window if keep_windows else None,
             is_latent=call.is_latent,
             owner=owner,
+            ranks=_holders(model, call, ranks),
         )
         layers.append(geometry)
         stock_layers.append(
             geometry if wanted is stock else replace(geometry, rope=stock.rope(layer_type, head_dim, layout))
         )
-    states = {name: x.shape for name, x in states_in(cache).items()} if names else {}
+    held = states_in(cache) if names else {}
+    if not all(map(ranks.agree, held.values())):
+        raise UnsupportedModelError(model, "tensor parallelism splits its recurrent states")
+    states = {name: x.shape for name, x in held.items()}
     scales_queries = any(relative_error(far.q, call.q) > 1e-3 for call, far in zip(plain, distant, strict=True))
-    return Anatomy(layers, stock_layers, indices, states, scales_queries)
+    return Anatomy(layers, stock_layers, indices, states, scales_queries, ranks)
 
 
 @contextmanager
@@ -205,6 +215,15 @@ def _at_zero(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> tupl
     if "position_ids" in kwargs:
         return args, {**kwargs, "position_ids": torch.zeros_like(kwargs["position_ids"])}
     return (args[0], torch.zeros_like(args[1]), *args[2:]), kwargs
+
+
+def _holders(model: nn.Module, call: _Call, ranks: Ranks) -> Ranks:
+    """The ranks over which a layer's heads are split. Some plans split its weights, but give each rank all heads."""
+    if ranks.agree(call.q):
+        return ALONE
+    if ranks.agree(call.k):
+        raise UnsupportedModelError(model, "tensor parallelism splits its queries but not its keys")
+    return ranks
 
 
 def _obstacle(call: _Call, far: _Call, window: int | None) -> str | None:

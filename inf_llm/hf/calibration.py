@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import math
 import random
+import zlib
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,7 +34,7 @@ logger = logging.getLogger("inf_llm")
 
 _DEPTH = 0.55  # The share of the layers to look in: depth costs reading time, but only deeper heads match meaning.
 _TOP = 4  # A head scores a hit if the fact is in this many of its best blocks.
-_STANDS_OUT = 0.25  # The hit rate of a retrieval head is well above this, and chance well below.
+STANDS_OUT = 0.25  # The hit rate of a retrieval head is well above this, and chance well below.
 _REQUEST_HEADS = 4  # Some heads look for a request near the end and some far from it, so one is not enough.
 _REQUEST_TRIALS = 16
 _DESCRIPTION = "calibrating, once for this model"
@@ -58,11 +60,10 @@ def _cached(
     if fingerprint is None:
         return (yield from with_a_bar(measure(), _DESCRIPTION))
     path = cache_folder() / kind / f"{fingerprint.key}.json"
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = read_json(path)
-        CALIBRATION.check(stored, path)
-        fingerprint.require_same(stored["model"])
-        return check_heads(stored["heads"], reader.runner.layers)
+    heads = _stored_heads(path, reader, fingerprint)
+    digest = torch.tensor([zlib.crc32(repr(heads).encode())], device="cpu")
+    if reader.runner.ranks.agree(digest) and heads:  # Each machine has a cache of its own.
+        return heads
     heads = yield from with_a_bar(measure(), _DESCRIPTION)
     try:
         write_json(path, {**CALIBRATION.header, "model": fingerprint.fields, "heads": heads})
@@ -71,16 +72,26 @@ def _cached(
     return heads
 
 
+def _stored_heads(path: Path, reader: Reader, fingerprint: Fingerprint) -> list[Head]:
+    """None, if the file is missing, damaged or another model's."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = read_json(path)
+        CALIBRATION.check(stored, path)
+        fingerprint.require_same(stored["model"])
+        return check_heads(stored["heads"], reader.runner.layers)
+    return []
+
+
 def calibrate(reader: Reader) -> Work[list[Head]]:
     layers = reader.runner.layers
     # A layer that slides never learned to match far keys.
     distant = [i for i, geometry in enumerate(layers) if geometry.window is None] or list(range(len(layers)))
     distant = [i for i in distant if layers[i].head_dim == layers[distant[0]].head_dim]  # Their keys are stacked.
     shallow = [i for i in distant if i < math.ceil(_DEPTH * len(layers))] or distant[:1]
-    candidates = [Head(layer, index) for layer in shallow for index in range(layers[layer].heads)]
+    candidates = [Head(layer, index) for layer in shallow for index in range(layers[layer].all_heads)]
     shares, is_right = yield from examine(reader, candidates)
     hits = is_right.expand_as(shares).gather(2, shares.topk(_TOP).indices).any(2).float().mean(1)
-    if hits.max() < _STANDS_OUT:
+    if hits.max() < STANDS_OUT:
         logger.warning(
             "no head of this model stands out at retrieval; using all in its lower layers, for a larger index"
         )
@@ -115,7 +126,8 @@ def examine(reader: Reader, heads: list[Head]) -> Work[tuple[Tensor, Tensor]]:
 
 def calibrate_requests(reader: Reader, last_layer: int) -> Work[list[Head]]:
     """Heads are added one by one, each time the one with which they single out the requests best."""
-    candidates = [Head(layer, i) for layer in range(last_layer + 1) for i in range(reader.runner.layers[layer].heads)]
+    layers = reader.runner.layers
+    candidates = [Head(layer, i) for layer in range(last_layer + 1) for i in range(layers[layer].all_heads)]
     on_request, on_message = [], []
     for number in range(_REQUEST_TRIALS):
         yield number, _REQUEST_TRIALS

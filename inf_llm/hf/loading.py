@@ -28,6 +28,7 @@ from ..storage.files import read_text
 from .anatomy import fit_settings
 from .api import patch_hf
 from .chat_template import check_arguments
+from .parallel import join_peers
 from .tokens import with_backend
 
 _WEIGHTS_IN_A_LAYER = 12  # Times the square of its width, roughly.
@@ -55,17 +56,26 @@ def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None)
 
 
 def load_stock_model(run: RunConfig) -> PreTrainedModel:
-    device = resolve_device(run)
     kind = type(AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code))
     is_wrapped = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM).from_pretrained(
         run.path,
         dtype=resolve_dtype(run),
-        device_map=None if device == "cpu" else device,
         trust_remote_code=run.trust_remote_code,
         use_safetensors=True,
+        **_placement(run),
         **({"quantization_config": _eight_bits()} if run.quantization else {}),
     )
+
+
+def _placement(run: RunConfig) -> dict[str, object]:
+    if run.tp_size > 1:
+        from transformers.distributed import DistributedConfig
+
+        join_peers(run.tp_size)
+        return {"distributed_config": DistributedConfig(tp_size=run.tp_size)}
+    device = resolve_device(run)
+    return {} if device == "cpu" else {"device_map": device}
 
 
 def _eight_bits() -> TorchAoConfig:

@@ -63,8 +63,6 @@ class Patch:
     def __init__(self, model: nn.Module, settings: Mapping[str, Any] | None) -> None:
         self.decoder = find_decoder(model)
         check_architecture(model, self.decoder)
-        if any((getattr(module, "_tp_size", None) or 1) > 1 for module in model.modules()):
-            raise UnsupportedModelError(model, "it is split by tensor parallelism; spread its layers with device_map")
         self.config = _FULL_ATTENTION if settings is None else fit_settings(self.decoder.config, settings)
         self._limit = frequency_switch(self.decoder.config) if settings is None else None
         self._model = model
@@ -110,6 +108,7 @@ class Patch:
             recurrent={name: (shape, devices[layer_of(name)]) for name, shape in anatomy.states.items()},
             needs_positions=anatomy.scales_queries,
             limit=self._limit,
+            ranks=anatomy.ranks,
         )
 
     def install(self) -> None:

@@ -30,7 +30,8 @@ class PlannedCall:
             raise ValueError("the model adds tokens of its own, as prompt tuning does; use model.generate with it")
         number, plan = self.plan.layers[layer]
         if self.observe:
-            self.observe(number, q, k)
+            ranks = self.plan.layout.layers[number].ranks
+            self.observe(number, ranks.joined(q, 1), ranks.joined(k, 1))
         return plan.attend(number, q, k, v, options.get("s_aux"))
 
     def run(self, decoder: PreTrainedModel, forward: Callable[..., ModelOutput], kwargs: Keywords) -> ModelOutput:

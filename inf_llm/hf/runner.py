@@ -50,6 +50,7 @@ class Runner:
             placement = {name: getattr(self.config, name) for name in (*PLACEMENT_SETTINGS, "offload", "offload_dir")}
             self.config = fit_settings(self.decoder.config, {**placement, "reread": 0, **settings})
         self.finder = self._patch.finder
+        self.ranks = self._patch.anatomy.ranks
         self.device = input_device(self.decoder)
         self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from .ranks import ALONE, Ranks
 from .rope import Rope
 
 _CPU_QUERY_TILE = 256  # Given a mask, the CPU kernel computes hidden keys too; a tile leaves most of them out.
@@ -19,6 +20,7 @@ class Geometry:
     """How one layer of a model attends. With a `window`, a query sees only keys nearer than that.
 
     If it `is_latent`, its keys are also its values. With an `owner`, it reads that layer's pages and stores none.
+    Each of its `ranks` holds this many heads of its own.
     """
 
     heads: int
@@ -30,6 +32,11 @@ class Geometry:
     window: int | None = None
     is_latent: bool = False
     owner: int | None = None
+    ranks: Ranks = ALONE
+
+    @property
+    def all_heads(self) -> int:
+        return self.heads * self.ranks.count
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, bias: Tensor | None = None) -> Tensor:

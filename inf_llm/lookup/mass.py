@@ -51,7 +51,8 @@ class MassLookup(Lookup):
             latest = torch.maximum(now, latest * fade, out=now)
         held[own.seats, :, : votes.shape[-1]] = latest
         # A few heads do a model's retrieval. Passing their votes up lets later layers see what they found.
-        own.tallies[layer.place] = tally = votes.mean(1, keepdim=True) + own.tallies[layer.place - 1]
+        tally = layer.geometry.ranks.mean(votes.mean(1, keepdim=True)) + own.tallies[layer.place - 1]
+        own.tallies[layer.place] = tally
         blocks = _winners(votes + tally, own.hidden, own.neighbours, own.count).transpose(1, 2)
         return own.blocks.slots.gather(1, blocks.flatten(1)).view(-1, *blocks.shape[2:])
 

@@ -38,6 +38,7 @@ class PaperLookup(Lookup):
         for (span,) in self._ballots[ballot]:
             probe = _as_far(q[span.column : span.column + len(span.voters)], layer).float().mean(0)
             scores = (self._before(span, layer)[0].float() @ probe[..., None]).sum(0)[:, 0]
+            scores = layer.geometry.ranks.sum(scores)
             # All of fp32's bits count, as in the authors' code: real scores come within a millionth of each other.
             blocks = rank_key(scores, bits=24).topk(layer.config.topk).indices.sort().values
             slots.append(to_device(span.table.blocks(len(scores)), q.device)[blocks])

@@ -60,14 +60,16 @@ class UserLookup(Lookup):
             queries = geometry.rope.rotate_to(voters, layer.config.n_local).float() * geometry.scale
             queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
             keys = layer.keys(slots).unflatten(1, (len(slots), -1))
-            scores, shape = self._scorer.score(queries, keys, layer.place), (geometry.kv_heads, len(slots))
-            if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]) or scores.isnan().any():
-                raise ValueError(
-                    f"{type(self._scorer).__name__}.score must give numbers of shape {shape} or {shape[1:]}"
-                )
-            blocks = rank_key(scores.float().expand(shape), bits=12).topk(span.scope.count).indices.sort().values
+            scores = self._scores(geometry.ranks.joined(queries), geometry.ranks.joined(keys), layer.place)
+            blocks = rank_key(geometry.ranks.own(scores), bits=12).topk(span.scope.count).indices.sort().values
             winners.append(to_device(slots, blocks.device)[blocks])
         return torch.stack(winners)
+
+    def _scores(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
+        scores, shape = self._scorer.score(queries, keys, layer), tuple(keys.shape[:2])
+        if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]) or scores.isnan().any():
+            raise ValueError(f"{type(self._scorer).__name__}.score must give numbers of shape {shape} or {shape[1:]}")
+        return scores.float().expand(shape)
 
     def notes(self, row: int) -> Notes:
         return {}

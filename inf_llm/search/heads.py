@@ -33,7 +33,7 @@ def kv_heads(heads: Sequence[Head], layers: Sequence[Geometry]) -> list[Head]:
 
 def check_heads(stored: Sequence[Sequence[int]], layers: Sequence[Geometry]) -> list[Head]:
     heads = [Head(*head) for head in stored]
-    valid = {Head(layer, index) for layer, geometry in enumerate(layers) for index in range(geometry.heads)}
+    valid = {Head(layer, index) for layer, geometry in enumerate(layers) for index in range(geometry.all_heads)}
     if not heads or not valid.issuperset(heads):
         raise ValueError("it names heads that this model does not have")
     return [Head(*map(int, head)) for head in heads]

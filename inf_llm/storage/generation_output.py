@@ -10,6 +10,7 @@ from .files import locked, write_text
 from .formats import GENERATION_RUN
 from .json_files import Journal, json_line, read_json, write_json
 from .run_folder import merged_config, require_same_run
+from .shard import Shard
 
 Line = dict[str, Any]
 
@@ -17,10 +18,10 @@ Line = dict[str, Any]
 class GenerationOutput:
     """Lines that cannot be appended, because they come from one of several processes or replace one, go to a shard."""
 
-    def __init__(self, path: Path, rank: int = 0, world_size: int = 1) -> None:
-        self.path, self._is_alone = path, world_size == 1
+    def __init__(self, path: Path, shard: Shard) -> None:
+        self.path, self._is_alone = path, shard.count == 1
         self._note = path.with_name(f".{path.name}.run.json")
-        self._shard = Journal(self._shard_path(str(rank)))
+        self._shard = Journal(self._shard_path(str(shard.number)))
         self._length = 0
 
     def config(self) -> Mapping[str, Any] | None:

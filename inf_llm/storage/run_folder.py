@@ -9,6 +9,7 @@ from typing import Any
 from .files import locked, write_text
 from .formats import EVALUATION_RUN
 from .json_files import Journal, json_line, read_json, write_json
+from .shard import Shard
 
 _BEFORE_REREADING = {"reread": 0, "memory": "full"}  # What a run that names neither was made with.
 _SEARCH = 2  # Goes up when passages are found or read in another way.
@@ -59,8 +60,10 @@ class RunFolder:
     def task_path(self, task: str) -> Path:
         return self.path / f"{task}.jsonl"
 
-    def journal(self, task: str, rank: int, world_size: int) -> Journal:
-        return Journal(self.task_path(task) if world_size == 1 else self.path / "shards" / f"{task}.{rank}.jsonl")
+    def journal(self, task: str, shard: Shard) -> Journal:
+        if shard.count == 1:
+            return Journal(self.task_path(task))
+        return Journal(self.path / "shards" / f"{task}.{shard.number}.jsonl")
 
     def predictions(self, task: str) -> dict[int, dict[str, Any]]:
         """By index, from the task's file and all shards. A record that was tried again counts once."""

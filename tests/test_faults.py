@@ -2,9 +2,12 @@
 
 import copy
 import os
+import queue
 import random
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -14,9 +17,13 @@ from transformers import DynamicCache
 
 from inf_llm import GreedySearch, cache_stats, context_managers, patch_hf
 from inf_llm.cache import layer
+from inf_llm.generation.request import Request
+from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf import calibration
+from inf_llm.hf.runner import Runner
 from inf_llm.kernels.compiler import compiled
 from inf_llm.search.heads import Head
+from inf_llm.server.engine import Engine, Job, Limits
 
 TIERS = {
     "full": {},
@@ -36,56 +43,120 @@ def _few_heads(monkeypatch):
 class Faults(TorchDispatchMode):
     """Names each allocation and operator, and fails at the one with the number `at`."""
 
-    def __init__(self, at=None):
+    def __init__(self, at=None, error=KeyboardInterrupt):
         super().__init__()
-        self.at, self.names = at, []
+        self.at, self.error, self.names = at, error, []
 
     def reach(self, name):
         self.names.append(name)
         if len(self.names) - 1 == self.at:
-            raise MemoryError if name == "allocate" else KeyboardInterrupt
+            raise MemoryError if name == "allocate" else self.error
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.reach(func.__name__.partition(".")[0])
         return func(*args, **kwargs or {})
 
 
+def failing_allocations(monkeypatch):
+    """A list for the Faults that pools' allocations report to."""
+    active = []
+
+    def watched(allocator):
+        def allocate(inner, *what):
+            for faults in active:
+                faults.reach("allocate")
+            return inner(*what)
+
+        return lambda *where: partial(allocate, allocator(*where))
+
+    monkeypatch.setattr(layer, "in_memory", watched(layer.in_memory))
+    monkeypatch.setattr(layer, "in_folder", watched(layer.in_folder))
+    return active
+
+
+@contextmanager
+def running(active, faults):
+    active.append(faults)
+    try:
+        with faults:
+            yield
+    finally:
+        active.clear()
+
+
+def places_to_fail(names, writes, others):
+    """Every allocation, and a seeded sample of the rest. With INF_LLM_EVERY_FAULT set, everywhere."""
+    everywhere, rng = range(len(names)), random.Random(0)
+    if os.environ.get("INF_LLM_EVERY_FAULT"):
+        return everywhere
+    writing = [at for at in everywhere if names[at] in _WRITES]
+    allocating = [at for at in everywhere if names[at] == "allocate"]
+    return [*allocating, *rng.sample(writing, min(len(writing), writes)), *rng.sample(everywhere, others)]
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # A finaliser may shrink the pool.
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("tier", [*TIERS, "disk"])
 def test_a_failure_anywhere_leaves_older_contexts_as_they_were(monkeypatch, tmp_path, tier):
-    active, in_memory = [], layer.in_memory
-
-    def failing(*where):
-        allocate = in_memory(*where)
-        return lambda *what: [faults.reach("allocate") for faults in active].clear() or allocate(*what)
-
-    monkeypatch.setattr(layer, "in_memory", failing)
+    active, settings = failing_allocations(monkeypatch), TIERS.get(tier, dict(offload_dir=tmp_path))
     tokenizer, model = make_tokenizer(), make_model(num_hidden_layers=1)
-    searcher = GreedySearch(patch_hf(model, **SMALL, **TIERS[tier], tokenizer=tokenizer), tokenizer)
+    searcher = GreedySearch(patch_hf(model, **SMALL, **settings, tokenizer=tokenizer), tokenizer)
 
     def scores(context):
         return searcher.score(input_ids=[[5, 6, 7]], start=0, context=context)
 
     def attempt(faults):
-        """A prefill that grows the pool, decoding, a crop and a save."""
+        """A prefill that grows the pool, decoding in two forks, a crop and a save."""
         older = searcher.prefill(input_ids=random_ids(90))
-        active[:] = [faults]
-        try:
-            with faults:
-                newer = searcher.prefill(input_ids=random_ids(150, 1), context=older)
-                searcher.generate(input_ids=[[]], context=newer, max_new_tokens=2)
-                searcher.save_context(newer.head(100), tmp_path / "context")
-        except (MemoryError, KeyboardInterrupt):
-            pass
-        active.clear()
+        with suppress(MemoryError, KeyboardInterrupt), running(active, faults):
+            newer = searcher.prefill(input_ids=random_ids(150, 1), context=older)
+            searcher.generate(input_ids=[[], [5]], context=newer, max_new_tokens=2)
+            searcher.save_context(newer.head(100), tmp_path / "context")
         return older
 
     attempt(Faults())  # Calibrates.
-    expected, rng = scores(attempt(whole := Faults())), random.Random(0)
-    places = [[at for at, name in enumerate(whole.names) if name in names] for names in (["allocate"], _WRITES)]
-    chosen = [*places[0], *rng.sample(places[1], min(len(places[1]), 25)), *rng.sample(range(len(whole.names)), 10)]
-    for at in range(len(whole.names)) if os.environ.get("INF_LLM_EVERY_FAULT") else chosen:
+    expected = scores(attempt(whole := Faults()))
+    for at in places_to_fail(whole.names, writes=20, others=10):
         assert scores(attempt(Faults(at))) == expected, whole.names[at]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_read_that_fails_leaves_the_servers_other_rows_as_they_were(monkeypatch, tier):
+    active = failing_allocations(monkeypatch)
+    tokenizer, model = make_tokenizer(), make_model(num_hidden_layers=1)
+    runner, step = Runner(patch_hf(model, **SMALL, **TIERS[tier], tokenizer=tokenizer)), RunningBatch.step
+
+    def step_with_faults(batch, **options):
+        if all(row.request.top is not None for row in batch.rows):
+            return step(batch, **options)
+        with running(active, faults):
+            return step(batch, **options)
+
+    def bystanders_scores():
+        """It is replying while the other's prompt grows the pool."""
+        engine, events = Engine(runner, tokenizer, Limits(4, 4, 1000, 1000, 2**20), 1024), queue.Queue()
+
+        def emit(event):
+            if event.job.scores_sent == 1:
+                engine.submit([Job(0, Request(prompt=random_ids(240, 1)), events.put)])
+            events.put(event)
+
+        engine.submit(
+            [bystander := Job(0, Request(prompt=random_ids(90), max_new_tokens=12, ignores_eos=True, top=0), emit)]
+        )
+        received = [events.get(timeout=8) for _ in range(13)]
+        engine.stop()
+        return [event.scores for event in received if getattr(event, "job", None) is bystander], len(faults.names)
+
+    monkeypatch.setattr(RunningBatch, "step", step_with_faults)
+    for _ in range(2):  # The first calibrates.
+        faults = Faults(error=MemoryError)
+        expected, _ = bystanders_scores()
+    for at in places_to_fail(faults.names, writes=6, others=6):
+        faults = Faults(at, MemoryError)
+        scores, reached = bystanders_scores()
+        assert reached > at
+        assert scores == expected
 
 
 def test_a_prompt_that_fails_leaves_its_own_cache_as_it_was(model):

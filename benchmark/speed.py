@@ -2,34 +2,41 @@
 
     python benchmark/speed.py --config smollm2 --lengths 2000,16384,65536 [model.onednn=false ...]
 
-Each case runs in a process of its own, so that its peak memory is its own. plot.py draws the records.
+It times `model.generate`, so a prompt's search and the recording of CUDA graphs are counted. What a process pays only
+once, calibration above all, is in the time of a first and shorter call. Each case runs in a process of its own, so that
+its peak memory is its own. plot.py draws the records.
 """
 
 import argparse
 import multiprocessing
-import statistics
+import random
 import threading
 import time
 from dataclasses import replace
-from functools import partial
-from itertools import product
+from itertools import islice, product
+from typing import NamedTuple
 
 import psutil
 import torch
 from records import add_model_arguments, numbers, write_record
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, PreTrainedModel
+from tokenizers import ByteLevelBPETokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    DynamicCache,
+    LlamaConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
-from inf_llm import cache_stats, patch_hf, unpatch_hf
-from inf_llm.hf.driver import Reading, pass_of
-from inf_llm.hf.graphs import Graphs
-from inf_llm.hf.history import History
+from inf_llm import cache_stats, patch_hf, patch_settings
+from inf_llm.filler import filler_sentences
+from inf_llm.hf import calibration
 from inf_llm.hf.hooks import cache_keyword, find_decoder
-from inf_llm.hf.loading import load_model, resolve_device
-from inf_llm.hf.runner import Runner
-from inf_llm.hf.view import Scripts
+from inf_llm.hf.loading import load_stock_model, load_tokenizer, resolve_device
 from inf_llm.run_config import RunConfig, load_run_config
 
-SPELLS, SPELL = 3, 32  # Decoding is the median of spells, each long enough to include its lookups.
+STEPS = 96  # Enough for several lookups.
 LLAMA_3_SETTINGS = {"n_init": 128, "n_local": 4096, "block_size": 64, "topk": 32, "exc_block_size": 1024}
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -72,13 +79,20 @@ class PeakMemory:
         ) - self._start
 
 
-def build(run: RunConfig, random_layers: int | None) -> PreTrainedModel:
-    if random_layers is None:
-        return load_model(run)
+def filler(seed: int, sentences: int) -> str:
+    return " ".join(islice(filler_sentences(random.Random(seed)), sentences))
+
+
+def random_llama(run: RunConfig, layers: int) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Its tokenizer is trained on the spot. No random head stands out, so calibration is told to take the best few."""
+    calibration.STANDS_OUT = 0
+    core = ByteLevelBPETokenizer()
+    core.train_from_iterator([filler(0, 2000)], show_progress=False)
+    torch.manual_seed(0)
     with torch.device(resolve_device(run).replace("auto", "cuda")):
-        config = LlamaConfig(num_hidden_layers=random_layers, **LLAMA_3_8B)
+        config = LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
         model = AutoModelForCausalLM.from_config(config, dtype=run.dtype or "bfloat16")
-    return patch_hf(model.eval(), **LLAMA_3_SETTINGS | dict(run.settings))
+    return model.eval(), PreTrainedTokenizerFast(tokenizer_object=core._tokenizer)
 
 
 def now() -> float:
@@ -87,73 +101,69 @@ def now() -> float:
     return time.perf_counter()
 
 
-def decoding(row: History, ids: list[int]) -> Reading:
-    """The row is kept from new views, which are timed with the prefill."""
-    row.view = row.view and replace(row.view, until=row.num_tokens + 1)
-    return Reading(row.num_tokens).add(1, partial(Scripts(row, None, 1).causal, ids))
+class Timing(NamedTuple):
+    first_token_s: float
+    step_ms: float
+    cache: DynamicCache
 
 
-def running_batch_step(model: PreTrainedModel, cache: DynamicCache, with_graphs: bool) -> float:
-    """Seconds for a decoding step as the searcher and the server run it, with the picked ids read back."""
-    runner, rows = Runner(model), [row.fork() for row in cache.layers[0].state.rows]
-    graphs, tokens, spells = Graphs(model, rows[0].store) if with_graphs else None, [[0]] * len(rows), []
-    for _ in range(SPELLS + 2):  # The first two record the graphs.
-        began = now()
-        for _ in range(SPELL):
-            work = pass_of(list(map(decoding, rows, tokens)))
-            tokens = runner.logits(work, tokens, [1] * len(rows), graphs).argmax(-1, keepdim=True).tolist()
-        spells.append(now() - began)
-    return statistics.median(spells[2:]) / SPELL
+def timed(model: PreTrainedModel, ids: torch.Tensor, steps: int = STEPS) -> Timing:
+    times, cache = [now()], DynamicCache()
+
+    def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        times.append(now())
+        return scores
+
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=steps + 1,
+        do_sample=False,
+        eos_token_id=None,
+        pad_token_id=0,
+        logits_processor=[note_time],
+        **{cache_keyword(find_decoder(model)): cache},
+    )
+    return Timing(times[1] - times[0], round(1000 * (times[-1] - times[1]) / steps, 2), cache)
 
 
-@torch.no_grad()
-def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, batch_size: int) -> None:
-    model = build(run, args.random_llama)
-    model = unpatch_hf(model) if system == "stock" else model
-    torch.manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (batch_size, length + 2 * SPELLS * SPELL), device=model.device)
-    keyword, memory = cache_keyword(find_decoder(model)), PeakMemory(model.device)
-
-    def read(cache: DynamicCache, start: int, stop: int, step: int, rows: int = batch_size) -> float:
-        began = now()
-        for piece in ids[:rows, start:stop].split(step, 1):
-            model(piece, logits_to_keep=1, **{keyword: cache})
-        return now() - began
-
-    # On a GPU the warm-up must pass the budget, so that every kernel is compiled.
-    cache, warm_up = DynamicCache(), min(length, 8192 if model.device.type == "cuda" else 64)
-    read(cache, 0, warm_up, warm_up)
-    read(cache, warm_up, warm_up + 2, 1)
-    cache, starts = DynamicCache(), range(length, ids.shape[1], SPELL)
-    prefill = read(cache, 0, length, length)
-    spells = [read(cache, at, at + SPELL, 1) for at in starts[:SPELLS]]
+def stored_bytes(cache: DynamicCache, system: str) -> int:
     if system == "stock":
-        stored = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    return sum(row.bytes for row in cache_stats(cache))
+
+
+def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, batch_size: int) -> None:
+    if args.random_llama:
+        name = f"Llama-3-8B shape, {args.random_llama} layers, random weights"
+        run = replace(run, path=name, settings=LLAMA_3_SETTINGS | dict(run.settings))
+        model, tokenizer = random_llama(run, args.random_llama)
     else:
-        stored = sum(row.bytes for row in cache_stats(cache))
-    figures = {
-        "system": system,
-        "length": length,
-        "batch_size": batch_size,
-        "prefill_tokens_per_s": round(batch_size * length / prefill, 1),
-        "decode_ms_per_step": round(1000 * statistics.median(spells) / SPELL, 2),
-        "stored_bytes": stored,
+        model, tokenizer = load_stock_model(run), load_tokenizer(run)
+    if system != "stock":
+        patch_hf(model, tokenizer=tokenizer, **run.settings)
+    rows = [tokenizer.encode(filler(row, length // 4), verbose=False)[:length] for row in range(batch_size)]
+    ids, memory = torch.tensor(rows, device=model.device), PeakMemory(model.device)
+
+    began = now()
+    config = patch_settings(model)
+    timed(model, ids[:1, : config.reach if config and not config.fits(length) else 64], steps=2)
+    figures = {"system": system, "length": length, "batch_size": batch_size, "first_call_s": round(now() - began, 1)}
+    timing = timed(model, ids)
+    figures |= {
+        "prefill_tokens_per_s": round(batch_size * length / timing.first_token_s, 1),
+        "decode_ms_per_step": timing.step_ms,
+        "stored_bytes": stored_bytes(timing.cache, system),
         "peak_bytes_above_weights": memory.read(),
+        "resident_bytes": psutil.Process().memory_info().rss,
     }
-    if system != "stock" and model.device.type == "cuda":
-        for name, with_graphs in (("decode_ms_without_graphs", False), ("decode_ms_with_graphs", True)):
-            figures[name] = round(1000 * running_batch_step(model, cache, with_graphs), 2)
-    if (
-        batch_size > 1 and model.device.type == "cpu"
-    ):  # The batch and a lone row take turns, so that a drift in the machine's speed hits both.
-        alone = DynamicCache()
-        read(alone, 0, length, length, rows=1)
-        gains = [read(alone, at, at + SPELL, 1, rows=1) / read(cache, at, at + SPELL, 1) for at in starts[SPELLS:]]
-        figures["decode_gain_over_one_row"] = round(batch_size * statistics.median(gains), 2)
-    alone = cache = None
+    del timing
     figures["bytes_above_weights_afterwards"] = memory.current()
-    name = run.path if args.random_llama is None else f"Llama-3-8B shape, {args.random_llama} layers, random weights"
-    write_record(args.out, replace(run, path=name), model.device, figures)
+    if system != "stock" and model.device.type == "cuda":
+        figures["decode_ms_in_a_later_call"] = timed(model, ids).step_ms
+        patch_hf(model, tokenizer=tokenizer, **{**run.settings, "graphs": False})
+        figures["decode_ms_without_graphs"] = timed(model, ids).step_ms
+    write_record(args.out, run, model.device, figures)
 
 
 def main() -> None:

@@ -1,12 +1,17 @@
 """The GPU path, on a simulated device. The same model on the CPU is the oracle."""
 
+import copy
+import gc
 import threading
+from contextlib import nullcontext
 from importlib.resources import files
 
 import pytest
 import torch
 import yaml
-from simulated_gpu import CUDA, SimulatedGpu, has_tag
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from on_ranks import shorten_calibration
+from simulated_gpu import CUDA, SECOND, SimulatedGpu, has_tag
 from tiny import SMALL, assert_same, cache_kwarg, left_pad, make_model, random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
@@ -16,9 +21,9 @@ from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.pickers import Sampler, greedy
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf.loading import resolve_device
+from inf_llm.hf.loading import _placement, resolve_device
 from inf_llm.hf.runner import Runner
-from inf_llm.kernels import backend
+from inf_llm.kernels import attention, backend
 from inf_llm.run_config import RunConfig
 from inf_llm.server.engine import Engine, Job, Limits
 
@@ -62,6 +67,7 @@ def decode(model, tokenizer, picker=lambda: greedy, on_step=lambda: None, new_to
         ("gemma3_text", dict(block_dtype="int8")),
         ("qwen3", dict(type="origin")),
         ("lfm2", dict(reread=0)),
+        ("gemma4", dict(reread=0)),
         ("ministral3", dict(reread=0)),
     ],
     ids=str,
@@ -101,17 +107,135 @@ def test_a_direct_call_waits_only_to_make_a_view(gpu, reread):
     assert gpu.waits == []
 
 
-def waiting_hook(module, args):
-    args[0].sum().item()
+def generated(model, gpu=None, rows=ROWS, **options):
+    options = dict(max_new_tokens=24, output_logits=True, return_dict_in_generate=True, **options)
+    with gpu or nullcontext():
+        batch = {name: x.to(model.device) for name, x in left_pad(rows).items()}
+        return torch.stack(model.generate(**batch, **options).logits).cpu()
 
 
 @pytest.mark.parametrize(
-    ("settings", "hook", "lines"), [(dict(graphs=False), None, 0), (dict(repr_topk=2), None, 1), ({}, waiting_hook, 1)]
+    ("family", "options"), [("llama", {}), ("llama", dict(num_beams=2)), ("gemma4", {}), ("lfm2", {})], ids=str
 )
-def test_without_graphs(gpu, tokenizer, caplog, settings, hook, lines):
+def test_generate_replays_steps(gpu, family, options):
+    assert_same(generated(on_gpu(gpu, family), gpu, **options), generated(on_cpu(family), **options))
+    assert gpu.replays >= 12
+
+
+def test_a_later_call_records_nothing_and_keeps_no_page(gpu, tokenizer):
+    model, rows = on_gpu(gpu, reread=0), [random_ids(2400)]
+
+    def both():
+        with gpu:
+            replies = GreedySearch(model, tokenizer).generate(input_ids=rows, max_new_tokens=8)
+        return replies, generated(model, gpu, rows).tolist()
+
+    first = both()
+    for _ in range(2):  # The pool stops growing, and then each shape comes twice.
+        both()
+    recorded, replays = len(gpu.graphs), gpu.replays
+    assert both() == first
+    assert (len(gpu.graphs), gpu.replays) == (recorded, replays + 7 + 23)
+    gc.collect()
+    with gpu:
+        assert sum(Runner(model).new_history().store.pools[0].slots.users[1:]) == 0
+    assert copy.deepcopy(model).model._inf_llm._stores == {}
+
+
+def new_weights(model, load):
+    layer = model.model.layers[0].mlp
+    layer.up_proj.weight = torch.nn.Parameter(layer.gate_proj.weight.detach() * 2)
+    load(model)
+
+
+def other_switch(model, load):
+    model.model.norm.variance_epsilon = 3.0
+
+
+@pytest.mark.parametrize("change", [new_weights, other_switch])
+def test_a_model_that_changes_between_calls_is_recorded_again(gpu, change):
+    model, plain = on_gpu(gpu, reread=0), on_cpu(reread=0)
+    for _ in range(2):
+        generated(model, gpu)
+    change(model, gpu.load)
+    change(plain, lambda _: None)
+    assert_same(generated(model, gpu), generated(plain))
+
+
+def test_a_recording_that_fails_changes_no_token_and_restores_the_stream(gpu, caplog):
+    gpu.capture_fails = True
+    assert_same(generated(on_gpu(gpu), gpu), generated(on_cpu()))
+    assert (gpu.stream, gpu.replays, caplog.text.count("previous error during capture")) == ("default", 0, 1)
+
+
+def test_heads_that_flash_attention_cannot_serve_are_expanded_and_tiled(gpu, monkeypatch):
+    calls, sdpa = [], attention.scaled_dot_product_attention
+
+    def spy(q, k, v, mask, **options):
+        calls.append((q.shape[2], k.shape[1], options["enable_gqa"]))
+        return sdpa(q, k, v, None if mask is None else attention.causal(q.shape[2], k.shape[2], q.device), **options)
+
+    q, k, v = (torch.randn(1, heads, 40, 512).bfloat16() for heads in (4, 1, 1))
+    geometry = attention.Geometry(4, 1, 512, None, 0.05)
+    expected = attention.attend(q, k, v, geometry)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(attention, "_GPU_QUERY_TILE", 16)
+    with gpu:
+        actual = attention.attend(q.to(CUDA), k.to(CUDA), v.to(CUDA), geometry).cpu()
+    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
+    assert calls == [(16, 4, False), (16, 4, False), (8, 4, False)]
+
+
+@pytest.mark.parametrize(("free", "device_map"), [(2**20, "cuda:0"), (2**18, "auto")])
+def test_a_model_that_fits_one_gpu_is_not_spread(gpu, model_dir, monkeypatch, free, device_map):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    gpu.memory = free, 2**30  # The weights have 380,000 bytes.
+    assert _placement(RunConfig(path=model_dir)) == {"device_map": device_map}
+
+
+@pytest.mark.parametrize("settings", [{}, dict(memory="index"), dict(repr_topk=2)], ids=str)
+def test_layers_on_two_gpus_keep_their_pages_there(gpu, tokenizer, monkeypatch, settings):
+    shorten_calibration(monkeypatch.setattr)
+    model = gpu.load(make_model())
+    gpu.load(model.model.layers[1], SECOND)
+    with gpu:
+        for module, device in ((model.model.layers[1], SECOND), (model.model.norm, CUDA)):
+            add_hook_to_module(module, AlignDevicesHook(device))  # As `device_map` does.
+        searcher = GreedySearch(patch_hf(model, **SMALL, **settings, fattn=False, tokenizer=tokenizer), tokenizer)
+        context = searcher.prefill(input_ids=ROWS[0])
+        layers = context.history.store.pools[0].layers
+        assert [layer.pages.planes[0].device for layer in layers.values()] == [CUDA, SECOND]
+    assert_same(generated(model, gpu), generated(on_cpu(**settings, tokenizer=tokenizer)))
+
+
+def test_stored_keys_come_to_the_index_in_one_copy(gpu, tokenizer, monkeypatch):
+    shorten_calibration(monkeypatch.setattr)
+    searcher, waits = GreedySearch(on_gpu(gpu, tokenizer=tokenizer), tokenizer), []
+    with gpu:
+        for length in (200, 200, 3000):
+            gpu.waits.clear()
+            searcher.prefill(input_ids=random_ids(length))
+            waits.append(len(gpu.waits))
+    assert waits[1] == waits[2]
+
+
+def wait_in_a_layer(layer):
+    forward = layer.forward
+    layer.forward = lambda x, *args, **kwargs: forward(x + 0 * x.sum().item(), *args, **kwargs)
+
+
+def hook_a_layer(layer):
+    layer.register_forward_pre_hook(lambda module, args: None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "lines"),
+    [(dict(graphs=False), None, 0), (dict(repr_topk=2), None, 1), ({}, wait_in_a_layer, 1), ({}, hook_a_layer, 1)],
+)
+def test_without_graphs(gpu, tokenizer, caplog, settings, change, lines):
     model = on_gpu(gpu, **settings)
-    if hook:
-        model.model.layers[1].register_forward_pre_hook(hook)
+    if change:
+        change(model.model.layers[1])
     options = dict(input_ids=ROWS, max_new_tokens=6)
     with gpu:
         replies = [GreedySearch(model, tokenizer).generate(**options) for _ in range(2)]

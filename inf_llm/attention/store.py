@@ -60,6 +60,10 @@ class Store:
     def __reduce__(self) -> NoReturn:
         raise TypeError("an inf_llm cache cannot be pickled; use GreedySearch's prefill, save_context and load_context")
 
+    @property
+    def wants_graphs(self) -> bool:
+        return self.pools[0].wants_graphs
+
     def require_made_by(self, model_id: int, config: AttentionConfig) -> None:
         if (self.layout.model_id, self.config) != (model_id, config):
             raise ValueError("this cache was filled by another model, or under other patch_hf settings")

@@ -11,11 +11,13 @@ import torch
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
+from ..machine import device_memory
 from .footprint import device_room, frames_needed, index_bits, is_offloaded, may_overflow, page_bytes
 from .layer import PagedLayer
 from .slots import SLAB, Slots
 
 _WORTH_SHRINKING = 16 * SLAB
+_KEPT_SHARE = 1 / 16  # Of a GPU's memory.
 
 
 class Pool:
@@ -46,6 +48,7 @@ class Pool:
         self._page_bytes: Counter[torch.device] = Counter()
         for number, geometry in geometries.items():
             self._page_bytes[devices[number]] += sum(page_bytes(geometry, config, devices[number], dtype))
+        self.wants_graphs = config.graphs is not False and any(device.type == "cuda" for device in devices)
         self._process = os.getpid()
         self._lock, self._depth = threading.RLock(), 0
         self._released: deque[Sequence[int]] = deque()
@@ -109,12 +112,19 @@ class Pool:
         for slab in slabs:
             for layer in self.layers.values():
                 layer.give_back(slab)
-        if slabs and self.slots.capacity > _WORTH_SHRINKING:
+        if slabs and self.slots.capacity > _WORTH_SHRINKING and not self._is_worth_keeping():
             needed = self.slots.slabs_in_use()[-1].stop
             if needed <= self.slots.capacity // 2:
                 if self._may_overflow and needed <= (self.resident or 0):
                     self.resident = None
                 self._resize(needed)
+
+    def _is_worth_keeping(self) -> bool:
+        """Recorded steps hold its addresses. A larger pool took far longer to fill than they take to record again."""
+        if not self.wants_graphs or self.resident is not None:
+            return False
+        sizes = [(device, size) for device, size in self._page_bytes.items() if device.type == "cuda"]
+        return all(self.slots.capacity * size <= _KEPT_SHARE * device_memory(device)[1] for device, size in sizes)
 
     def _resize(self, capacity: int) -> None:
         in_use, capacity = self.slots.slabs_in_use(), capacity + -capacity % SLAB

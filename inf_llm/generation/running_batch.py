@@ -43,7 +43,7 @@ class RunningBatch:
         self._tokenizer = tokenizer
         self._chunk_size = chunk_size
         self._numbers = count()
-        self._graphs = Graphs(runner.model, self.origin.history.store)
+        self._graphs = Graphs(runner.model)
 
     def add(self, requests: Sequence[Request]) -> list[Row]:
         """Admit all of the requests, or raise and admit none."""

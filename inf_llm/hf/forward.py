@@ -20,6 +20,7 @@ from ..kernels.inputs import Inputs
 from .cache import CacheState, adopt
 from .columns import Columns
 from .driver import Reading, advance
+from .graphs import Graphs
 from .history import History
 from .hooks import NAME, Keywords, cache_keyword
 from .notices import Progress
@@ -49,15 +50,23 @@ class Patched(Protocol):
 
     def layout(self) -> Layout: ...
 
+    def store_for_decoding(self, layout: Layout, config: AttentionConfig) -> Store: ...
+
 
 class DecoderCall:
     """Making it checks the call's keywords, and takes out those that we serve ourselves."""
 
     def __init__(
-        self, patch: Patched, forward: Callable[..., ModelOutput], kwargs: Keywords, pass_tokens: int | None
+        self,
+        patch: Patched,
+        forward: Callable[..., ModelOutput],
+        kwargs: Keywords,
+        pass_tokens: int | None,
+        graphs: Graphs | None,
     ) -> None:
         decoder, config = patch.decoder, patch.config
         self._patch, self._forward, self._kwargs = patch, forward, kwargs
+        self._graphs = graphs
         self._pass_tokens = pass_tokens or MAX_PASS_TOKENS
         wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
         self._input_name, self._inputs, self._ids = _take_inputs(kwargs, wanted)
@@ -115,7 +124,11 @@ class DecoderCall:
         return output.to_tuple() if self._as_tuple else output
 
     def _new_rows(self) -> list[History]:
-        store = Store(self._patch.layout(), self._patch.config, self._is_kept)
+        layout, config = self._patch.layout(), self._patch.config
+        if self._graphs and self._cache is not None:
+            store = self._patch.store_for_decoding(layout, config)
+        else:
+            store = Store(layout, config, self._is_kept)
         return [History(store) for _ in range(len(self._inputs))]
 
     def _read(self, state: CacheState, mask: Tensor | None, lengths: list[int], is_left_padded: bool) -> ModelOutput:
@@ -128,7 +141,10 @@ class DecoderCall:
         # Looking at a row's first chunk may start its search, so that comes last.
         is_one_pass = not (is_large or would_pad_a_state) and all(map(_is_one_chunk, readings))
         if is_one_pass and is_left_padded and max(lengths) == self._width:
-            return self._run(_whole_pass(readings, state.rows), self._inputs)
+            work = _whole_pass(readings, state.rows)
+            if self._graphs and self._is_plain_step(lengths) and self._graphs.can_serve(state.rows[0].store):
+                return self._replay(self._graphs, work)
+            return self._run(work, self._inputs)
         if self._kwargs.get("per_layer_inputs") is not None:
             raise ValueError("per_layer_inputs cannot be cut into passes; give input_ids")
 
@@ -174,6 +190,30 @@ class DecoderCall:
     def _run(self, work: Pass, piece: Tensor) -> ModelOutput:
         with planned(work, Inputs(piece.device)) as plan:
             return PlannedCall(plan).run(self._patch.decoder, self._forward, {**self._kwargs, self._input_name: piece})
+
+    def _is_plain_step(self, lengths: list[int]) -> bool:
+        """Whether each row decodes a token, and nothing but that token goes in or its hidden state comes out."""
+        if self._width != 1 or min(lengths) != 1 or self._cache is None or torch.is_grad_enabled():
+            return False
+        has_tensors = any(isinstance(x, Tensor) for name, x in self._kwargs.items() if name != "cache_position")
+        return not (has_tensors or self._wants_all)
+
+    def _replay(self, graphs: Graphs, work: Pass) -> ModelOutput:
+        decoder, store, rows = self._patch.decoder, work.chunks[0].row.store, len(self._inputs)
+        inputs = graphs.inputs(store, self._inputs.device)
+
+        def forward() -> ModelOutput:
+            output = PlannedCall(plan).run(decoder, self._forward, {**self._kwargs, self._input_name: piece})
+            return type(output)(last_hidden_state=output.last_hidden_state)  # A recording must not keep the cache.
+
+        # The searcher fills the same buffers, and it does so in this mode.
+        with torch.inference_mode(), planned(work, inputs) as plan:
+            padding = [self._inputs[:1]] * (inputs.rows(rows) - rows)
+            piece = inputs.add(torch.cat([self._inputs, *padding]))
+            output = graphs.run(store, inputs, "hidden states", forward)
+            with torch.inference_mode(False):
+                hidden = output.last_hidden_state[:rows].clone()
+        return type(output)(last_hidden_state=hidden, **{cache_keyword(decoder): self._cache})
 
 
 def _is_one_chunk(reading: Reading) -> bool:

@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     TorchAoConfig,
@@ -23,6 +24,7 @@ from transformers.utils import cached_file
 
 from ..config import PLACEMENT_SETTINGS, AttentionConfig
 from ..extras import require
+from ..machine import device_memory
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from .anatomy import fit_settings
@@ -33,12 +35,13 @@ from .tokens import with_backend
 
 _WEIGHTS_IN_A_LAYER = 12  # Times the square of its width, roughly.
 _MANY_WEIGHTS = 10**9
+_ROOM_FOR_WEIGHTS = 0.85  # Of a GPU's free memory. The rest is for activations and the pages in use.
 
 
 def resolve_settings(run: RunConfig) -> AttentionConfig:
     if not (Path(run.path) / "config.json").exists() and any(Path(run.path).glob("*.gguf")):
         raise ValueError(f"{run.path} holds a GGUF file, and inf_llm needs a model with safetensors weights")
-    return fit_settings(AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code), run.settings)
+    return fit_settings(_config_of(run), run.settings)
 
 
 def load_tokenizer(run: RunConfig) -> PreTrainedTokenizerBase:
@@ -56,9 +59,7 @@ def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None)
 
 
 def load_stock_model(run: RunConfig) -> PreTrainedModel:
-    kind = type(AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code))
-    is_wrapped = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return (AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM).from_pretrained(
+    return _model_class(_config_of(run)).from_pretrained(
         run.path,
         dtype=resolve_dtype(run),
         trust_remote_code=run.trust_remote_code,
@@ -68,6 +69,17 @@ def load_stock_model(run: RunConfig) -> PreTrainedModel:
     )
 
 
+def _config_of(run: RunConfig) -> PreTrainedConfig:
+    return AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code)
+
+
+def _model_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    is_wrapped = (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+
+
 def _placement(run: RunConfig) -> dict[str, object]:
     if run.tp_size > 1:
         from transformers.distributed import DistributedConfig
@@ -75,7 +87,18 @@ def _placement(run: RunConfig) -> dict[str, object]:
         join_peers(run.tp_size)
         return {"distributed_config": DistributedConfig(tp_size=run.tp_size)}
     device = resolve_device(run)
+    if device == "auto" and _weight_bytes(run) <= _ROOM_FOR_WEIGHTS * device_memory(torch.device("cuda:0"))[0]:
+        device = "cuda:0"  # Spread over several GPUs it would be no quicker, and would lose its graphs.
     return {} if device == "cpu" else {"device_map": device}
+
+
+def _weight_bytes(run: RunConfig) -> int:
+    """Before any quantization."""
+    config = _config_of(run)
+    dtype = config.dtype if run.dtype in (None, "auto") else run.dtype
+    with torch.device("meta"):
+        model = _model_class(config).from_config(config, dtype=dtype, trust_remote_code=run.trust_remote_code)
+    return sum(weight.nbytes for weight in model.parameters())
 
 
 def _eight_bits() -> TorchAoConfig:
@@ -113,7 +136,7 @@ def describe_weights(run: RunConfig) -> dict[str, str]:
 
 
 def resolve_device(run: RunConfig) -> str:
-    """Each process of a distributed launch takes one GPU; a lone process spreads over all."""
+    """Each process of a distributed launch takes one GPU; a lone process may use all."""
     if run.device in (None, "auto"):
         if not torch.cuda.is_available():
             return "mps" if torch.backends.mps.is_available() else "cpu"
@@ -129,7 +152,7 @@ def resolve_dtype(run: RunConfig) -> str:
     """On a CPU fp32 is the quickest, unless a large model is stored as bf16 and the processor can multiply that."""
     if run.dtype or resolve_device(run) != "cpu":
         return run.dtype or "auto"
-    config = AutoConfig.from_pretrained(run.path, trust_remote_code=run.trust_remote_code)
+    config = _config_of(run)
     text = config.get_text_config()
     is_large = _WEIGHTS_IN_A_LAYER * text.num_hidden_layers * text.hidden_size**2 > _MANY_WEIGHTS
     is_quick = run.quantization or torch.cpu._is_avx512_bf16_supported()

@@ -15,11 +15,12 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
-from ..attention.store import Layout
+from ..attention.store import Layout, Store
 from ..config import AttentionConfig
 from ..kernels.linear import FEW_TOKENS, linear_forward, on_onednn, worth_moving
 from .anatomy import check_architecture, dissect, evaluating, fit_settings, frequency_switch, input_device, probe_ids
 from .forward import DecoderCall, OutputsWanted
+from .graphs import Graphs
 from .hooks import (
     NAME,
     Keywords,
@@ -48,6 +49,7 @@ TESTED_MODEL_TYPES = frozenset(
 _FULL_ATTENTION = AttentionConfig.fit({"type": "origin"}, 8192)
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
 _pass_tokens = ContextVar[int | None]("pass_tokens", default=None)
+_graphs = ContextVar[Graphs | None]("graphs", default=None)
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -77,9 +79,13 @@ class Patch:
         self.progress: Progress | None = None
         self._num_layers = len(self.decoder.layers)
         self._undo: list[Override | RemovableHandle] = []
+        self._stores: dict[AttentionConfig, Store] = {}
         if self.decoder.config.model_type not in TESTED_MODEL_TYPES:
             with _refusing(model):
                 self._compare_with_stock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stores": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A model that is loaded in a new process needs our attention function there too."""
@@ -111,6 +117,18 @@ class Patch:
             ranks=anatomy.ranks,
         )
 
+    def store_for_decoding(self, layout: Layout, config: AttentionConfig) -> Store:
+        """On a GPU one call after another gets the same, so that the steps that were recorded on it are replayed."""
+        store = Store(layout, config)
+        if not store.wants_graphs or torch.is_autocast_enabled("cuda"):  # Autocast changes the pages' dtype.
+            self._stores.pop(config, None)
+            return store
+        kept = self._stores.get(config)
+        if kept is not None and kept.layout == layout:
+            return kept
+        self._stores[config] = store
+        return store
+
     def install(self) -> None:
         vars(self.decoder)["_inf_llm"] = self
         select_attention(self.decoder.config, NAME)
@@ -123,6 +141,7 @@ class Patch:
         if self._owner is not self.decoder:
             self._undo.append(Override(self._owner, "forward", self._around_owner))
         if isinstance(self._owner, GenerationMixin):
+            self._undo.append(Override(self._owner, "generate", self._with_graphs))
             self._undo.append(Override(self._owner, "_get_stopping_criteria", _without_length_warning))
             self._undo.append(Override(self._owner, "_prepare_generated_length", _without_length_cap))
             self._undo.append(Override(self._owner, "_get_candidate_generator", _refuse_drafts))
@@ -176,7 +195,15 @@ class Patch:
         kwargs = _by_name(forward, args, kwargs)
         if isinstance(call := kwargs.get(NAME), PlannedCall):
             return call.run(self.decoder, forward, kwargs)
-        return DecoderCall(self, forward, kwargs, _pass_tokens.get()).run()
+        return DecoderCall(self, forward, kwargs, _pass_tokens.get(), _graphs.get()).run()
+
+    def _with_graphs(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Between calls of one's own the model may change, so only generate() replays steps."""
+        token = _graphs.set(Graphs(self._model))
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            _graphs.reset(token)
 
     def _keep_cache(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Phi-3 would throw its cache away at the end of its short window."""

@@ -123,7 +123,7 @@ class Reader:
                 rows[i][chunk.given.start : chunk.given.stop] for i, chunk in zip(numbers, work.chunks, strict=True)
             ]
             self.runner.observe(work, tokens, max(heads).layer, see)
-            vectors = torch.stack([seen[head].cpu() for head in heads], 1)
+            vectors = torch.stack([seen[head].to(self.runner.device) for head in heads], 1).cpu()
             for i, chunk, own in zip(numbers, work.chunks, vectors, strict=True):
                 first = work.width - chunk.size + max(len(self._opening) - chunk.given.start, 0)
                 results.append((i, own[:, first:].float()))

@@ -14,7 +14,7 @@ from ..attention.plan import planned
 from ..attention.row_cache import RowCache
 from ..attention.scheduler import Chunk, Pass
 from ..attention.steps import prompt_steps
-from ..attention.store import Store
+from ..attention.store import Layout, Store
 from ..config import PLACEMENT_SETTINGS
 from ..kernels.inputs import Inputs
 from .anatomy import fit_settings, input_device
@@ -56,10 +56,13 @@ class Runner:
 
     def new_store(self) -> Store:
         """Rows of one store can share a batch."""
-        return Store(replace(self._patch.layout(), layers=self.layers), self.config)
+        return Store(self._layout(), self.config)
 
     def new_history(self) -> History:
-        return History(self.new_store())
+        return History(self._patch.store_for_decoding(self._layout(), self.config))
+
+    def _layout(self) -> Layout:
+        return replace(self._patch.layout(), layers=self.layers)
 
     def read(self, row: RowCache, ids: Sequence[int]) -> Tensor:
         """Read a short prompt in one pass, and return the next token's logits."""
@@ -75,17 +78,19 @@ class Runner:
     ) -> Tensor:
         """Read each chunk's tokens. The LM head runs on the last `keep` of each -> fp32 [sum(keep), vocabulary].
 
-        Give `graphs` only for a decoding step. The result is then valid until the next.
+        Give `graphs` only for a decoding step.
         """
-        graphs = graphs if graphs and graphs.can_serve() else None
-        inputs = Inputs(self.device, graphs.buffers if graphs else None)
+        store = work.chunks[0].row.store
+        graphs = graphs if graphs and graphs.can_serve(store) else None
+        inputs = graphs.inputs(store, self.device) if graphs else Inputs(self.device)
         with torch.inference_mode(), planned(work, inputs) as plan:
             ids = _ids(tokens, work, inputs)
             kept = enumerate([*keep] + [1] * (len(ids) - len(keep)), 1)
             wanted = inputs.add([row * work.width - back for row, count in kept for back in range(count, 0, -1)])
             call = PlannedCall(plan, wanted)
-            logits = graphs.run(inputs, lambda: self._run(ids, call)) if graphs else self._run(ids, call)
-            return logits[: sum(keep)]
+            if graphs is None:
+                return self._run(ids, call)
+            return graphs.run(store, inputs, "logits", lambda: self._run(ids, call))[: sum(keep)].clone()
 
     def observe(
         self, work: Pass, tokens: Sequence[Sequence[int]], last_layer: int, see: Callable[[int, Tensor, Tensor], None]
@@ -105,7 +110,9 @@ class Runner:
         if self._is_borrowed:
             self._patch.install()
         try:
-            output = self.model(input_ids=ids, use_cache=False, return_dict=True, **{NAME: call})
+            # Given no mask, Gemma 4's wrapper builds one, and waits for the device to look for packing.
+            mask = torch.ones_like(ids)
+            output = self.model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True, **{NAME: call})
         finally:
             if self._is_borrowed:
                 self._patch.remove()

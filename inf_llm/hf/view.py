@@ -35,6 +35,7 @@ Tokens = Sequence[int] | Tensor
 _SPELLED_AT_ONCE = 2**18  # Tokens. Their words take about as long to index as a pass does to run.
 _LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
 _PIECES_AT_ONCE = 12  # They fill a pass.
+_PARTS_IN_A_COPY = 128
 
 
 class Finder(Protocol):
@@ -259,13 +260,16 @@ class Scripts:
         heads = history.index.keys.heads
         if not (heads and self._config.indexes_keys):
             return
-        for part in _parts(history.index.keys.num_blocks, blocks, CHUNK_SIZE - 2 * _LEAD_IN):
-            if self._config.retrieves:
-                keys = _stored_keys(history.body, part, heads)
-            else:
-                yield Pause(given.stop - (history.num_tokens - part.start))
-                lead_in = min(part.start, _LEAD_IN)
-                (keys,) = finder.read_keys([self._ids[part.start - lead_in : part.stop]], lead_in, heads)
+        parts = list(_parts(history.index.keys.num_blocks, blocks, CHUNK_SIZE - 2 * _LEAD_IN))
+        if self._config.retrieves:
+            history.index = history.index.with_keys(
+                history.index.keys.with_parts(*_stored_keys(history.body, parts, heads))
+            )
+            return
+        for part in parts:
+            yield Pause(given.stop - (history.num_tokens - part.start))
+            lead_in = min(part.start, _LEAD_IN)
+            (keys,) = finder.read_keys([self._ids[part.start - lead_in : part.stop]], lead_in, heads)
             history.index = history.index.with_keys(history.index.keys.with_parts(keys))
 
     def _read_pieces(self, numbers: Sequence[int]) -> Script:
@@ -303,6 +307,15 @@ def _parts(first_block: int, stop_block: int, size: int) -> Iterator[range]:
     return (range(start, min(start + size, stop)) for start in range(first_block * BLOCK_SIZE, stop, size))
 
 
-def _stored_keys(body: RowCache, tokens: range, heads: Sequence[Head]) -> Part:
-    stored = kv_heads(heads, body.store.layout.layers)
-    return quantise(torch.stack([body.keys(layer, tokens.start, tokens.stop)[head].cpu() for layer, head in stored]))
+def _stored_keys(body: RowCache, parts: Sequence[range], heads: Sequence[Head]) -> Iterator[Part]:
+    """They are rounded where they lie, and many parts come to the host together, since each copy waits for a GPU."""
+    layout = body.store.layout
+    stored = kv_heads(heads, layout.layers)
+
+    def rounded(tokens: range) -> Part:
+        keys = [body.keys(layer, tokens.start, tokens.stop)[head].to(layout.devices[0]) for layer, head in stored]
+        return quantise(torch.stack(keys))
+
+    for first in range(0, len(parts), _PARTS_IN_A_COPY):
+        keys, scales = zip(*map(rounded, parts[first : first + _PARTS_IN_A_COPY]), strict=True)
+        yield torch.cat(keys, 1).cpu(), torch.cat(scales, 1).cpu()

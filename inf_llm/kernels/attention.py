@@ -13,6 +13,8 @@ from .ranks import ALONE, Ranks
 from .rope import Rope
 
 _CPU_QUERY_TILE = 256  # Given a mask, the CPU kernel computes hidden keys too; a tile leaves most of them out.
+_GPU_QUERY_TILE = 1024  # Bounds the logits, should no fused kernel serve.
+_WIDEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, bias: Tensor | N
     num_queries, num_keys = q.shape[2], k.shape[2]
     is_windowed = num_keys > (geometry.window or num_keys)
     is_square = 1 < num_queries == num_keys and bias is None and not is_windowed and geometry.softcap is None
-    if q.is_cpu and num_queries > _CPU_QUERY_TILE and not is_square:
-        tiles = q.split(_CPU_QUERY_TILE, 2)
-        stops = (min(num_keys - num_queries + (i + 1) * _CPU_QUERY_TILE, num_keys) for i in range(len(tiles)))
+    # On CUDA only the flash kernel shares KV heads. Any other call that asks for that gets explicit fp32 logits.
+    misses_flash = q.is_cuda and (is_windowed or bias is not None or not _suits_flash(q))
+    tile = _CPU_QUERY_TILE if q.is_cpu else _GPU_QUERY_TILE
+    if num_queries > tile and (misses_flash or (q.is_cpu and not is_square)):
+        tiles = q.split(tile, 2)
+        stops = (min(num_keys - num_queries + (i + 1) * tile, num_keys) for i in range(len(tiles)))
         return torch.cat([attend(x, k[:, :, :n], v[:, :, :n], geometry) for x, n in zip(tiles, stops, strict=True)], 2)
     if geometry.softcap is not None:  # No fused kernel caps logits.
         if bias is None:
@@ -59,7 +64,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, bias: Tensor | N
     if mask is None and not is_square:
         # On CUDA the symbolic mask reaches the flash kernel, which takes no other.
         mask = causal_lower_right(num_queries, num_keys) if q.is_cuda else causal(num_queries, num_keys, q.device)
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=is_square, scale=geometry.scale, enable_gqa=True)
+    if misses_flash:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return scaled_dot_product_attention(
+        q, k, v, mask, is_causal=is_square, scale=geometry.scale, enable_gqa=not misses_flash
+    )
+
+
+def _suits_flash(q: Tensor) -> bool:
+    return q.dtype in (torch.float16, torch.bfloat16) and q.shape[-1] <= _WIDEST_FLASH_HEAD
 
 
 def causal(num_queries: int, num_keys: int, device: torch.device, window: int | None = None) -> Tensor:

@@ -24,6 +24,7 @@ class Inputs:
         self.is_padded = buffers is not None
         self.keys: list[object] = []
         self._buffers = buffers
+        self._spans: list[Spans] = []
 
     def add(self, numbers: Sequence[object] | Tensor) -> Tensor:
         x = to_device(numbers, self.device)
@@ -48,7 +49,13 @@ class Inputs:
     def spans(self, sizes: list[int], lengths: list[int], skip: int, table: Tensor, page_size: int) -> Spans:
         extents = self.add(list(zip(accumulate(sizes, initial=0), sizes, lengths, strict=False)))
         bounds = [table.shape[-1] * page_size - skip] * len(sizes) if self.is_padded else lengths
-        return Spans(sizes, bounds, skip, extents, self.is_padded)
+        self._spans.append(Spans(sizes, bounds, skip, extents, self.is_padded))
+        return self._spans[-1]
+
+    def forget_results(self) -> None:
+        """After a recording that failed: the tensors that it left for later layers were never computed."""
+        for spans in self._spans:
+            spans.memo.clear()
 
     def blocks(self, slots: Sequence[list[int]]) -> Blocks:
         counts = list(map(len, slots))

@@ -1,15 +1,18 @@
-"""Prefill and decoding beside llama.cpp, with the same fp32 weights and threads. The two take turns in one process.
+"""Prefill and decoding beside llama.cpp, with the same weights and threads. The two take turns in one process.
 
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
     python benchmark/peer.py --lengths 2000,16384,65536
+    python benchmark/peer.py --lengths 2000 --config smollm3
 
-That builds llama.cpp for this processor. It attends to every token, and keeps its default cache of fp16.
+That builds llama.cpp for this processor. It attends to every token, and keeps its default cache of fp16. Its weights
+are fp32, or Q8_0 if the config is quantized.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -19,17 +22,18 @@ from records import add_model_arguments, numbers, write_record
 from transformers import PreTrainedModel
 
 from inf_llm import GreedySearch, patch_hf, unpatch_hf
-from inf_llm.hf.loading import load_model, load_tokenizer
+from inf_llm.hf.loading import load_model, load_stock_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 
 SPELLS, SPELL = 5, 16
 
 
-def write_gguf(model: PreTrainedModel, path: Path) -> None:
-    """A Llama's weights, with no tokenizer."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise SystemExit("this converts only a Llama with default rope")
+def write_gguf(model: PreTrainedModel, path: Path, in_8_bits: bool) -> None:
+    """A Llama's or a SmolLM3's weights, with no tokenizer."""
+    config, writer = model.config, gguf.GGUFWriter(path, model.config.model_type)
+    if config.model_type not in ("llama", "smollm3") or config.rope_parameters["rope_type"] != "default":
+        raise SystemExit("this converts only a Llama or a SmolLM3 with default rope")
+    head_dim = config.hidden_size // config.num_attention_heads
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -43,8 +47,10 @@ def write_gguf(model: PreTrainedModel, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp turns adjacent channels together.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.detach().float().numpy())
+            weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        kind = gguf.GGMLQuantizationType["Q8_0" if in_8_bits and weight.ndim == 2 else "F32"]
+        stored = gguf.quantize(weight.detach().float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -95,7 +101,7 @@ def main() -> None:
     parser.add_argument("--flash-attention", action=argparse.BooleanOptionalAction, default=True, help="for llama.cpp")
     add_model_arguments(parser, "peer")
     args = parser.parse_args()
-    run = load_run_config(args.config, args.overrides, device="cpu", dtype="float32")
+    run = load_run_config(args.config, args.overrides, device="cpu")
     model = load_model(run)
     if args.layers:
         del unpatch_hf(model).model.layers[args.layers :]
@@ -103,14 +109,18 @@ def main() -> None:
         patch_hf(model, **run.settings)
     searcher, threads = GreedySearch(model, load_tokenizer(run)), torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(model, path := Path(folder) / "model.gguf")
+        path = Path(folder) / "model.gguf"
+        original = load_stock_model(replace(run, quantization=None)) if run.quantization else model
+        write_gguf(original, path, in_8_bits=bool(run.quantization))
         options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": args.flash_attention}
         peer = llama_cpp.Llama(str(path), n_ctx=max(args.lengths) + 256, use_mmap=False, verbose=False, **options)
     torch.manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (1, 64))
     peer.eval(ids[0].tolist())
     logits = torch.tensor(llama_cpp.llama_get_logits(peer.ctx)[: model.config.vocab_size])
-    torch.testing.assert_close(logits, model(ids).logits[0, -1], atol=0.2, rtol=0.02)  # It is the same model.
+    agreement = float(torch.stack([logits, model(ids).logits[0, -1].float()]).corrcoef()[0, 1])
+    if agreement < (0.97 if run.quantization else 0.999):
+        raise SystemExit(f"the two are not the same model: their logits correlate by {agreement:.3f}")
     searcher.generate(input_ids=ids, max_new_tokens=2)  # Compiles our kernels.
     case = {"layers": model.config.num_hidden_layers, "peer": llama_cpp.__version__, "peer_options": options}
     for length in args.lengths:

@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"inf-llm {command}", description=COMMANDS[command], allow_abbrev=False)
     module.add_arguments(parser)
     args = _parse(parser, argv[1:])
+    _hush_torchao()
     handler = _Notes()
     logging.getLogger("inf_llm").addHandler(handler)
     try:
@@ -69,6 +70,16 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespa
     args = parser.parse_intermixed_args([word for i, word in enumerate(argv) if i not in found])
     args.overrides = [argv[i] for i in found]
     return args
+
+
+def _hush_torchao() -> None:
+    """transformers imports it wherever it is installed, and it then warns of GPU kernels that we do not use."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(_is_error)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 class _Notes(logging.Handler):

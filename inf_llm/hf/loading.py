@@ -24,7 +24,7 @@ from transformers.utils import cached_file
 
 from ..config import PLACEMENT_SETTINGS, AttentionConfig
 from ..extras import require
-from ..machine import device_memory
+from ..machine import device_memory, release_freed_memory
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from .anatomy import fit_settings
@@ -59,7 +59,7 @@ def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None)
 
 
 def load_stock_model(run: RunConfig) -> PreTrainedModel:
-    return _model_class(_config_of(run)).from_pretrained(
+    model = _model_class(_config_of(run)).from_pretrained(
         run.path,
         dtype=resolve_dtype(run),
         trust_remote_code=run.trust_remote_code,
@@ -67,6 +67,17 @@ def load_stock_model(run: RunConfig) -> PreTrainedModel:
         **_placement(run),
         **({"quantization_config": _eight_bits()} if run.quantization else {}),
     )
+    if run.quantization:
+        _let_go_of_files(model)
+    return model
+
+
+def _let_go_of_files(model: PreTrainedModel) -> None:
+    """The few weights that stay as they were stored would keep whole files mapped, and those would count as ours."""
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter:
+            weight.data = weight.data.clone()
+    release_freed_memory()
 
 
 def _config_of(run: RunConfig) -> PreTrainedConfig:

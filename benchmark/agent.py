@@ -24,7 +24,7 @@ import torch
 from openai import OpenAI
 from records import add_model_arguments, numbers, write_record
 
-from inf_llm.filler import filler_sentences
+from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.loading import resolve_settings
 from inf_llm.run_config import load_run_config
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inf_llm.figures import label_log_axis, line_style, save_panels
+from inf_llm.display.figures import label_log_axis, line_style, save_panels
 from inf_llm.storage.json_files import Journal
 
 PANELS: list[tuple[str, Callable[[dict[str, Any]], float]]] = [

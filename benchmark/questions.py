@@ -24,7 +24,7 @@ from inf_llm.document.document import quote
 from inf_llm.document.keywords import keyword_search
 from inf_llm.generation.prompts import common_start, encode_chat
 from inf_llm.hf.loading import load_model, load_tokenizer
-from inf_llm.hf.tokens import encode_text
+from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import load_run_config
 from inf_llm.search.passages import Source
 from inf_llm.storage.files import read_text

@@ -15,7 +15,7 @@ from inf_llm import GreedySearch
 from inf_llm.evaluation.probes import sentences_of, take_tokens
 from inf_llm.generation.prompts import common_start, encode_chat
 from inf_llm.hf.loading import load_model, load_tokenizer
-from inf_llm.hf.tokens import encode_text
+from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import load_run_config
 from inf_llm.storage.files import read_text
 

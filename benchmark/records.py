@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from inf_llm.machine import describe_device
 from inf_llm.run_config import RunConfig
 from inf_llm.storage.json_files import Journal, json_line
+from inf_llm.system.machine import describe_device
 
 
 def numbers(text: str) -> list[int]:

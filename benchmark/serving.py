@@ -13,7 +13,7 @@ import torch
 from openai import OpenAI
 from records import add_output_argument, write_record
 
-from inf_llm.filler import NOUNS, filler_sentences
+from inf_llm.hf.heads.filler import NOUNS, filler_sentences
 from inf_llm.hf.loading import resolve_device
 from inf_llm.run_config import load_run_config
 

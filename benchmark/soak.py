@@ -25,7 +25,7 @@ import psutil
 import torch
 from records import add_model_arguments, write_record
 
-from inf_llm.filler import filler_sentences
+from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.run_config import load_run_config
 
 Body = dict[str, Any]

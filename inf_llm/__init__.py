@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from .document.document import Document
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
-    from .hf.cache import cache_stats, context_managers
-    from .hf.context_manager import ContextManager
+    from .hf.patching.cache import cache_stats, context_managers
     from .lookup.user import BlockLookup, register_lookup
+    from .rows.context_manager import ContextManager
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,11 +33,11 @@ __all__ = [
 ]
 _HOMES = {
     "BlockLookup": "lookup.user",
-    "ContextManager": "hf.context_manager",
+    "ContextManager": "rows.context_manager",
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
-    "cache_stats": "hf.cache",
-    "context_managers": "hf.cache",
+    "cache_stats": "hf.patching.cache",
+    "context_managers": "hf.patching.cache",
     "estimate_memory": "hf.api",
     "patch_hf": "hf.api",
     "patch_settings": "hf.api",

@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 logger = logging.getLogger("inf_llm")
+Settings = Mapping[str, Any]  # By name, as a user gave them.
 
 CHUNK_SIZE = 1024  # Tokens in one pass, by default.
 MAX_TOKENS = 2**25  # Of a row that is searched.
@@ -134,7 +135,7 @@ class AttentionConfig:
         return max(length - self.n_init - self.n_local, 0) // self.block_size
 
     @classmethod
-    def fit(cls, settings: Mapping[str, Any], window: int) -> AttentionConfig:
+    def fit(cls, settings: Settings, window: int) -> AttentionConfig:
         """Complete checked settings with defaults for a model trained on `window` tokens."""
         given = dict(settings)
         window = int(window / given.get("distance_scale", 1.0))
@@ -181,7 +182,7 @@ PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_
 ACCEPTED = (*SETTINGS, "budget", *_LOADER_KEYS, *_WITHOUT_EFFECT)
 
 
-def check_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def check_settings(settings: Settings) -> dict[str, Any]:
     """The settings that take effect, with every name and value checked. A value of None asks for the default."""
     reject_unknown(settings, ACCEPTED, "setting")
     if settings.get("model_center"):
@@ -248,7 +249,7 @@ def _divide(budget: int, given: dict[str, Any]) -> None:
         raise ValueError(f"budget={budget} is not n_init + n_local + topk * block_size, with {sizes}")
 
 
-def _fit_reread(given: Mapping[str, Any]) -> int:
+def _fit_reread(given: Settings) -> int:
     size, topk, is_only_viewed = given["block_size"], given["topk"], given.get("memory", "full") != "full"
     pages = min(topk if is_only_viewed else topk * 3 // 4, max(_MAX_REREAD // size, 1))
     reread: int = given.get("reread", pages * size * (given.get("lookup") not in USER_LOOKUPS))  # It would hide theirs.

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .config import reject_unknown, require_count
-from .extras import require
 from .generation.pickers import Sampler
 from .generation.request import Request, check_stops, require_sound
 from .generation.running_batch import RunningBatch
 from .generation.searcher import GreedySearch
-from .hf.chat_template import render_chat
-from .hf.runner import Runner
-from .hf.tokens import encode_raw, opening_ids
+from .hf.patching.runner import Runner
+from .hf.text.chat_template import render_chat
+from .hf.text.tokens import encode_raw, opening_ids
+from .system.extras import require
 
 Result = TypeVar("Result")
 

@@ -11,8 +11,8 @@ from .generation.context import Context
 from .generation.request import Request, require_sound
 from .generation.running_batch import RunningBatch
 from .hf.api import patch_hf
-from .hf.runner import Runner
-from .hf.tokens import encode_raw, with_backend
+from .hf.patching.runner import Runner
+from .hf.text.tokens import encode_raw, with_backend
 
 __all__ = ["GreedySearch", "patch_hf"]
 

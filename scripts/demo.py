@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inf_llm import GreedySearch, patch_hf
 from inf_llm.cli.terminal import say, token_progress
-from inf_llm.filler import filler_sentences
+from inf_llm.hf.heads.filler import filler_sentences
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACT = "The name of the harbour master's cat is Marzipan."

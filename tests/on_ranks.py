@@ -10,7 +10,7 @@ from tiny import SMALL, left_pad, make_tokenizer, random_ids
 from transformers import AutoModelForCausalLM
 
 from inf_llm import BlockLookup, Document, GreedySearch, patch_hf
-from inf_llm.hf import calibration
+from inf_llm.hf.heads import calibration
 
 FAMILIES = {"llama": dict(num_hidden_layers=3), "phi3": {}, "gemma3_text": {}, "deepseek_v3": {}}
 ROWS = [random_ids(200), random_ids(90, 1)]

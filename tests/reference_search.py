@@ -10,7 +10,7 @@ import statistics
 import torch
 from reference import rotate
 
-from inf_llm.hf.facts import IDLE_REQUEST
+from inf_llm.hf.heads.facts import IDLE_REQUEST
 
 
 def paragraphs(count, seed):

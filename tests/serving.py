@@ -13,7 +13,7 @@ import uvicorn
 from tiny import SMALL, make_model, make_tokenizer
 
 from inf_llm import patch_hf
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.patching.runner import Runner
 from inf_llm.server.app import create_app
 from inf_llm.server.engine import Engine, Limits
 

@@ -12,7 +12,7 @@ from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_mode
 from transformers import DynamicCache
 
 from inf_llm import ContextManager, cache_stats, patch_hf, patch_settings
-from inf_llm.hf import forward
+from inf_llm.hf.patching import forward
 
 MODES = {
     "mass": {},

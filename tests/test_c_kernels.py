@@ -6,11 +6,12 @@ from tiny import SMALL, assert_same, logits_of, make_model, random_ids
 
 from inf_llm import patch_hf
 from inf_llm.cache.allocators import HOST, in_memory
-from inf_llm.kernels import compiler, linear, spans, spans_c
+from inf_llm.kernels import compiler, spans, spans_c
 from inf_llm.kernels.attention import Geometry
 from inf_llm.kernels.inputs import Inputs
 from inf_llm.kernels.pages import Pages
 from inf_llm.kernels.rope import Rope
+from inf_llm.linears import fp32 as linear
 
 needs_compiler = pytest.mark.skipif(not compiler.compiled("linear.c"), reason="no C compiler with OpenMP")
 

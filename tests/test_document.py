@@ -13,12 +13,13 @@ from tiny import logits_of, make_model, measured, random_ids
 
 from inf_llm import Document, GreedySearch, patch_settings
 from inf_llm.cli import main
-from inf_llm.filler import filler_sentences
-from inf_llm.hf import calibration, tokens
-from inf_llm.hf.notices import finish
-from inf_llm.hf.reader import Reader
+from inf_llm.display.progress import finish
+from inf_llm.hf.heads import calibration
+from inf_llm.hf.heads.filler import filler_sentences
+from inf_llm.hf.heads.lower_layers import LowerLayers
+from inf_llm.hf.text import tokens
 from inf_llm.search import heads
-from inf_llm.search.heads import Head, HeadIndex
+from inf_llm.search.heads import Head, HeadKeys
 from inf_llm.search.index import TextIndex
 from inf_llm.search.passages import choose_passages
 from inf_llm.search.relevance import Ranker
@@ -55,7 +56,7 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
 
 def test_the_index_scores_as_plain_attention_does(stock, tokenizer, monkeypatch):
     monkeypatch.setattr(heads, "_KEYS_AT_ONCE", 64)
-    reader, (ids, _) = Reader(stock, tokenizer), tokens.tokenize(tokenizer, TEXT, 32)
+    reader, (ids, _) = LowerLayers(stock, tokenizer), tokens.tokenize(tokenizer, TEXT, 32)
     keys = torch.cat([chunk for _, chunk in reader._vectors([ids], [Head(1, 1)], of_keys=True)], 1)[0]
     queries = torch.randn(3, 5, 16) / 4
     expected = torch.stack([block.sum(1).max() for block in (queries[2] @ keys.T).softmax(1).split(32, 1)])
@@ -170,7 +171,7 @@ def test_calibration_is_paid_once_for_each_model(stock, tokenizer, calibrations)
 
 
 def test_where_no_head_stands_out_all_are_used(stock, tokenizer, caplog):
-    assert len(finish(calibrate(Reader(stock, tokenizer)))) == 8
+    assert len(finish(calibrate(LowerLayers(stock, tokenizer)))) == 8
     assert "no head" in caplog.text
 
 
@@ -221,7 +222,7 @@ def test_ask_keeps_the_index_until_the_file_changes(ask, tmp_path, monkeypatch):
     first = ask(path, "Who?")
     assert "reading about 20,500 tokens will take" in first[2]
     with monkeypatch.context() as patch:
-        patch.setattr(Reader, "index", None)
+        patch.setattr(LowerLayers, "index", None)
         assert ask(path, "Who?")[:2] == first[:2]
     path.write_text("Something else.")
     _, out, err = ask(path, "Who?")
@@ -273,7 +274,7 @@ def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     words = Words().covering("".join(blocks), [len("".join(blocks[:i])) for i in range(201)])
     keys = torch.randint(-20, 20, (1, 200 * 32, 4), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
     keys[0, 120 * 32 : 121 * 32] = 16
-    index, queries = HeadIndex([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
+    index, queries = HeadKeys([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
     ranker = Ranker(TextIndex(edges=range(201), keys=index), clear=0.5)
     assert [int(ranker.scores(words.match(question), queries).argmax()) for question in questions] == [120, 50]

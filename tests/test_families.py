@@ -29,9 +29,10 @@ from inf_llm.cli import main
 from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf import calibration, forward
-from inf_llm.hf.patch import TESTED_MODEL_TYPES
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.heads import calibration
+from inf_llm.hf.patching import forward
+from inf_llm.hf.patching.patch import TESTED_MODEL_TYPES
+from inf_llm.hf.patching.runner import Runner
 from inf_llm.search.heads import Head
 from inf_llm.server.prefix_cache import PrefixCache
 

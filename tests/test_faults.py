@@ -19,8 +19,8 @@ from inf_llm import GreedySearch, cache_stats, context_managers, patch_hf
 from inf_llm.cache import layer
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf import calibration
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.heads import calibration
+from inf_llm.hf.patching.runner import Runner
 from inf_llm.kernels.compiler import compiled
 from inf_llm.search.heads import Head
 from inf_llm.server.engine import Engine, Job, Limits
@@ -222,7 +222,7 @@ def test_a_saved_model_runs_in_a_new_process(model, tmp_path):
 
 
 def test_gradients_flow_through_a_recurrent_model_past_one_pass(monkeypatch):
-    monkeypatch.setattr("inf_llm.hf.forward.MAX_PASS_TOKENS", 32)
+    monkeypatch.setattr("inf_llm.hf.patching.forward.MAX_PASS_TOKENS", 32)
     gradients, ids = [], torch.tensor([random_ids(60)])
     for model in (patch_hf(make_model("qwen3_5_text"), **SMALL), make_model("qwen3_5_text")):
         with torch.enable_grad():

@@ -12,7 +12,7 @@ from tiny import measured
 from inf_llm.cli import main
 from inf_llm.document.places import describe_share
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf import calibration
+from inf_llm.hf.heads import calibration
 from inf_llm.search.heads import Head
 
 

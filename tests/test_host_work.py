@@ -12,7 +12,7 @@ from inf_llm import patch_hf
 from inf_llm.attention.scheduler import Chunk, Pass
 from inf_llm.attention.state import Step
 from inf_llm.cache.page_table import extend
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.patching.runner import Runner
 from inf_llm.lookup.base import Role
 
 

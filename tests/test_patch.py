@@ -22,7 +22,7 @@ from tiny import (
 from transformers import AutoModelForCausalLM, DynamicCache, TextIteratorStreamer, pipeline
 
 from inf_llm import cache_stats, estimate_memory, patch_hf, patch_settings, unpatch_hf
-from inf_llm.hf import forward
+from inf_llm.hf.patching import forward
 
 ROPES = {
     "linear": dict(factor=4.0),

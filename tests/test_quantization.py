@@ -4,7 +4,7 @@ from tiny import logits_of, make_model, random_ids
 
 from inf_llm import GreedySearch, patch_settings, unpatch_hf
 from inf_llm.hf import loading
-from inf_llm.kernels import int8
+from inf_llm.linears import int8
 from inf_llm.run_config import RunConfig
 
 

@@ -88,7 +88,7 @@ def test_a_real_model_ranks_a_distant_fact_right(real):
     import random
     from itertools import islice
 
-    from inf_llm.filler import filler_sentences
+    from inf_llm.hf.heads.filler import filler_sentences
 
     searcher = GreedySearch(patch_hf(real[0], n_init=8, n_local=128, topk=4), real[1])
     story = list(islice(filler_sentences(random.Random(1)), 120))

@@ -9,8 +9,8 @@ from tiny import CHATML, SMALL, left_pad, make_model, make_tokenizer, random_ids
 from inf_llm import GreedySearch, patch_hf, patch_settings, utils
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf.history import History
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.patching.runner import Runner
+from inf_llm.rows.history import History
 
 
 def tokens_of(pieces):

@@ -22,7 +22,7 @@ from inf_llm.generation.pickers import Sampler, greedy
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.loading import _placement, resolve_device
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.patching.runner import Runner
 from inf_llm.kernels import attention, backend
 from inf_llm.run_config import RunConfig
 from inf_llm.server.engine import Engine, Job, Limits

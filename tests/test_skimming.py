@@ -14,8 +14,9 @@ from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf import calibration, tokens
-from inf_llm.hf.runner import Runner
+from inf_llm.hf.heads import calibration
+from inf_llm.hf.patching.runner import Runner
+from inf_llm.hf.text import tokens
 from inf_llm.search.heads import Head
 
 FACT, QUESTION = "Zebra Quixote juggles 4711 ripe red kumquats.", "Zebra Quixote juggles ripe red kumquats?"

@@ -10,7 +10,7 @@ from tiny import CHATML, make_tokenizer, sentencepiece_style
 from inf_llm.cli.terminal import printable
 from inf_llm.generation.detokenizer import Detokenizer
 from inf_llm.generation.prompts import encode_chat
-from inf_llm.hf.tokens import encode_raw, encode_text, spell
+from inf_llm.hf.text.tokens import encode_raw, encode_text, spell
 
 
 def stream(tokenizer, ids, prompt=(), stop=()):

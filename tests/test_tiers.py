@@ -17,10 +17,10 @@ from inf_llm.cache.allocators import in_memory
 from inf_llm.cache.frames import FrameTable
 from inf_llm.cache.page_table import PageTable, extend
 from inf_llm.cache.slots import SLAB
-from inf_llm.hf import forward
-from inf_llm.hf.runner import Runner
-from inf_llm.kernels import linear
-from inf_llm.kernels.index import KeyIndex
+from inf_llm.hf.patching import forward
+from inf_llm.hf.patching.runner import Runner
+from inf_llm.kernels.index import CompactKeys
+from inf_llm.linears import fp32 as linear
 
 STRATEGIES = ["lru", "lru-s", "fifo"]
 
@@ -148,7 +148,7 @@ def test_an_overflow_keeps_its_frames_few_and_its_slabs_equal(monkeypatch):
 
 @pytest.mark.parametrize("bits", [2, 4])
 def test_the_index_is_within_half_a_step(bits):
-    keys, index = torch.randn(2, 24, 16), KeyIndex((2, 8, 16), bits, in_memory(torch.device("cpu")))
+    keys, index = torch.randn(2, 24, 16), CompactKeys((2, 8, 16), bits, in_memory(torch.device("cpu")))
     index.resize(5, ())
     index.write(torch.tensor([4, 0, 2]), keys)
     low, high = keys.view(2, 3, 8, 16).aminmax(dim=2, keepdim=True)

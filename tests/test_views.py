@@ -18,10 +18,10 @@ from transformers import DynamicCache
 
 from inf_llm import GreedySearch, cache_stats, estimate_memory, patch_hf, patch_settings
 from inf_llm.cli import main
-from inf_llm.filler import filler_sentences
 from inf_llm.generation.conversation import Conversation
-from inf_llm.hf import calibration
-from inf_llm.hf.finder import ModelFinder
+from inf_llm.hf.heads import calibration
+from inf_llm.hf.heads.filler import filler_sentences
+from inf_llm.hf.heads.finder import ModelFinder
 from inf_llm.search import query
 from inf_llm.search.heads import Head
 from inf_llm.search.selection import Search

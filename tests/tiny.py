@@ -177,7 +177,7 @@ def logits_of(model, ids, **options):
 
 
 def cache_kwarg(model, cache):
-    from inf_llm.hf.hooks import cache_keyword, find_decoder
+    from inf_llm.hf.model.hooks import cache_keyword, find_decoder
 
     return {cache_keyword(find_decoder(model)): cache}
 

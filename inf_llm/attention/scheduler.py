@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .row_cache import RowCache
+from .kv_cache import KVCache
 from .state import Step
 
 # A pass may be this much larger than its real tokens, and this many more.
@@ -20,7 +20,7 @@ class Chunk:
     The caller gets outputs only for its own tokens.
     """
 
-    row: RowCache
+    row: KVCache
     steps: Sequence[Step]
     lead: Sequence[int]
     given: range
@@ -47,7 +47,7 @@ class Pass:
 
 
 def in_chunks(
-    row: RowCache, steps: Sequence[Step], lead: Sequence[int], given: range, chunk_size: int
+    row: KVCache, steps: Sequence[Step], lead: Sequence[int], given: range, chunk_size: int
 ) -> Iterator[Chunk]:
     """Whole steps, at most `chunk_size` tokens at a time unless one step is more."""
     first = start = stop = 0

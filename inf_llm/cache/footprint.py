@@ -10,7 +10,7 @@ import torch
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from ..machine import device_memory, free_disk_space, free_host_memory
+from ..system.machine import device_memory, free_disk_space, free_host_memory
 from .allocators import HOST
 
 Footprint = Mapping[torch.device | str, int]  # Bytes by device, or by folder.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from ..kernels.index import KeyIndex
+from ..kernels.index import CompactKeys
 from ..kernels.pages import Pages, gather, to_device
 from .allocators import HOST, give_back, in_folder, in_memory
 from .footprint import index_bits, is_offloaded, page_bytes, storage_dtype
@@ -43,7 +43,7 @@ class PagedLayer:
         self._outside = in_folder(folder) if folder else in_memory(HOST, config.pin_memory and device.type == "cuda")
         allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
         self.pages = Pages(shape, storage_dtype(config, dtype), allocate, geometry.is_latent)
-        self.index = KeyIndex(shape, bits, in_memory(device)) if bits else None
+        self.index = CompactKeys(shape, bits, in_memory(device)) if bits else None
         self.overflow: Overflow | None = None
         self.sink_logits: Tensor | None = None  # The model's, for the call at hand.
 

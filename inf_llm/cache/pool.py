@@ -11,7 +11,7 @@ import torch
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from ..machine import device_memory
+from ..system.machine import device_memory
 from .footprint import device_room, frames_needed, index_bits, is_offloaded, may_overflow, page_bytes
 from .layer import PagedLayer
 from .slots import SLAB, Slots

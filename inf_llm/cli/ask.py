@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..display.progress import ProgressBar
 from ..document.limits import check_questions
 from ..run_config import RunConfig
 from ..storage.json_files import json_line
@@ -23,7 +24,7 @@ from .options import (
     skimming_if_long,
     source_chars,
 )
-from .terminal import note, reading_progress, say
+from .terminal import note, say
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -55,8 +56,8 @@ def run(args: argparse.Namespace) -> None:
     files = read_files(names, args.encoding)
 
     from ..document.places import describe, describe_share
-    from ..hf.chat_template import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
+    from ..hf.text.chat_template import require_chat_template
 
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
@@ -90,7 +91,7 @@ class _Asker:
         from ..document.library import Librarian
         from ..document.reporting import Reporter
 
-        args, reporter = self.args, Reporter(note, reading_progress)
+        args, reporter = self.args, Reporter(note, ProgressBar)
         library = Librarian(self.model, self.tokenizer, reporter, not args.no_cache, args.skim).index(files)
         options: dict[str, Any] = {
             "max_source_chars": source_chars(args),
@@ -108,11 +109,11 @@ class _Asker:
         from ..document.whole import ask_whole
         from ..generation.bulk import Outcome
         from ..generation.running_batch import RunningBatch
-        from ..hf.runner import Runner
+        from ..hf.patching.runner import Runner
 
         batch = RunningBatch(Runner(self.model), self.tokenizer, self.config.chunk_size)
         whole, limit, arguments = Files.for_a_prompt(files), self.args.max_new_tokens, self.config.chat_template_kwargs
-        with reading_progress(transient=True) as progress:
+        with ProgressBar(transient=True) as progress:
             for pieces, share in ask_whole(batch, self.tokenizer, whole.text, questions, limit, arguments, progress):
                 if (outcome := Outcome.of(pieces)).error:
                     raise ValueError(outcome.error)
@@ -122,10 +123,10 @@ class _Asker:
         from ..document.parts import NoteTaker
         from ..document.places import Files
         from ..document.reporting import Reporter
-        from ..hf.runner import Runner
+        from ..hf.patching.runner import Runner
 
         whole, arguments = Files.for_a_prompt(files), self.config.chat_template_kwargs
-        reporter = Reporter(note, reading_progress)
+        reporter = Reporter(note, ProgressBar)
         taker = NoteTaker(Runner(self.model), self.tokenizer, arguments, source_chars(self.args), reporter)
         for question in questions:
             notes = taker.notes(whole, question)

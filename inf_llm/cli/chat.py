@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..extras import require
+from ..display.progress import ProgressBar
 from ..storage.charsets import decode
 from ..storage.text_files import read_files
+from ..system.extras import require
 from .options import (
     add_model_arguments,
     add_reading_arguments,
@@ -19,7 +20,7 @@ from .options import (
     skimming_if_long,
     source_chars,
 )
-from .terminal import note, reading_progress
+from .terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
     from ..document.chat import ChatSession
     from ..document.reporting import Reporter
     from ..generation.pickers import Sampler
-    from ..hf.chat_template import require_chat_template
     from ..hf.loading import load_model, load_tokenizer
+    from ..hf.text.chat_template import require_chat_template
     from .chat_loop import ChatLoop
 
     Sampler(args.temperature or 0, 1 if args.top_p is None else args.top_p)  # Checks them.
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         tokenizer,
         args.system,
         config.chunk_size,
-        Reporter(note, reading_progress),
+        Reporter(note, ProgressBar),
         config.chat_template_kwargs,
     )
     if args.load:

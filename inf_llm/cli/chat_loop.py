@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from ..display.progress import ProgressBar
 from ..document.chat import ChatSession
 from ..document.places import describe, describe_share
 from ..generation.pickers import Sampler, models_own_sampling
 from ..storage.text_files import TextFile, read_files
 from .options import source_chars
-from .terminal import note, say, token_progress
+from .terminal import note, say
 
 _HELP = """\
 /read FILE   bring in a document or a folder
@@ -89,7 +90,7 @@ class ChatLoop:
         picker = Sampler(**self._sampling, seed=None if args.seed is None else args.seed + turns)
         consult = session.take_notes if args.method == "parts" else session.find_passages
         material = None if text is None else consult(text, source_chars(args))
-        with _deferred_interrupt() as interrupted, token_progress("reading", delay=5, transient=True) as progress:
+        with _deferred_interrupt() as interrupted, ProgressBar("reading", delay=5, transient=True) as progress:
             if text is None:
                 pieces = session.conversation.go_on(args.max_new_tokens, picker)
             else:

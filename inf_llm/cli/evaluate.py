@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from ..config import reject_unknown
+from ..display.progress import ProgressBar
 from ..evaluation.plan import METHODS, Choices, Variant, assign, choose_tasks
 from ..evaluation.tasks import METRICS
 from ..storage.run_folder import RunFolder
 from .grade import grade_and_print
 from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
-from .terminal import note, say, token_progress
+from .terminal import note, say
 
 _MAX_RUNS = 1000
 _SHARED = ("path", "tokenizer_path", "dtype", "quantization", "device", "tp_size", "chat_template", "trust_remote_code")
@@ -84,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
         return load_tokenizer(config)
 
     def count_tokens(text: str) -> int:
-        from ..hf.tokens import encode_text
+        from ..hf.text.tokens import encode_text
 
         return len(encode_text(tokenizer(), text))
 
@@ -96,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     from ..evaluation.execution import Evaluation, Share
     from ..evaluation.grading import grade, write_result
     from ..evaluation.report import Report
-    from ..hf.chat_template import require_chat_template
+    from ..hf.text.chat_template import require_chat_template
 
     if any(work.task.chat for work in assignments):
         require_chat_template(tokenizer())
@@ -117,9 +118,7 @@ def run(args: argparse.Namespace) -> int:
             evaluation.accompany()
         return 0
     for name, evaluation in runs.items():
-        with token_progress(
-            name or (f"rank {args.rank}" if args.world_size > 1 else "evaluating"), delay=1
-        ) as progress:
+        with ProgressBar(name or (f"rank {args.rank}" if args.world_size > 1 else "evaluating"), delay=1) as progress:
             evaluation.execute(progress, show)
     if not all([evaluation.merge() for evaluation in runs.values()]):
         note(f"rank {args.rank} is done; the last process to finish merges and grades")

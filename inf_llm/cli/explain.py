@@ -6,11 +6,11 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from ..extras import require
+from ..display.progress import ProgressBar
 from ..storage.json_files import json_line
 from ..storage.text_files import read_files
+from ..system.extras import require
 from .options import add_model_arguments, run_config
-from .terminal import reading_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
     tokenizer, prompt = load_tokenizer(config), text if args.no_chat else [{"role": "user", "content": text}]
     searcher = GreedySearch(load_model(config, tokenizer), tokenizer)
-    with reading_progress() as progress:
+    with ProgressBar() as progress:
         context = searcher.prefill(
             prompt, chunk_size=config.chunk_size, progress=progress, chat_template_kwargs=config.chat_template_kwargs
         )

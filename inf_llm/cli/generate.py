@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..display.progress import ProgressBar, unwatched
 from ..storage.files import locked, read_text
 from ..storage.generation_output import GenerationOutput, has_failed
 from ..storage.json_files import parse_records
 from ..storage.run_folder import require_same_search, search_version
 from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
-from .terminal import note, token_progress
+from .terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from ..generation.records import RecordOptions, answers, output_line, requests_for
     from ..generation.request import Request
     from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer, resolve_settings
-    from ..hf.runner import Runner
+    from ..hf.patching.runner import Runner
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
     output = GenerationOutput(args.output, shard)
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         if not shard.writes:
             if pending:
                 own = Runner(load_model(config, tokenizer))
-                list(run_requests(own, tokenizer, requests, args.batch_size, config.chunk_size, lambda *_: None))
+                list(run_requests(own, tokenizer, requests, args.batch_size, config.chunk_size, unwatched))
             return 0
         output.claim(described)
         if done:
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         runner = Runner(load_model(config, tokenizer)) if pending else None
         output.claim(described | describe_weights(config))
         waiting, written = {}, 0
-        with token_progress("reading") as progress:
+        with ProgressBar("reading") as progress:
             sizes = args.batch_size, config.chunk_size
             for i, outcome in run_requests(runner, tokenizer, requests, *sizes, progress) if runner else ():
                 waiting[i] = output_line(records[pending[i]], outcome)

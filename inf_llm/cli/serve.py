@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from ..extras import require
+from ..system.extras import require
 from .options import add_model_arguments, at_least, run_config
 from .terminal import note
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         raise OSError(f"cannot listen on {args.host}, port {args.port}: {error}") from error
 
     from ..hf.loading import load_model, load_tokenizer
-    from ..hf.runner import Runner
+    from ..hf.patching.runner import Runner
     from ..server.app import create_app
     from ..server.engine import Engine, Limits
     from ..server.metrics import request_log

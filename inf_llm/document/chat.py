@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..display.progress import Progress
 from ..generation.citations import Citation
 from ..generation.context import Context
 from ..generation.context_file import OtherSettingsError, export_context, restore_context
 from ..generation.conversation import Conversation, Pieces
 from ..generation.messages import check_messages
 from ..generation.pickers import Picker
-from ..hf.chat_template import Arguments
-from ..hf.fingerprint import Fingerprint
-from ..hf.notices import Progress
+from ..hf.heads.fingerprint import Fingerprint
+from ..hf.text.chat_template import Arguments
 from ..storage.files import StrPath
 from ..storage.formats import CHAT
 from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest

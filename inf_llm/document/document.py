@@ -11,16 +11,16 @@ from itertools import pairwise
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import CHUNK_SIZE, require_count
+from ..display.progress import Progress, unwatched
 from ..generation.bulk import run_requests
 from ..generation.prompts import encode_chat
 from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
-from ..hf.chat_template import Arguments, require_chat_template
-from ..hf.fingerprint import Fingerprint
-from ..hf.notices import Progress
-from ..hf.reader import Reader
-from ..hf.runner import Runner
-from ..hf.tokens import with_backend
+from ..hf.heads.fingerprint import Fingerprint
+from ..hf.heads.lower_layers import LowerLayers
+from ..hf.patching.runner import Runner
+from ..hf.text.chat_template import Arguments, require_chat_template
+from ..hf.text.tokens import with_backend
 from ..search.heads import BLOCK_SIZE, check_heads
 from ..search.index import TextIndex
 from ..search.names import Names
@@ -103,7 +103,7 @@ class Document:
 
     def find_wordings(self, questions: Sequence[Sequence[str]], max_source_chars: int) -> list[tuple[Source, ...]]:
         require_count("max_source_chars", max_source_chars, 1)
-        finder = PassageFinder(Reader(self._model, self._tokenizer), self.index, self._names)
+        finder = PassageFinder(LowerLayers(self._model, self._tokenizer), self.index, self._names)
         found = finder.find(questions, max_source_chars)
         self.index = finder.index
         return found
@@ -138,9 +138,7 @@ class Document:
         questions = check_questions(questions)
         found, requests = self._requests(questions, max_new_tokens, max_source_chars, chat_template_kwargs)
         texts = {}
-        for i, outcome in run_requests(
-            self._answerer(), self._tokenizer, requests, batch_size, CHUNK_SIZE, lambda *_: None
-        ):
+        for i, outcome in run_requests(self._answerer(), self._tokenizer, requests, batch_size, CHUNK_SIZE, unwatched):
             if outcome.error:
                 raise ValueError(f"question {i}: {outcome.error}")
             texts[i] = outcome.text

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hf.reader import Reader
-from ..hf.tokens import encode_text
+from ..hf.heads.lower_layers import LowerLayers
+from ..hf.text.tokens import encode_text
 from ..search.heads import BLOCK_SIZE, Part, quantise
 from ..search.index import PIECE, PIECE_LEAD_IN, TextIndex
 from ..search.names import Names
@@ -23,16 +23,16 @@ _WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out 
 class PassageFinder:
     """Its `index` gains the keys of the pieces that it reads, if the text is skimmed."""
 
-    def __init__(self, reader: Reader, index: TextIndex, names: Names | None) -> None:
+    def __init__(self, lower: LowerLayers, index: TextIndex, names: Names | None) -> None:
         self.index = index
-        self._reader, self._names = reader, names
+        self._lower, self._names = lower, names
         self._ranker: Ranker | None = None
 
     def find(self, questions: Sequence[Sequence[str]], budget: int) -> list[tuple[Source, ...]]:
         """Each question may come in several wordings, which share the room by how clearly they match."""
         texts = [wording for wordings in questions for wording in wordings]
-        ids = [encode_text(self._reader.tokenizer, text) for text in texts]
-        vectors = dict(zip(texts, self._reader.queries(ids, self.index.keys.heads), strict=True))
+        ids = [encode_text(self._lower.tokenizer, text) for text in texts]
+        vectors = dict(zip(texts, self._lower.queries(ids, self.index.keys.heads), strict=True))
         return [self._find(wordings, vectors, budget) for wordings in questions]
 
     def _find(self, wordings: Sequence[str], vectors: dict[str, Tensor], budget: int) -> tuple[Source, ...]:
@@ -60,14 +60,14 @@ class PassageFinder:
         leads = [self._ids(number * PIECE - 1)[-PIECE_LEAD_IN:] for number in missing]
         blocks = [[self._ids(number * PIECE + i) for i in range(PIECE)] for number in missing]
         texts = [[token for part in (lead, *own) for token in part] for lead, own in zip(leads, blocks, strict=True)]
-        keys = self._reader.keys(texts, self.index.keys.heads)
+        keys = self._lower.keys(texts, self.index.keys.heads)
         self.index = self.index.with_pieces(dict(zip(missing, map(_in_blocks, keys, leads, blocks), strict=True)))
 
     def _ids(self, block: int) -> list[int]:
         index = self.index
         if not 0 <= block < index.num_blocks:
             return []
-        return encode_text(self._reader.tokenizer, index.text[index.edges[block] : index.edges[block + 1]])
+        return encode_text(self._lower.tokenizer, index.text[index.edges[block] : index.edges[block + 1]])
 
 
 def _in_blocks(keys: Tensor, lead_in: Sequence[int], blocks: Sequence[Sequence[int]]) -> Part:

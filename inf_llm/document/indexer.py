@@ -10,12 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..cache.allocators import HOST
 from ..cache.footprint import require_room
-from ..hf.calibration import retrieval_heads
-from ..hf.fingerprint import Fingerprint
-from ..hf.notices import Progress, finish
-from ..hf.reader import Reader
-from ..hf.tokens import encode_text, require_unicode, tokenize
-from ..search.heads import BLOCK_SIZE, Head, HeadIndex, kv_heads
+from ..display.progress import Progress, finish
+from ..hf.heads.calibration import retrieval_heads
+from ..hf.heads.fingerprint import Fingerprint
+from ..hf.heads.lower_layers import LowerLayers
+from ..hf.text.tokens import encode_text, require_unicode, tokenize
+from ..search.heads import BLOCK_SIZE, Head, HeadKeys, kv_heads
 from ..search.index import TextIndex
 from ..storage.text_files import MAX_TEXT_CHARS
 
@@ -28,42 +28,42 @@ class Indexer:
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, heads: Sequence[Head] | None = None
     ) -> None:
         self.fingerprint = Fingerprint.of(model, tokenizer)
-        self._reader = Reader(model, tokenizer)
+        self._lower = LowerLayers(model, tokenizer)
         if heads is not None:
             self.heads = heads
 
     @functools.cached_property
     def heads(self) -> Sequence[Head]:
-        return finish(retrieval_heads(self._reader, self.fingerprint))
+        return finish(retrieval_heads(self._lower, self.fingerprint))
 
     def read(self, text: str, progress: Progress | None = None) -> TextIndex:
         check_text(text)
-        ids, starts = tokenize(self._reader.tokenizer, text, BLOCK_SIZE)
+        ids, starts = tokenize(self._lower.tokenizer, text, BLOCK_SIZE)
         require_room({HOST: self._bytes(len(ids))}, "split the text")
-        return TextIndex(text, [*starts, len(text)], [0, len(text)], self._reader.index(ids, self.heads, progress))
+        return TextIndex(text, [*starts, len(text)], [0, len(text)], self._lower.index(ids, self.heads, progress))
 
     def skim(self, text: str) -> TextIndex:
         """No layer runs on the text."""
         check_text(text)
-        _, starts = tokenize(self._reader.tokenizer, text, BLOCK_SIZE)
-        keys = HeadIndex.empty(self.heads, self._reader.runner.layers)
+        _, starts = tokenize(self._lower.tokenizer, text, BLOCK_SIZE)
+        keys = HeadKeys.empty(self.heads, self._lower.runner.layers)
         return TextIndex(text, [*starts, len(text)], [0, len(text)], keys)
 
     def estimate_tokens(self, text: str) -> int:
         """From samples all over the text."""
         stride = max(len(text) // _SAMPLES, _SAMPLE_CHARS)
         sample = "".join(text[at : at + _SAMPLE_CHARS] for at in range(0, len(text), stride))
-        return len(encode_text(self._reader.tokenizer, sample)) * len(text) // len(sample)
+        return len(encode_text(self._lower.tokenizer, sample)) * len(text) // len(sample)
 
     def estimate_cost(self, text: str, tokens: int) -> tuple[float, int]:
         """About how many seconds and bytes `read` will take, from a trial on a part of the text."""
-        ids = encode_text(self._reader.tokenizer, text[len(text) // 3 :][: 8 * _TRIAL_TOKENS])[:_TRIAL_TOKENS]
+        ids = encode_text(self._lower.tokenizer, text[len(text) // 3 :][: 8 * _TRIAL_TOKENS])[:_TRIAL_TOKENS]
         heads, start = self.heads, time.perf_counter()
-        self._reader.index(ids, heads)
+        self._lower.index(ids, heads)
         return (time.perf_counter() - start) * tokens / max(len(ids), 1), self._bytes(tokens)
 
     def _bytes(self, tokens: int) -> int:
-        layers = self._reader.runner.layers
+        layers = self._lower.runner.layers
         return tokens * sum(layers[head.layer].head_dim + 2 for head in kv_heads(self.heads, layers))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.tokens import tokenize
+from ..hf.text.tokens import tokenize
 from ..search.heads import BLOCK_SIZE
 from ..search.index import TextIndex
 from ..search.passages import Source, choose_passages

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from ..config import CHUNK_SIZE
+from ..display.progress import unwatched
 from ..generation.bulk import run_requests
 from ..generation.prompts import encode_chat
 from ..generation.request import Request
-from ..hf.chat_template import Arguments
-from ..hf.runner import Runner
+from ..hf.patching.runner import Runner
+from ..hf.text.chat_template import Arguments
 from ..search.passages import Source
 from ..search.sentences import edge_before
 from .places import Files
@@ -117,5 +118,5 @@ class NoteTaker:
 
     def _timed(self, requests: Sequence[Request]) -> float:
         began = time.perf_counter()
-        list(run_requests(self.runner, self.tokenizer, requests, _BATCH_SIZE, CHUNK_SIZE, lambda *_: None))
+        list(run_requests(self.runner, self.tokenizer, requests, _BATCH_SIZE, CHUNK_SIZE, unwatched))
         return time.perf_counter() - began

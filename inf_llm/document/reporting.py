@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from ..hf.notices import Progress
+from ..display.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.steps import closing_length
+from ..display.progress import Progress
 from ..generation.prompts import common_start, encode_chat
 from ..generation.request import Piece, Request
 from ..generation.running_batch import RunningBatch
-from ..hf.chat_template import Arguments
-from ..hf.notices import Progress
+from ..hf.text.chat_template import Arguments
 
 
 def ask_whole(

@@ -15,16 +15,16 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import __version__
+from ..display.progress import Progress, unwatched
 from ..document.limits import MAX_SOURCE_CHARS
 from ..hf.api import patch_hf
-from ..hf.chat_template import check_arguments, fix_date
 from ..hf.loading import describe_run, describe_weights, load_stock_model, resolve_settings
-from ..hf.notices import Progress
-from ..machine import describe_device, peak_memory, reset_peak_memory
+from ..hf.text.chat_template import check_arguments, fix_date
 from ..run_config import RunConfig
 from ..storage.files import locked
 from ..storage.run_folder import RunFolder, require_same_search, search_version
 from ..storage.shard import Shard
+from ..system.machine import describe_device, peak_memory, reset_peak_memory
 from .plan import Assignment, Variant
 from .predictors import Predictor
 
@@ -91,7 +91,7 @@ class Evaluation:
         if pending := self._pending():
             predictor = self._predictor()
             for work, indices in pending:
-                list(predictor.predict(self._within_limit(work), [work.samples[i] for i in indices], lambda *_: None))
+                list(predictor.predict(self._within_limit(work), [work.samples[i] for i in indices], unwatched))
 
     def merge(self) -> bool:
         """Returns whether the run is complete; if not, other processes are still at work."""

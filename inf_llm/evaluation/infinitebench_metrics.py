@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from ..extras import require
+from ..system.extras import require
 from .longbench_metrics import bare_chinese, overlap
 
 Label = Sequence[str]

@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..figures import label_log_axis, line_style, save_panels
-from ..plain_text import without_controls
+from ..display.figures import label_log_axis, line_style, save_panels
+from ..display.plain_text import without_controls
 from .grading import Graded
 from .report import Line, Report
 

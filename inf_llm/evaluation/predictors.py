@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..display.progress import Progress, unwatched
 from ..document.document import Document, quote
 from ..document.keywords import keyword_search
 from ..document.limits import MAX_QUESTION_CHARS
@@ -20,10 +21,9 @@ from ..generation.prompts import common_start, encode_chat
 from ..generation.request import Request
 from ..generation.searcher import GreedySearch
 from ..generation.truncation import fit_prompt, shorten
-from ..hf.chat_template import Arguments
-from ..hf.notices import Progress
-from ..hf.runner import Runner
-from ..hf.tokens import encode_text, opening_ids, spell
+from ..hf.patching.runner import Runner
+from ..hf.text.chat_template import Arguments
+from ..hf.text.tokens import encode_text, opening_ids, spell
 from ..run_config import RunConfig
 from ..search.passages import Source
 from .plan import Assignment, Variant
@@ -59,7 +59,7 @@ class Predictor:
                 replace(sample, slots=sample.slots | {"context": quote(sample.slots["context"], sources)})
                 for sample, sources in zip(group, found, strict=True)
             ]
-            for i, fields in self._generate(work, shortened, lambda *_: None):
+            for i, fields in self._generate(work, shortened, unwatched):
                 yield first + i, fields | {"sources": [[source.start, source.end] for source in found[i]]}
             progress(sum(sizes[: first + len(group)]), sum(sizes))
 

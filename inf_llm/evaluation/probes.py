@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, pairwise
 
-from ..filler import ADJECTIVES, NOUNS, filler_sentences
+from ..hf.heads.filler import ADJECTIVES, NOUNS, filler_sentences
 from .samples import Sample
 
 TokenCounter = Callable[[str], int]

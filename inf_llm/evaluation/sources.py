@@ -6,10 +6,10 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from ..extras import require
 from ..storage.charsets import decode
 from ..storage.files import MAX_FILE_BYTES, read_text
 from ..storage.json_files import Record, parse_records, require_valid
+from ..system.extras import require
 from .tasks import Task
 
 _HUB = {

@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Sequence
 
-from ..plain_text import without_controls
+from ..display.plain_text import without_controls
 
 Rows = Sequence[Sequence[object]]  # The first is the header.
 

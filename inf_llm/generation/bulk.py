@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.notices import Progress
-from ..hf.runner import Runner
+from ..display.progress import Progress
+from ..hf.patching.runner import Runner
 from .citations import Citation
 from .reply_formats import ToolCall
 from .request import Piece, Request

@@ -9,8 +9,8 @@ from itertools import accumulate, groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.history import History
-from ..hf.tokens import marker_tokens, spell
+from ..hf.text.tokens import marker_tokens, spell
+from ..rows.history import History
 from ..search.heads import BLOCK_SIZE
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..hf.history import CacheStats, History
+from ..rows.history import CacheStats, History
 from .explanation import Explanation
 from .messages import Message
 from .prompts import common_start

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..attention.row_cache import RowCache
+from ..attention.kv_cache import KVCache
 from ..attention.state import Stored
 from ..attention.store import Store
 from ..config import AttentionConfig, require_count
-from ..hf.history import History, View
-from ..hf.runner import Runner
-from ..search.heads import BLOCK_SIZE, HeadIndex, check_heads
+from ..hf.patching.runner import Runner
+from ..rows.history import History, View
+from ..search.heads import BLOCK_SIZE, HeadKeys, check_heads
 from ..search.index import TextIndex
 from ..search.passages import Source
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
@@ -106,13 +106,13 @@ def restore_context(runner: Runner, fields: Fields, tensors: Tensors) -> Context
     return context
 
 
-def _export_cache(cache: RowCache) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
+def _export_cache(cache: KVCache) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
     layers: Sequence[Stored] = cache.export() if cache.num_tokens else ()
     tensors = {name: x for i, (own, _) in enumerate(layers) for name, x in nest(str(i), own).items()}
     return [numbers for _, numbers in layers], tensors
 
 
-def _restore_cache(cache: RowCache, numbers: Sequence[dict[str, int]], tensors: Tensors) -> None:
+def _restore_cache(cache: KVCache, numbers: Sequence[dict[str, int]], tensors: Tensors) -> None:
     layers = [(unnest(str(i), tensors), own) for i, own in enumerate(numbers)]
     for state in cache.states if layers else ():
         state.restore(layers)
@@ -128,7 +128,7 @@ def _restore_search(history: History, runner: Runner, fields: Fields, tensors: T
     _ranges([(0, blocks * BLOCK_SIZE), (0, fields["asked"]), *(source[:2] for source in fields["sources"])], history)
     history.asked = fields["asked"]
     history.sources = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
-    keys = HeadIndex.empty(check_heads(fields["heads"], layers), layers) if fields["heads"] else HeadIndex()
+    keys = HeadKeys.empty(check_heads(fields["heads"], layers), layers) if fields["heads"] else HeadKeys()
     if tensors:
         stored_blocks = min(tensors["scales"].shape[-1] // BLOCK_SIZE, blocks)
         keys = keys.restored(tensors["keys"], tensors["scales"], stored_blocks * BLOCK_SIZE, layers)
@@ -137,7 +137,7 @@ def _restore_search(history: History, runner: Runner, fields: Fields, tensors: T
 
 
 def _restore_view(history: History, fields: Fields, tensors: Tensors) -> None:
-    config, cache = history.store.config, RowCache(history.store)
+    config, cache = history.store.config, KVCache(history.store)
     seen, pinned = _ranges(fields["seen"], history), _ranges(fields["pinned"], history)
     blocks = fields.get("blocks", config.blocks_beside_view)
     require_count("the number of blocks beside its view", blocks, 0)

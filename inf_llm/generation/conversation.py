@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..hf.chat_template import Arguments, require_chat_template
-from ..hf.notices import Progress
-from ..hf.runner import Runner
-from ..hf.tokens import marker_tokens
+from ..display.progress import Progress
+from ..hf.patching.runner import Runner
+from ..hf.text.chat_template import Arguments, require_chat_template
+from ..hf.text.tokens import marker_tokens
 from .citations import Citation
 from .context import Context
 from .messages import Message, given_texts

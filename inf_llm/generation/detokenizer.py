@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.tokens import lead_in
+from ..hf.text.tokens import lead_in
 from .reply_parser import Parts, ReplyParser
 
 

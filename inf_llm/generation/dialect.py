@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.chat_template import Arguments, render_chat
-from ..hf.tokens import marker_tokens, once_per_template
+from ..hf.text.chat_template import Arguments, render_chat
+from ..hf.text.tokens import marker_tokens, once_per_template
 from .call_parser import Tool, function_of, parse_calls
 from .messages import Message
 from .reply_formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat, ToolCall

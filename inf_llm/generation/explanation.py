@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ..figures import COLOURS, save_panels
-from ..hf.history import History
+from ..display.figures import COLOURS, save_panels
+from ..rows.history import History
 from ..search.passages import Source
 from ..storage.files import StrPath
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..hf.chat_template import Arguments, check_arguments, render_chat
-from ..hf.tokens import encode_raw, encode_text, marker_tokens
+from ..hf.text.chat_template import Arguments, check_arguments, render_chat
+from ..hf.text.tokens import encode_raw, encode_text, marker_tokens
 from .dialect import dialect_of
 from .messages import Message, check_messages
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.chat_template import require_chat_template
-from ..hf.tokens import encode_raw
+from ..hf.text.chat_template import require_chat_template
+from ..hf.text.tokens import encode_raw
 from ..run_config import RunConfig
 from ..storage.json_files import Record
 from .bulk import Outcome

@@ -11,7 +11,7 @@ import regex
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
-from ..hf.tokens import special_tokens
+from ..hf.text.tokens import special_tokens
 from .call_parser import NO_ANCHOR, Tool, parse_calls
 from .dialect import dialect_of
 from .reply_formats import REASONING_OPENS, Field, ToolCall, usual_fields

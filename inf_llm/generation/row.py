@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.scheduler import Chunk
-from ..hf.driver import Reading
-from ..hf.history import History
-from ..hf.view import Finder, Scripts
 from ..kernels.pages import to_device
+from ..rows.driver import Backlog
+from ..rows.history import History
+from ..rows.view import Finder, Scripts
 from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
@@ -39,20 +39,20 @@ class Row:
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
         self.history = context.history.fork()
-        self.reading = Reading(self.history.num_tokens)
+        self.backlog = Backlog(self.history.num_tokens)
         self._scripts = Scripts(self.history, finder, chunk_size)
         self._calls, self._has_bad_score = 0, False
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
         self._earlier, self._ids = context.ids, [*request.prompt, *scored]
         if request.prompt and request.is_background:
-            self.reading.add(len(request.prompt), partial(self._scripts.background, request.prompt))
+            self.backlog.add(len(request.prompt), partial(self._scripts.background, request.prompt))
         elif request.prompt:
             on_body = request.on_body and partial(_tell_of_body, request.on_body, context.ids, request.prompt)
-            self.reading.add(len(request.prompt), partial(self._scripts.prompt, request.prompt, on_body=on_body))
+            self.backlog.add(len(request.prompt), partial(self._scripts.prompt, request.prompt, on_body=on_body))
         if scored:
             scoring = Scripts(self.history, finder, min(chunk_size, _SCORED_AT_ONCE))
-            self.reading.add(len(scored), partial(scoring.causal, scored))
+            self.backlog.add(len(scored), partial(scoring.causal, scored))
         if self.logits is not None:
             self._score(self.logits[None])
 
@@ -70,11 +70,11 @@ class Row:
     @property
     def unread(self) -> int:
         """Given tokens that are still to be read."""
-        return 0 if self.reply else self.reading.unread
+        return 0 if self.reply else self.backlog.unread
 
     def context(self) -> Context:
         """What the row has read. The last token of a reply is not in it."""
-        return Context(self.history, (*self._earlier, *self._ids[: self.reading.done]), self.logits)
+        return Context(self.history, (*self._earlier, *self._ids[: self.backlog.done]), self.logits)
 
     def read_so_far(self) -> Context:
         """For a row that is given up: as much of its prompt as has been dealt with."""
@@ -131,7 +131,7 @@ class Row:
         elif is_end or is_full:
             self.finish_reason = "eos" if is_end else "length"
         else:
-            self.reading.add(1, partial(self._scripts.causal, [token]))
+            self.backlog.add(1, partial(self._scripts.causal, [token]))
         sources = self.sources() if self.finish_reason else ()
         return Piece(self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls)
 

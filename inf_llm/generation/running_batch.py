@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..attention.scheduler import Chunk, Pass
 from ..config import CHUNK_SIZE, require_count
-from ..hf.driver import Reading, advance, pass_of
-from ..hf.graphs import Graphs
-from ..hf.notices import Progress
-from ..hf.runner import Runner
+from ..display.progress import Progress
+from ..hf.patching.graphs import Graphs
+from ..hf.patching.runner import Runner
+from ..rows.driver import Backlog, advance, pass_of
 from .context import Context
 from .prompts import end_token_ids
 from .request import Piece, Request
@@ -60,13 +60,13 @@ class RunningBatch:
 
     def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
         """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
-        if decode and (replying := [row.reading for row in self.rows if row.reply]):
-            while due := [reading for reading in replying if not _is_at_its_token(reading)]:
+        if decode and (replying := [row.backlog for row in self.rows if row.reply]):
+            while due := [backlog for backlog in replying if not _is_at_its_token(backlog)]:
                 advance(due, self._chunk_size, self._forward)
             self._forward(replying, pass_of(replying), self._graphs)
         if read:
-            advance([row.reading for row in self.rows if row.unread], self._chunk_size, self._forward)
-        ready = [row for row in self.rows if not row.reading.unread]
+            advance([row.backlog for row in self.rows if row.unread], self._chunk_size, self._forward)
+        ready = [row for row in self.rows if not row.backlog.unread]
         picks = [row.pick() for row in ready if row.request.max_new_tokens]
         # Each rank samples from a random stream of its own.
         tokens = iter(self.runner.ranks.first(torch.stack(picks)).tolist() if picks else ())
@@ -88,18 +88,18 @@ class RunningBatch:
     def _end_tokens(self) -> frozenset[int]:
         return end_token_ids(self.runner.model, self._tokenizer)
 
-    def _forward(self, readings: Sequence[Reading], work: Pass, graphs: Graphs | None = None) -> None:
-        by_reading = {row.reading: row for row in self.rows}
-        rows = [by_reading[reading] for reading in readings]
+    def _forward(self, backlogs: Sequence[Backlog], work: Pass, graphs: Graphs | None = None) -> None:
+        by_backlog = {row.backlog: row for row in self.rows}
+        rows = [by_backlog[backlog] for backlog in backlogs]
         tokens, keep = zip(*map(Row.input_for, rows, work.chunks), strict=True)
         logits = self.runner.logits(work, tokens, keep, graphs).split(list(keep))
         for row, chunk, own in zip(rows, work.chunks, logits, strict=True):
             row.advance(chunk, own)
 
 
-def _is_at_its_token(reading: Reading) -> bool:
+def _is_at_its_token(backlog: Backlog) -> bool:
     """False while a row that is replying has a new view to read first."""
-    chunk = reading.peek()
+    chunk = backlog.peek()
     return isinstance(chunk, Chunk) and bool(chunk.given)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.tokens import encode_raw
+from ..hf.text.tokens import encode_raw
 from .prompts import common_start
 
 Pairs = Sequence[tuple[str, str] | str]

@@ -9,11 +9,11 @@ from typing import Any, overload
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import CHUNK_SIZE, require_count
-from ..hf.chat_template import Arguments
-from ..hf.fingerprint import Fingerprint
-from ..hf.notices import Progress
-from ..hf.runner import Runner
-from ..hf.tokens import encode_raw, with_backend
+from ..display.progress import Progress
+from ..hf.heads.fingerprint import Fingerprint
+from ..hf.patching.runner import Runner
+from ..hf.text.chat_template import Arguments
+from ..hf.text.tokens import encode_raw, with_backend
 from ..storage.files import StrPath
 from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.tokens import encode_raw
+from ..hf.text.tokens import encode_raw
 from ..run_config import RunConfig
 
 _SUFFIX_HEAD = 128  # What thunlp/InfLLM keeps of the start in its `suffix` mode.

@@ -13,13 +13,14 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.store import Store
 from ..cache.footprint import MemoryEstimate, is_offloaded, may_overflow
 from ..config import AttentionConfig, check_settings, require_count
+from ..display.progress import Progress, ProgressBar
 from ..lookup.user import name_of
 from ..run_config import load_run_config
 from ..storage.files import StrPath
-from .anatomy import input_device, trained_window
-from .finder import ModelFinder
-from .notices import Progress, ProgressBar, hush_length_warning
-from .patch import Patch, find_patch
+from .heads.finder import ModelFinder
+from .model.anatomy import input_device, trained_window
+from .patching.length_warning import hush_length_warning
+from .patching.patch import Patch, find_patch
 
 logger = logging.getLogger("inf_llm")
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,7 +73,7 @@ def patch_hf(
         raise
     _unshare_configs(model)
     patch.finder = ModelFinder(model, tokenizer)
-    patch.progress = ProgressBar() if progress is True else progress or None
+    patch.progress = ProgressBar(delay=0, transient=True) if progress is True else progress or None
     patch.install()
     hush_length_warning(patch, tokenizer)
     _report_idle_settings(given, patch)

@@ -23,15 +23,15 @@ from transformers import (
 from transformers.utils import cached_file
 
 from ..config import PLACEMENT_SETTINGS, AttentionConfig
-from ..extras import require
-from ..machine import device_memory, release_freed_memory
 from ..run_config import RunConfig
 from ..storage.files import read_text
-from .anatomy import fit_settings
+from ..system.extras import require
+from ..system.machine import device_memory, release_freed_memory
 from .api import patch_hf
-from .chat_template import check_arguments
-from .parallel import join_peers
-from .tokens import with_backend
+from .model.anatomy import fit_settings
+from .model.parallel import join_peers
+from .text.chat_template import check_arguments
+from .text.tokens import with_backend
 
 _WEIGHTS_IN_A_LAYER = 12  # Times the square of its width, roughly.
 _MANY_WEIGHTS = 10**9

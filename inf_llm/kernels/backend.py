@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import mass, spans, spans_c
 from .attention import Geometry
-from .index import KeyIndex
+from .index import CompactKeys
 from .pages import Blocks, Pages, Spans, to_device
 from .rope import Rope
 
@@ -24,7 +24,7 @@ logger = logging.getLogger("inf_llm")
 class Backend:
     attend_spans: Callable[[Tensor, Tensor, Spans, Pages, Geometry, Tensor | None], Tensor]
     span_mass: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Tensor]
-    block_mass: Callable[[Tensor, Pages | KeyIndex, Blocks, float | None], Tensor]
+    block_mass: Callable[[Tensor, Pages | CompactKeys, Blocks, float | None], Tensor]
 
 
 TORCH = Backend(spans.attend_spans, spans.span_mass, mass.block_mass)

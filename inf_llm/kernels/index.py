@@ -8,7 +8,7 @@ from torch import Tensor
 from .pages import Allocator, Planes
 
 
-class KeyIndex(Planes):
+class CompactKeys(Planes):
     """Per page and channel, a key is `low + code * step`.
 
     Planes: codes [G, slots, S, D * bits / 8], low and step [G, slots, 1, D]. With W bytes a key, byte i packs

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .attention import cap
-from .index import KeyIndex
+from .index import CompactKeys
 from .pages import Blocks, Pages, tile_elements
 
 
-def block_mass(q: Tensor, source: Pages | KeyIndex, blocks: Blocks, softcap: float | None) -> Tensor:
+def block_mass(q: Tensor, source: Pages | CompactKeys, blocks: Blocks, softcap: float | None) -> Tensor:
     """log sum exp(q.k) over the keys of each block: scaled q [R, G, Q, D] -> fp32 [R, G, Q, N].
 
     Past a row's count of blocks the result is undefined.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .index import KeyIndex
+from .index import CompactKeys
 from .pages import Blocks, Pages
 from .spans_triton import LAUNCH_OPTIONS, dot_type, soft_capped, tile_channels
 
@@ -96,11 +96,11 @@ def mass_options(
     }
 
 
-def block_mass(q: Tensor, source: Pages | KeyIndex, blocks: Blocks, softcap: float | None) -> Tensor:
+def block_mass(q: Tensor, source: Pages | CompactKeys, blocks: Blocks, softcap: float | None) -> Tensor:
     """log sum exp(q.k) over the keys of each block: scaled q [R, G, Q, D] -> fp32 [R, G, Q, N]."""
     (rows, heads, num_queries, head_dim), num_blocks = q.shape, blocks.slots.shape[1]
     out = q.new_empty((rows, heads, num_queries, num_blocks), dtype=torch.float32)
-    if isinstance(source, KeyIndex):
+    if isinstance(source, CompactKeys):
         bits, scaled, planes = source.bits, False, source.planes
     else:
         bits, scaled = 0, source.dtype == torch.int8

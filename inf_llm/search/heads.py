@@ -45,7 +45,7 @@ def quantise(keys: Tensor) -> Part:
 
 
 @dataclass(frozen=True)
-class HeadIndex:
+class HeadKeys:
     """Head i reads row `rows[i]` of each part. A part is `quantise`'s result for whole blocks; scale 0 is padding."""
 
     heads: Sequence[Head] = ()
@@ -53,7 +53,7 @@ class HeadIndex:
     parts: tuple[Part, ...] = ()
 
     @classmethod
-    def empty(cls, heads: Sequence[Head], layers: Sequence[Geometry]) -> HeadIndex:
+    def empty(cls, heads: Sequence[Head], layers: Sequence[Geometry]) -> HeadKeys:
         stored = kv_heads(heads, layers)
         return cls(heads, [stored.index(kv_head(head, layers)) for head in heads])
 
@@ -65,7 +65,7 @@ class HeadIndex:
     def nbytes(self) -> int:
         return sum(keys.nbytes + scales.nbytes for keys, scales in self.parts)
 
-    def with_parts(self, *added: Part) -> HeadIndex:
+    def with_parts(self, *added: Part) -> HeadKeys:
         """Small parts are joined, since each costs a search some calls."""
         parts = list(self.parts)
         for keys, scales in added:
@@ -75,7 +75,7 @@ class HeadIndex:
             parts.append((keys, scales))
         return replace(self, parts=tuple(parts))
 
-    def blocks(self, start: int, stop: int) -> HeadIndex:
+    def blocks(self, start: int, stop: int) -> HeadKeys:
         parts, first, last = [], start * BLOCK_SIZE, stop * BLOCK_SIZE
         for keys, scales in self.parts:
             if first < keys.shape[1] and last > 0:
@@ -89,7 +89,7 @@ class HeadIndex:
         keys, scales = zip(*self.parts, strict=True)
         return {"keys": torch.cat(keys, 1), "scales": torch.cat(scales, 1)}
 
-    def restored(self, keys: Tensor, scales: Tensor, tokens: int, layers: Sequence[Geometry]) -> HeadIndex:
+    def restored(self, keys: Tensor, scales: Tensor, tokens: int, layers: Sequence[Geometry]) -> HeadKeys:
         expected = (max(self.rows) + 1, tokens, layers[self.heads[0].layer].head_dim)
         if (keys.shape, keys.dtype, scales.shape) != (expected, torch.int8, expected[:2]):
             raise ValueError("its index does not fit its text")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..kernels.attention import Geometry
 from ..storage.tensor_file import from_text, to_text
-from .heads import BLOCK_SIZE, Head, HeadIndex, Part
+from .heads import BLOCK_SIZE, Head, HeadKeys, Part
 from .words import Words
 
 PIECE = 2  # Blocks that are read together when a text is skimmed.
@@ -31,7 +31,7 @@ class TextIndex:
     text: str = ""
     edges: Sequence[int] = (0,)
     breaks: Sequence[int] = (0, 0)
-    keys: HeadIndex = field(default_factory=HeadIndex)
+    keys: HeadKeys = field(default_factory=HeadKeys)
     known: Words = field(default_factory=Words)
     pieces: Mapping[int, Part] = field(default_factory=dict)
 
@@ -56,7 +56,7 @@ class TextIndex:
         added = accumulate(map(len, texts), initial=len(self.text))
         return self._with_text("".join([self.text, *texts]), [*self.edges[:-1], *added], self.keys)
 
-    def with_keys(self, keys: HeadIndex) -> TextIndex:
+    def with_keys(self, keys: HeadKeys) -> TextIndex:
         return replace(self, keys=keys, known=self.words)
 
     def with_pieces(self, pieces: Mapping[int, Part]) -> TextIndex:
@@ -69,7 +69,7 @@ class TextIndex:
             return self.with_keys(keys)
         return self._with_text(self.text[: self.edges[blocks]], self.edges[: blocks + 1], keys)
 
-    def _with_text(self, text: str, edges: Sequence[int], keys: HeadIndex) -> TextIndex:
+    def _with_text(self, text: str, edges: Sequence[int], keys: HeadKeys) -> TextIndex:
         pieces = {number: part for number, part in self.pieces.items() if (number + 1) * PIECE < len(edges)}
         return TextIndex(text, edges, (0, len(text)), keys, self.words.covering(text, edges), pieces)
 
@@ -109,7 +109,7 @@ class TextIndex:
         breaks = tensors["breaks"].long().tolist()
         if not all(at == sorted(at) and (at[0], at[-1]) == (0, len(text)) for at in (edges, breaks)):
             raise ValueError("its index does not fit its text")
-        keys = HeadIndex.empty(heads, layers)
+        keys = HeadKeys.empty(heads, layers)
         if "keys" in tensors or "scales" in tensors:
             keys = keys.restored(tensors["keys"], tensors["scales"], (len(edges) - 1) * BLOCK_SIZE, layers)
         return cls(text, edges, breaks, keys)

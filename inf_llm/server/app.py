@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 from transformers import PreTrainedTokenizerBase
 
 from ..generation.running_batch import check_ids
-from ..hf.chat_template import Arguments
+from ..hf.text.chat_template import Arguments
 from .bodies import CLIENT_LEFT, read_json
 from .engine import Engine, Event, Job
 from .errors import ApiError

@@ -16,9 +16,9 @@ from ..generation.prompts import common_start
 from ..generation.request import Piece, Request, TokenScore
 from ..generation.row import Row
 from ..generation.running_batch import RunningBatch
-from ..hf.anatomy import probe_ids
-from ..hf.runner import Runner
-from ..machine import release_freed_memory
+from ..hf.model.anatomy import probe_ids
+from ..hf.patching.runner import Runner
+from ..system.machine import release_freed_memory
 from .errors import ApiError
 from .prefix_cache import PrefixCache
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-from ..extras import require
+from ..system.extras import require
 from .errors import ApiError
 from .reply_grammar import SPACING
 from .schemas import Generation

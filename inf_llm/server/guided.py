@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..extras import require
 from ..generation.pickers import FAILED, Picker, greedy
 from ..kernels.pages import to_device
+from ..system.extras import require
 from .errors import ApiError
 
 _USUAL_SECONDS = 0.002  # To find the tokens that a grammar allows.

@@ -18,8 +18,8 @@ from ..generation.reply_parser import PROMPT_TAIL, require_call_format
 from ..generation.request import Request
 from ..generation.running_batch import check_ids
 from ..generation.truncation import has_more_tokens
-from ..hf.chat_template import Arguments
-from ..hf.tokens import encode_raw
+from ..hf.text.chat_template import Arguments
+from ..hf.text.tokens import encode_raw
 from .engine import Engine
 from .errors import ApiError
 from .grammars import answer_grammar, check_schema, require_safe

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..generation.request import TokenScore
-from ..hf.tokens import special_tokens
+from ..hf.text.tokens import special_tokens
 
 Json = dict[str, Any]
 

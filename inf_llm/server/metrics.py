@@ -11,7 +11,7 @@ import psutil
 import torch
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..extras import require
+from ..system.extras import require
 from .engine import Engine
 
 request_log = logging.getLogger("inf_llm.requests")

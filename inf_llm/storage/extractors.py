@@ -14,7 +14,7 @@ from io import BytesIO
 from typing import Any
 from urllib.parse import unquote
 
-from ..extras import require
+from ..system.extras import require
 from .charsets import NotTextError, decode
 
 logger = logging.getLogger("inf_llm")

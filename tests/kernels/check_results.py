@@ -7,7 +7,7 @@ from tiny import SMALL, left_pad, make_model, random_ids
 from inf_llm import patch_hf
 from inf_llm.cache.allocators import in_memory
 from inf_llm.kernels import attention, mass, mass_triton, spans, spans_triton
-from inf_llm.kernels.index import KeyIndex
+from inf_llm.kernels.index import CompactKeys
 from inf_llm.kernels.inputs import Inputs
 from inf_llm.kernels.pages import Pages
 from inf_llm.kernels.rope import Rope
@@ -84,7 +84,7 @@ def test_block_mass(head_dim, page_size, dtype, source, softcap, num_queries):
     torch.manual_seed(0)
     slots, keys = torch.randperm(40)[:19].to(DEVICE), random(2, 19 * page_size, head_dim, dtype=dtype)
     if isinstance(source, int):
-        source = KeyIndex((2, page_size, head_dim), source, in_memory(DEVICE))
+        source = CompactKeys((2, page_size, head_dim), source, in_memory(DEVICE))
         source.resize(40, ())
         source.planes[1].fill_(torch.nan)
         source.write(slots, keys)

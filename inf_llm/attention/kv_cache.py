@@ -1,0 +1,72 @@
+"""The keys, values and recurrent states of one sequence of tokens."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .paged_state import PagedState
+from .recurrent_state import RecurrentState
+from .state import LayerState, Stored
+from .store import Store
+
+
+class KVCache:
+    """A state for each kind of layer. Rows that share a `store` can run in one batch."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.paged = [PagedState(pool) for pool in store.pools]
+        self.recurrent = RecurrentState(store.layout) if store.layout.recurrent and store.is_kept else None
+
+    @property
+    def states(self) -> Sequence[LayerState]:
+        return [*self.paged, self.recurrent] if self.recurrent else self.paged
+
+    @property
+    def num_tokens(self) -> int:
+        return self.paged[0].num_tokens
+
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for state in self.states)
+
+    def state_of(self, layer: int) -> PagedState:
+        return self.paged[self.store.kind_of[layer]]
+
+    def keys(self, layer: int, start: int, stop: int) -> Tensor:
+        return self.state_of(layer).keys(layer, start, stop)
+
+    def fork(self) -> KVCache:
+        twin = copy.copy(self)
+        twin.paged = [state.fork() for state in self.paged]
+        twin.recurrent = self.recurrent and self.recurrent.fork()
+        return twin
+
+    def head(self, length: int) -> KVCache:
+        """A fork with as many of the first `length` tokens as can be had."""
+        twin = self.fork()
+        twin.truncate(self.nearest_stop(min(length, self.num_tokens)))
+        return twin
+
+    def borrow_blocks(self, lender: KVCache, length: int, count: int) -> None:
+        for own, other in zip(self.paged, lender.paged, strict=True):
+            own.borrow_blocks(other, length, count)
+
+    def can_truncate(self, length: int) -> bool:
+        return all(state.can_truncate(length) for state in self.states)
+
+    def nearest_stop(self, length: int) -> int:
+        """The most tokens, up to `length`, to which the row can be truncated."""
+        stops = (length, 0, *(self.recurrent.checkpoints if self.recurrent else ()))
+        return max(stop for stop in stops if stop <= length and self.can_truncate(stop))
+
+    def truncate(self, length: int) -> None:
+        for state in self.states:
+            state.truncate(length)
+
+    def export(self) -> list[Stored]:
+        layers = {number: stored for state in self.states for number, stored in state.export().items()}
+        return [layers[number] for number in sorted(layers)]

@@ -1,0 +1,1 @@
+"""What people see: progress, pictures, and text that stays text."""

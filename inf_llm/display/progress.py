@@ -1,0 +1,88 @@
+"""Progress of long work, and the one bar that shows it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
+
+from tqdm import tqdm
+
+Progress = Callable[[int, int], None]  # (done, in all)
+Result = TypeVar("Result")
+Work = Generator[tuple[int, int], None, Result]  # It yields its progress between passes, so that others may run.
+
+
+def unwatched(done: int, total: int) -> None:
+    """The Progress of work that no one watches."""
+
+
+def watched(work: Work[Result], progress: Progress) -> Work[Result]:
+    """The same work, which also tells `progress`."""
+    while True:
+        try:
+            state = next(work)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+        progress(*state)
+        yield state
+
+
+def finish(work: Work[Result], progress: Progress | None = None) -> Result:
+    results = []
+
+    def keeping_the_result() -> Work[None]:
+        results.append((yield from work))
+
+    for done, total in keeping_the_result():
+        (progress or unwatched)(done, total)
+    return results[0]
+
+
+@dataclass
+class ProgressBar:
+    """A Progress that draws on stderr, once the work has taken `delay` seconds.
+
+    If it is `transient`, it vanishes when the work is done, and can then serve other work.
+    """
+
+    description: str = "reading"
+    delay: float = 0.5
+    transient: bool = False
+    unit: str = " tokens"
+    _bar: tqdm | None = field(default=None, init=False)
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar is not None and done < self._bar.n:  # Other work has begun.
+            self.close()
+        if self._bar is None:
+            self._bar = self._open()
+        self._bar.total = total
+        self._bar.update(done - self._bar.n)
+        if self.transient and done == total:
+            self.close()
+
+    def __enter__(self) -> Self:
+        self._bar = self._open()  # The first stretch of work counts towards the time left.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+    def _open(self) -> tqdm:
+        return tqdm(
+            desc=self.description,
+            unit=self.unit,
+            unit_scale=True,
+            delay=self.delay,
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+            smoothing=0.1,
+            leave=not self.transient,
+        )

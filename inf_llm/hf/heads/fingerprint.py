@@ -1,0 +1,67 @@
+"""Tells whether stored keys came from this model, by what it computes and not by how its weights are laid out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..model.anatomy import evaluating
+from ..model.rope_probe import relative_error
+from ..patching.patch import find_patch
+from ..patching.runner import Runner
+
+_PROBE_TOKENS, _SAMPLED_LOGITS = 8, 128
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Stored in files, so the way it is computed is part of their formats."""
+
+    name: str
+    vocabulary: str
+    dtype: str
+    logits: list[float]
+    scaled_logits: list[float] | None = None  # Under the patch's `base` or `distance_scale`, as older files have them.
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Fingerprint:
+        stock, patch = Runner(model, {}, stock_rope=True), find_patch(model)
+        vocabulary = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+        dtype, scaled = str(stock.decoder.dtype).removeprefix("torch."), patch and patch.anatomy.layers != stock.layers
+        return cls(
+            model.config.name_or_path, vocabulary, dtype, _probe(stock), _probe(Runner(model, {})) if scaled else None
+        )
+
+    @property
+    def fields(self) -> dict[str, object]:
+        return {"name": self.name, "vocabulary": self.vocabulary, "dtype": self.dtype, "logits": self.logits}
+
+    @property
+    def key(self) -> str:
+        """Names a cache entry. Models that share it are told apart by `require_same`."""
+        return hashlib.sha256(json.dumps([self.name, self.vocabulary]).encode()).hexdigest()[:16]
+
+    def require_same(self, stored: dict[str, Any]) -> None:
+        other = Fingerprint(**stored)
+        tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
+        comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))
+        errors = (
+            relative_error(torch.FloatTensor(x), torch.FloatTensor(other.logits))
+            for x in (self.logits, self.scaled_logits)
+            if x
+        )
+        if not (comparable and any(error < tolerance for error in errors)):
+            raise ValueError(f"it was made with another model or tokenizer ({other.name or 'unnamed'})")
+
+
+def _probe(runner: Runner) -> list[float]:
+    ids = [runner.vocab_size * i // (_PROBE_TOKENS + 1) for i in range(1, _PROBE_TOKENS + 1)]
+    with evaluating(runner.model):
+        logits = runner.try_out(ids)
+    sample = logits[:: max(len(logits) // _SAMPLED_LOGITS, 1)]
+    return [round(x, 5) for x in (sample - sample.mean()).tolist()]

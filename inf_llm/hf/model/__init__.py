@@ -1,0 +1,1 @@
+"""How a transformers model is built, and where we hook into it."""

@@ -1,0 +1,1 @@
+"""The patch, and the ways in which a patched model is run."""

@@ -1,0 +1,91 @@
+"""The one loop that reads rows: under `model(...)`, the running batch and the reader."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..attention.scheduler import Chunk, Pass, sharing_a_pass
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A script is about to do a pass's worth of work of its own, and has dealt with its first `done` tokens."""
+
+    done: int = 0
+
+
+# What it takes to read some tokens. It is resumed only after the chunk that it last gave has run.
+Script = Iterator[Chunk | Pause]
+
+
+class Backlog:
+    """The tokens that a row has been given. They are numbered from 0, and the first `done` have been dealt with."""
+
+    def __init__(self, earlier: int = 0) -> None:
+        """The row already has `earlier` tokens."""
+        self.done = self.total = 0
+        self._earlier = earlier
+        self._scripts: deque[tuple[Script, int]] = deque()  # Each with the total at its end.
+        self._next: Chunk | Pause | None = None
+
+    @property
+    def unread(self) -> int:
+        return self.total - self.done
+
+    @property
+    def horizon(self) -> int:
+        return self._earlier + self.total
+
+    def add(self, count: int, script: Callable[[range], Script]) -> Backlog:
+        """Give it `count` more tokens. The `script` is told their numbers."""
+        given = range(self.total, self.total + count)
+        self._scripts.append((script(given), given.stop))
+        self.total = given.stop
+        return self
+
+    def peek(self) -> Chunk | Pause | None:
+        """None at the end. The row's earlier passes must have run."""
+        while self._next is None and self._scripts:
+            self._next = next(self._scripts[0][0], None)
+            if self._next is None:
+                self.done = self._scripts.popleft()[1]
+        if isinstance(self._next, Pause):
+            self.done = max(self.done, self._next.done)
+        return self._next
+
+    def take(self) -> Chunk:
+        chunk, self._next = self.peek(), None
+        assert isinstance(chunk, Chunk)
+        if chunk.given:
+            self.done = chunk.given.stop
+        return chunk
+
+    def resume(self) -> None:
+        """Let the script do the work for which it paused."""
+        self._next = None
+        self.peek()
+
+
+Run = Callable[[Sequence[Backlog], Pass], None]  # Runs the model on a chunk of each of these.
+
+
+def advance(backlogs: Iterable[Backlog], chunk_size: int, run: Run) -> None:
+    """One pass, or the work of one pause, for the rows nearest their end."""
+    waiting = sorted((each for each in backlogs if each.unread and each.peek()), key=lambda each: each.unread)
+    if not waiting:
+        return
+    if isinstance(waiting[0].peek(), Pause):
+        waiting[0].resume()
+        return
+    ready = [(each, chunk) for each in waiting if isinstance(chunk := each.peek(), Chunk)]
+    chosen = [ready[number][0] for number in sharing_a_pass([chunk for _, chunk in ready], chunk_size)]
+    run(chosen, pass_of(chosen, waiting))
+
+
+def pass_of(backlogs: Sequence[Backlog], everyone: Iterable[Backlog] = ()) -> Pass:
+    """The next chunk of each of these rows, whatever that costs."""
+    chunks = [backlog.take() for backlog in backlogs]
+    upcoming = sum(backlog.unread for backlog in everyone)
+    return Pass(chunks, upcoming, max([backlog.horizon for backlog in backlogs]))

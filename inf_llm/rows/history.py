@@ -1,0 +1,180 @@
+"""All that one row remembers."""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ..attention.kv_cache import KVCache
+from ..attention.store import Store
+from ..search.heads import BLOCK_SIZE
+from ..search.index import TextIndex
+from ..search.passages import Source
+
+_LISTED_AT_ONCE = 2**18  # As a list, ids take ten times the memory.
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """`tokens` read; blocks stored and last retrieved, in a layer that retrieves; `bytes` in all layers.
+
+    `sources` are the ranges of the row's tokens that were found for its last prompt and the answer so far.
+    """
+
+    tokens: int
+    blocks_stored: int
+    blocks_retrieved: int
+    bytes: int
+    sources: tuple[Source, ...] = ()
+
+    @property
+    def bytes_per_token(self) -> float:
+        return self.bytes / max(self.tokens, 1)
+
+
+@dataclass(frozen=True)
+class View:
+    """A short prompt that stands for a long row, until the row has `until` tokens.
+
+    `pinned` are the ranges of the row's tokens that it keeps whatever is asked, and `queries` those that were
+    searched for. It is made of the ranges `seen`, and of all tokens since.
+    """
+
+    cache: KVCache
+    until: int
+    seen: Sequence[range]
+    pinned: Sequence[range]
+    queries: Sequence[Sequence[range]]
+
+
+class Ids:
+    """A row's ids. Fetching a decoded one from a GPU at once would make the host wait at every step."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._on_host = array("i")
+        self._on_device: list[Tensor] = []
+
+    def all(self) -> array[int]:
+        for ids in self._on_device:
+            self._on_host.extend(ids.tolist())
+        self._on_device = []
+        return self._on_host
+
+    def extend(self, ids: Sequence[int] | Tensor) -> None:
+        self.length += len(ids)
+        if not isinstance(ids, Tensor):
+            self.all().extend(ids if isinstance(ids, array) and ids.typecode == "i" else iter(ids))
+        elif ids.is_cpu:
+            for part in ids.split(_LISTED_AT_ONCE) if len(ids) > _LISTED_AT_ONCE else [ids]:
+                self.all().extend(part.tolist())
+        else:
+            self._on_device.append(ids.clone())
+
+    def fork(self) -> Ids:
+        twin = copy.copy(self)
+        twin._on_host = self._on_host[:]
+        twin._on_device = self._on_device[:]
+        return twin
+
+    def truncate(self, length: int) -> None:
+        del self.all()[length:]
+        self.length = length
+
+
+class History:
+    """The `body` holds the row's first tokens, read one after the other. A row with no `ids` has nothing else.
+
+    A row with `ids` that outgrows the budget is answered from a `view`, and its body may lag behind. Its first
+    `asked` tokens are its last prompt, and `index` finds the `sources` for it. hf/view.py writes all of these.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.body = KVCache(store)
+        self.ids = Ids() if store.config.reread else None
+        self.index = TextIndex()
+        self.view: View | None = None
+        self.asked = 0
+        self.sources: tuple[Source, ...] = ()
+
+    @property
+    def num_tokens(self) -> int:
+        return self.ids.length if self.ids else self.body.num_tokens
+
+    @property
+    def num_read(self) -> int:
+        """Its first tokens that are in the body or, where that stays short, in the index."""
+        config, index = self.store.config, self.index
+        if config.retrieves or not self.ids:
+            return self.body.num_tokens
+        blocks = index.keys.num_blocks if config.indexes_keys and index.keys.heads else index.num_blocks
+        return max(self.body.num_tokens, blocks * BLOCK_SIZE)
+
+    @property
+    def cache(self) -> KVCache:
+        """The one that read the latest token."""
+        return self.view.cache if self.view else self.body
+
+    @property
+    def share_in_view(self) -> float:
+        """Of the row's tokens, about how many the latest one could see."""
+        config = self.store.config
+        if config.type == "origin" or config.fits(self.num_tokens):
+            return 1.0
+        seen = (
+            self.view.cache.num_tokens + config.blocks_beside_view * config.block_size if self.view else config.budget
+        )
+        return min(seen, self.num_tokens - 1) / self.num_tokens
+
+    def stats(self) -> CacheStats:
+        config = self.store.config
+        stored = config.blocks_at(self.num_tokens) if config.topk else 0
+        retrieved = max(state.num_retrieved for state in self.cache.paged)
+        size = self.body.nbytes + self.index.nbytes
+        size += self.view.cache.nbytes if self.view else 0
+        size += 4 * self.ids.length if self.ids else 0
+        return CacheStats(self.num_tokens, stored, retrieved, size, self.sources)
+
+    def fork(self) -> History:
+        twin = copy.copy(self)
+        twin.body = self.body.fork()
+        twin.ids = self.ids and self.ids.fork()
+        twin.view = self.view and replace(self.view, cache=self.view.cache.fork())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, object]) -> History:
+        return self.fork()
+
+    def nearest_stop(self, length: int) -> int:
+        """The most tokens, up to `length`, that can be kept without reading a long text again."""
+        is_body_short = self.ids and not self.store.config.retrieves
+        if is_body_short or length >= self.body.num_tokens:
+            return length
+        return self.body.nearest_stop(length)
+
+    def can_truncate(self, length: int) -> bool:
+        return 0 <= length <= self.num_tokens and self.nearest_stop(length) == length
+
+    def truncate(self, length: int) -> None:
+        if not self.can_truncate(length):
+            raise ValueError(f"cannot truncate these {self.num_tokens} tokens to {length}; read them again instead")
+        if length == self.num_tokens:
+            return
+        self.body = self.body.head(length)
+        self.index = self.index.head(length // BLOCK_SIZE)
+        self.view = None
+        self.asked = min(self.asked, length)
+        self.sources = ()
+        if self.ids:
+            self.ids.truncate(length)
+
+    def head(self, length: int) -> History:
+        """A fork with the first `length` tokens; fewer, or none, if the state at that point is gone."""
+        twin = self.fork()
+        twin.truncate(self.nearest_stop(length))
+        return twin

@@ -1,0 +1,1 @@
+"""What we need of Python and of the machine."""

@@ -1,0 +1,48 @@
+"""Wraps one method of one object, reversibly."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+Method = Callable[..., Any]  # Of another library's object.
+Keywords = dict[str, Any]  # Of a call to one.
+
+
+class Override:
+    """Calls `around(original, *args, **kwargs)`. An object and not a closure, so the model can be deep-copied.
+
+    Forward hooks would not do: PEFT calls `forward` directly, which skips them.
+    """
+
+    def __init__(self, target: object, name: str, around: Method) -> None:
+        # accelerate keeps the real forward under a second name, and moves it between the two.
+        self._names = ("_old_forward", name) if name == "forward" else (name,)
+        slot = next(candidate for candidate in self._names if hasattr(target, candidate))
+        self.__wrapped__ = getattr(target, slot)
+        self._target, self._was_own = target, slot in vars(target)
+        self._around: Method | None = around
+        vars(target)[slot] = self
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        if self._around is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._around(self.__wrapped__, *args, **kwargs)
+
+    def remove(self) -> None:
+        """Whoever has kept a reference meanwhile reaches the original through it."""
+        self._around = None
+        attributes = vars(self._target)
+        for name in self._names:
+            if attributes.get(name) is self:
+                attributes[name] = self.__wrapped__
+                if name == self._names[-1] and not self._was_own:
+                    del attributes[name]
+
+
+def by_name(method: Method, args: tuple[object, ...], kwargs: Keywords) -> Keywords:
+    """A call's arguments, all as keywords."""
+    if not args:
+        return kwargs
+    return dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inf_llm.display.figures import label_log_axis, line_style, save_panels
+from inf_llm.display.figures import label_log_axis, line_style, panels
 from inf_llm.storage.json_files import Journal
 
 PANELS: list[tuple[str, Callable[[dict[str, Any]], float]]] = [
@@ -30,20 +30,14 @@ def main() -> None:
         batch = [f"batch {record['batch_size']}"] * (record["batch_size"] > 1)
         series[", ".join([record["system"], *changed, *batch])][record["length"]] = record
 
-    def draw(axes: Any, figure: Callable[[dict[str, Any]], float]) -> None:
-        for i, (label, by_length) in enumerate(series.items()):
-            axes.plot(
-                sorted(by_length),
-                [figure(by_length[length]) for length in sorted(by_length)],
-                label=label,
-                **line_style(i),
-            )
-        axes.set(xscale="log", xlabel="context (tokens)")
-        axes.set_ylim(bottom=0)
-        label_log_axis(axes.xaxis, sorted({record["length"] for record in records}))
-        axes.legend(fontsize=8)
-
-    save_panels([path.with_suffix(".png")], PANELS, draw)
+    with panels([path.with_suffix(".png")], [title for title, _ in PANELS]) as each:
+        for axes, (_, figure) in zip(each, PANELS, strict=True):
+            for number, (label, by_length) in enumerate(series.items()):
+                lengths = sorted(by_length)
+                axes.plot(lengths, [figure(by_length[length]) for length in lengths], label=label, **line_style(number))
+            axes.set(xscale="log", xlabel="context (tokens)")
+            axes.set_ylim(bottom=0)
+            label_log_axis(axes.xaxis, sorted({record["length"] for record in records}))
 
 
 if __name__ == "__main__":

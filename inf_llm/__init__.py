@@ -7,15 +7,17 @@ can answer without loading torch.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .document.document import Document
+    from .evaluation.tasks import register_metric
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.patching.cache import cache_stats, context_managers
     from .lookup.user import BlockLookup, register_lookup
     from .rows.context_manager import ContextManager
+    from .search.user import PassageSearch, register_search
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,12 +25,15 @@ __all__ = [
     "ContextManager",
     "Document",
     "GreedySearch",
+    "PassageSearch",
     "cache_stats",
     "context_managers",
     "estimate_memory",
     "patch_hf",
     "patch_settings",
     "register_lookup",
+    "register_metric",
+    "register_search",
     "unpatch_hf",
 ]
 _HOMES = {
@@ -36,17 +41,20 @@ _HOMES = {
     "ContextManager": "rows.context_manager",
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
+    "PassageSearch": "search.user",
     "cache_stats": "hf.patching.cache",
     "context_managers": "hf.patching.cache",
     "estimate_memory": "hf.api",
     "patch_hf": "hf.api",
     "patch_settings": "hf.api",
     "register_lookup": "lookup.user",
+    "register_metric": "evaluation.tasks",
+    "register_search": "search.user",
     "unpatch_hf": "hf.api",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

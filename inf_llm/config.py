@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -19,8 +19,9 @@ TEXT_BYTES = 20  # About what a token's id, text and words take.
 _KEY_BYTES = 900  # For a token, of the heads that a search uses.
 LOOKUPS = ("mass", "paper")
 USER_LOOKUPS: dict[str, type] = {}
+USER_SEARCHES: dict[str, type] = {}
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
+_CHOICES: dict[str, tuple[object, ...]] = {
     "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
     "memory": ("full", "index", "skim"),
     "cache_strategy": ("lru", "lru-s", "fifo"),
@@ -62,6 +63,7 @@ class AttentionConfig:
 
     type: str = "inf-llm"
     lookup: str = "mass"
+    search: str | None = None
     n_init: int
     n_local: int
     block_size: int
@@ -139,40 +141,34 @@ class AttentionConfig:
         """Complete checked settings with defaults for a model trained on `window` tokens."""
         given = dict(settings)
         window = int(window / given.get("distance_scale", 1.0))
-        if "repr_topk" in given:
-            given.setdefault("lookup", "paper")
-        if given.get("type", "inf-llm") != "inf-llm":
-            given["topk"] = 0
-        elif given.get("lookup") == "paper":
-            given.setdefault("lookup_interval", 1)
-        if (budget := given.pop("budget", None)) is not None:
+        budget = given.pop("budget", None)
+        _fill_method(given)
+        if budget is not None:
             _divide(budget, given)
-        block_size = given.setdefault("block_size", _clamp(window // 32, 1, 32))
-        given.setdefault("n_init", min(window // 32, 64))
-        given.setdefault("n_local", _clamp(window // 4, 1, 4096))
-        spare = window - given["n_init"] - given["n_local"] - block_size
-        given.setdefault("topk", max(min(window // 4, 4096, spare // 2) // block_size, 1))
+        _fill_sizes(given, window)
         given["reread"] = _fit_reread(given)
         step = _clamp(window // 8, 1, 512)
         config = cls(**{"exc_block_size": step, **given})
         if config.type == "origin":
             return config
-        if config.n_local > window:
-            raise ValueError(f"n_local={config.n_local} exceeds the model's trained window of {window} tokens")
-        excess = config.reach - window
-        if config.uses_far_keys or excess <= 0:
-            return config
-        if config.type == "stream-llm" and excess < config.n_local // 2:
-            logger.warning(
-                "n_local is lowered by %d so that sinks, window and one step fit %d positions", excess, window
-            )
-            return replace(config, n_local=config.n_local - excess)
-        if "exc_block_size" not in given and excess < step:
-            return replace(config, exc_block_size=step - excess)
+        return config._within(window, "exc_block_size" not in given, "budget" if budget else "topk or n_local")
+
+    def _within(self, window: int, may_shorten_steps: bool, remedy: str) -> AttentionConfig:
+        """So that no step uses a position beyond the trained window."""
+        if self.n_local > window:
+            raise ValueError(f"n_local={self.n_local} exceeds the model's trained window of {window} tokens")
+        excess = self.reach - window
+        if self.uses_far_keys or excess <= 0:
+            return self
+        if self.type == "stream-llm" and excess < self.n_local // 2:
+            logger.warning(f"n_local is lowered by {excess} so that sinks, window and one step fit {window} positions")
+            return replace(self, n_local=self.n_local - excess)
+        if may_shorten_steps and excess < self.exc_block_size:
+            return replace(self, exc_block_size=self.exc_block_size - excess)
         raise ValueError(
-            f"n_init + n_local + (topk + 1) * block_size + exc_block_size = {config.n_init} + {config.n_local} + "
-            f"{config.topk + 1} * {block_size} + {config.exc_block_size} = {config.reach} positions, beyond the "
-            f"model's trained window of {window}; lower {'topk or n_local' if budget is None else 'budget'}"
+            f"n_init + n_local + (topk + 1) * block_size + exc_block_size = {self.n_init} + {self.n_local} + "
+            f"{self.topk + 1} * {self.block_size} + {self.exc_block_size} = {self.reach} positions, beyond the "
+            f"model's trained window of {window}; lower {remedy}"
         )
 
 
@@ -195,16 +191,26 @@ def check_settings(settings: Settings) -> dict[str, Any]:
         given["type"] = "inf-llm"
     for name, value in given.items():
         _check_value(name, value)
+        _check_fraction(name, value)
     if "offload_dir" in given:
         given["offload_dir"] = str(given["offload_dir"])
     return given
+
+
+def registered_name(given: object, registry: Mapping[str, type], register: Callable[[str, Any], None]) -> str:
+    """Of a user's class. It is registered if need be, under a name that no other class has."""
+    name = next((name for name, known in registry.items() if known is given), getattr(given, "__name__", "?"))
+    while registry.get(name, given) is not given:
+        name += "_"
+    register(name, given)
+    return name
 
 
 def max_kv_heads(head_dim: int) -> int:
     return min(max(_KEY_BYTES // (head_dim + 2), 1), MAX_HEADS)
 
 
-def reject_unknown(names: Iterable[Any], valid: Collection[str], what: str) -> None:
+def reject_unknown(names: Iterable[object], valid: Collection[str], what: str) -> None:
     """Raise for the first name that is not valid, with the nearest one that is."""
     for name in names:
         if name not in valid:
@@ -213,36 +219,59 @@ def reject_unknown(names: Iterable[Any], valid: Collection[str], what: str) -> N
             raise ValueError(f"unknown {what} {name!r}; {hint}")
 
 
-def require_count(name: str, value: Any, minimum: int) -> None:
+def require_count(name: str, value: object, minimum: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
 
 
-def _check_value(name: str, value: Any) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+def _check_value(name: str, value: object) -> None:
     if name in _MINIMUM:
         require_count(name, value, _MINIMUM[name])
     if name in _CHOICES and value not in _CHOICES[name]:
         raise ValueError(f"{name} must be one of {', '.join(map(str, _CHOICES[name]))}, not {value!r}")
     if name == "lookup":
         reject_unknown([str(value)], [*LOOKUPS, *USER_LOOKUPS], "lookup")
+    if name == "search" and str(value) not in USER_SEARCHES:
+        raise ValueError(f"unknown search {value!r}; register it with inf_llm.register_search, or name its --plugin")
     if name in _SWITCHES and not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}")
-    if name in _POSITIVE and not (is_number and value >= 1e-6):
+
+
+def _check_fraction(name: str, value: object) -> None:
+    number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    if name in _POSITIVE and not 1e-6 <= number < math.inf:
         raise ValueError(f"{name} must be a positive number, not {value!r}")
-    if name == "pinned_share" and not (is_number and 0 <= value <= _MAX_PINNED):
+    if name == "pinned_share" and not 0 <= number <= _MAX_PINNED:
         raise ValueError(f"pinned_share must be between 0 and {_MAX_PINNED}, not {value!r}")
-    if name == "score_decay" and not (is_number and 0 <= value <= 1):
+    if name == "score_decay" and not 0 <= number <= 1:
         raise ValueError(f"score_decay must be between 0 and 1, not {value!r}")
 
 
-def _divide(budget: int, given: dict[str, Any]) -> None:
+def _fill_method(given: dict[str, Any]) -> None:
+    if "repr_topk" in given:
+        given.setdefault("lookup", "paper")
+    if given.get("type", "inf-llm") != "inf-llm":
+        given["topk"] = 0
+    elif given.get("lookup") == "paper":
+        given.setdefault("lookup_interval", 1)
+
+
+def _fill_sizes(given: dict[str, int], window: int) -> None:
+    block_size = given.setdefault("block_size", _clamp(window // 32, 1, 32))
+    sinks = given.setdefault("n_init", min(window // 32, 64))
+    local = given.setdefault("n_local", _clamp(window // 4, 1, 4096))
+    spare = window - sinks - local - block_size
+    given.setdefault("topk", max(min(window // 4, 4096, spare // 2) // block_size, 1))
+
+
+def _divide(budget: int, given: dict[str, int]) -> None:
     """A few sinks; of the rest, half for blocks and half for the window. Sizes that are given stand."""
     block_size = given.setdefault("block_size", _clamp(budget // 16, 1, 32))
     rest = budget - given.setdefault("n_init", min(budget // 32, 64))
     topk = given.setdefault("topk", (rest - given.get("n_local", rest // 2)) // block_size)
     left = rest - topk * block_size
-    if topk < 0 or left < 1 or not 0 <= left - given.setdefault("n_local", left) < block_size:
+    unused = left - given.setdefault("n_local", left)
+    if topk < 0 or left < 1 or not 0 <= unused < block_size:
         sizes = ", ".join(
             f"{name}={given[name]}" for name in ("n_init", "n_local", "topk", "block_size") if name in given
         )
@@ -250,9 +279,9 @@ def _divide(budget: int, given: dict[str, Any]) -> None:
 
 
 def _fit_reread(given: Settings) -> int:
-    size, topk, is_only_viewed = given["block_size"], given["topk"], given.get("memory", "full") != "full"
-    pages = min(topk if is_only_viewed else topk * 3 // 4, max(_MAX_REREAD // size, 1))
-    reread: int = given.get("reread", pages * size * (given.get("lookup") not in USER_LOOKUPS))  # It would hide theirs.
+    size, topk = given["block_size"], given["topk"]
+    is_only_viewed = given.get("memory", "full") != "full"
+    reread: int = given.get("reread", _default_reread(given))
     if not topk or given.get("lookup") == "paper":
         reread = 0
     if reread and not size <= reread <= topk * size:
@@ -263,7 +292,19 @@ def _fit_reread(given: Settings) -> int:
         raise ValueError(
             f"memory={given['memory']} answers from passages alone, so it needs type=inf-llm, lookup=mass and reread"
         )
+    if "search" in given and not reread:
+        raise ValueError("a search finds the passages of a view, so it needs type=inf-llm, reread and no paper lookup")
     return reread
+
+
+def _default_reread(given: Settings) -> int:
+    if given.get("lookup") in USER_LOOKUPS and "search" not in given:  # A view would hide the lookup's effect.
+        return 0
+    size: int = given["block_size"]
+    blocks: int = given["topk"]
+    if given.get("memory", "full") == "full":
+        blocks = blocks * 3 // 4
+    return size * min(blocks, max(_MAX_REREAD // size, 1))
 
 
 def _clamp(value: int, low: int, high: int) -> int:

@@ -15,9 +15,9 @@ from tiny import make_model, make_tokenizer
 
 from inf_llm.cli import main
 from inf_llm.evaluation import templates
+from inf_llm.evaluation.intervals import estimate
 from inf_llm.evaluation.plan import Choices, assign, choose_tasks
 from inf_llm.evaluation.predictors import make_request
-from inf_llm.evaluation.report import interval
 from inf_llm.evaluation.tasks import SUITES, TASKS
 from inf_llm.run_config import RunConfig
 
@@ -356,7 +356,7 @@ def test_the_official_harnesses_files(tmp_path):
 
 
 def test_the_interval_is_near_the_normal_one():
-    assert interval([0, 1] * 200) == pytest.approx((45.1, 54.9), abs=0.6)
+    assert estimate([0, 1] * 200) == pytest.approx((50, 45.1, 54.9), abs=0.6)
 
 
 def test_a_report(evaluate, tmp_path, capsys):
@@ -368,7 +368,9 @@ def test_a_report(evaluate, tmp_path, capsys):
     assert main(["report", str(tmp_path / "a"), str(tmp_path / "b$^$"), "--out", str(tmp_path / "report")]) == 0
     assert [line.count("(n=4)") for line in capsys.readouterr().out.splitlines() if "probe_single" in line] == [2, 0, 0]
     pictures = {path.name: path.read_bytes()[:4] for path in (tmp_path / "report").glob("*.png")}
-    assert pictures == dict.fromkeys(["score_by_length.png", "needle_map.png", "perplexity.png"], b"\x89PNG")
+    assert pictures == dict.fromkeys(
+        ["score_by_task.png", "score_by_length.png", "needle_map.png", "perplexity.png"], b"\x89PNG"
+    )
 
 
 def test_perplexity_is_the_stock_models(evaluate, tmp_path):

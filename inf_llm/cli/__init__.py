@@ -15,9 +15,10 @@ from .terminal import note
 COMMANDS = {
     "generate": "continue the prompts of a JSON Lines file, in batches",
     "eval": "run benchmarks or probes, and grade them",
+    "study": "run the arms and tasks that a YAML file names",
     "grade": "grade a folder of predictions, without a model",
-    "report": "set graded runs side by side, with plots",
-    "explain": "show what a prompt retrieves and reads again",
+    "report": "set graded runs side by side, in tables and figures",
+    "explain": "show what the model sees of a long prompt",
     "ask": "answer questions from long files, with sources",
     "chat": "chat in the terminal",
     "serve": "run an OpenAI-compatible server",

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import re
-from collections.abc import Iterator
 from dataclasses import fields
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-from ..config import reject_unknown
-from ..display.progress import ProgressBar
-from ..evaluation.plan import METHODS, Choices, Variant, assign, choose_tasks
+from ..evaluation.plan import METHODS, Arm, Choices
+from ..evaluation.plugins import run_plugins
+from ..evaluation.report import Report
+from ..evaluation.tables import markdown
 from ..evaluation.tasks import METRICS
-from ..storage.run_folder import RunFolder
-from .grade import grade_and_print
-from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
-from .terminal import note, say
+from .comparison import Comparison, exit_status
+from .grade import print_scores
+from .options import add_model_arguments, add_sharding_arguments, at_least, shard_of, varied_config
+from .terminal import say
 
 _MAX_RUNS = 1000
-_SHARED = ("path", "tokenizer_path", "dtype", "quantization", "device", "tp_size", "chat_template", "trust_remote_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = {"type": at_least(1), "metavar": "N"}
-    add: Any = parser.add_argument
+    count = at_least(1)
+    add = parser.add_argument
     add("--out", required=True, type=Path, metavar="DIR", help="the run's folder; an unfinished run is resumed")
     add(
         "--tasks",
@@ -37,12 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", type=Path, metavar="PATH", help="a file, folder or zip (default: the hub)")
     add("--e", action="store_true", help="LongBench-E, graded by length")
-    add("--limit", **count, help="the first N records of each task; for probes, N at each length (default: all; 5)")
-    add("--batch-size", **count, default=1, help="(default: %(default)s)")
+    add(
+        "--limit",
+        type=count,
+        metavar="N",
+        help="the first N records of each task; for probes, N at each length (default: all; 5)",
+    )
+    add("--batch-size", type=count, metavar="N", default=1, help="(default: %(default)s)")
     add("--prompts", metavar="FILE|official", help="a set of templates; only the official ones compare with papers")
-    add("--template", metavar="TEXT|FILE", help="one template, with {context} and {input}")
-    add("--metric", choices=METRICS, metavar="NAME", help=", ".join(METRICS))
-    add("--max-new-tokens", **count, help="(default: the task's)")
+    add("--template", type=_template, metavar="TEXT|FILE", help=r"with {context}, {input} or any field; \n ends a line")
+    add("--fields", type=_pairs, default={}, metavar="OURS=YOURS,...", help="your names for context, input and answers")
+    add("--metric", metavar="NAME", help=f"a plugin's, or {', '.join(METRICS)}")
+    add("--max-new-tokens", type=count, metavar="N", help="(default: the task's)")
     add("--no-chat", action="store_true", help="use no chat template, as for a base model")
     add(
         "--method",
@@ -50,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="attention",
         help="read the whole context (the default), or passages that a Document or BM25 finds",
     )
-    add("--max-source-chars", **count, help="of those passages (default: what fills attention's budget)")
+    add("--max-source-chars", type=count, metavar="N", help="of those passages (default: what fills the budget)")
     add(
         "--sweep",
         action="append",
@@ -68,98 +71,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    variants = dict(_variants(args))
-    config = next(iter(variants.values())).run
-    shard = shard_of(args, config)
-    for name in (
-        name for name in _SHARED for each in variants.values() if getattr(each.run, name) != getattr(config, name)
-    ):
-        raise ValueError(f"a sweep loads one model, so model.{name} must be the same in all its runs")
-    if all(each.method == "attention" and each.max_source_chars for each in variants.values()):
-        raise ValueError("--max-source-chars needs the method document or bm25")
-
-    @functools.cache
-    def tokenizer() -> Any:
-        from ..hf.loading import load_tokenizer
-
-        return load_tokenizer(config)
-
-    def count_tokens(text: str) -> int:
-        from ..hf.text.tokens import encode_text
-
-        return len(encode_text(tokenizer(), text))
-
     choices = Choices(**{field.name: getattr(args, field.name) for field in fields(Choices)})
-    assignments = [assign(task, choices, count_tokens) for task in choose_tasks(choices)]
-    for variant in variants.values():
-        variant.check(assignments, choices)
-
-    from ..evaluation.execution import Evaluation, Share
-    from ..evaluation.grading import grade, write_result
-    from ..evaluation.report import Report
-    from ..hf.text.chat_template import require_chat_template
-
-    if any(work.task.chat for work in assignments):
-        require_chat_template(tokenizer())
-    share = Share(config, tokenizer(), args.batch_size, shard)
-    runs = {
-        name: Evaluation(RunFolder(args.out / name), assignments, each, share, args.e)
-        for name, each in variants.items()
-    }
-
-    def show(task: str, line: dict[str, Any]) -> None:
-        if line.get("error"):
-            note(f"{task}, record {line['index'] + 1} failed: {line['error']}")
-        elif args.verbose and "pred" in line:
-            note(f"{task}, record {line['index'] + 1}: {line['pred']!r}, expected {line['answers']}")
-
-    if not shard.writes:
-        for evaluation in runs.values():
-            evaluation.accompany()
+    comparison = Comparison(args.out, _arms(args), [choices], args.batch_size, args.verbose)
+    results = comparison.run(shard_of(args, comparison.loading))
+    if results is None:
         return 0
-    for name, evaluation in runs.items():
-        with ProgressBar(name or (f"rank {args.rank}" if args.world_size > 1 else "evaluating"), delay=1) as progress:
-            evaluation.execute(progress, show)
-    if not all([evaluation.merge() for evaluation in runs.values()]):
-        note(f"rank {args.rank} is done; the last process to finish merges and grades")
-        return 0
-    results = {name: grade(args.out / name) if args.sweep else grade_and_print(args.out) for name in runs}
     if args.sweep:
-        for name, graded in results.items():
-            write_result(args.out / name, graded)
-        say(Report.of(results).markdown(), end="")
-    return int(any(graded.count("error") for each in results.values() for graded in each.values()))
+        say(markdown(Report.of(results)), end="")
+    else:
+        print_scores(results[""])
+    return exit_status(results)
 
 
-def _variants(args: argparse.Namespace) -> Iterator[tuple[str, Variant]]:
-    """Each with the name of its folder, which is "" if there is no sweep."""
-    axes: dict[str, list[str]] = {}
-    for key, _, values in (text.partition("=") for text in args.sweep):
+def _arms(args: argparse.Namespace) -> dict[str, Arm]:
+    """By the name of its folder, which is "" if there is no sweep."""
+    axes = _axes(args.sweep)
+    plugins = run_plugins(args.plugin)
+    arms: dict[str, Arm] = {}
+    for values in product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        name = ",".join(f"{key.removeprefix('model.')}={value}" for key, value in point.items())
+        name = re.sub(r"[^\w.,=+-]", "_", name)
+        if name in arms or len(arms) == _MAX_RUNS:
+            raise ValueError(f"a sweep has at most {_MAX_RUNS:,} runs, each with a name of its own; {name} breaks that")
+        method = point.pop("method", args.method)
+        chars = point.pop("max_source_chars", args.max_source_chars)
+        source = point.pop("config", args.config)
+        config = varied_config(args, plugins, source, [f"{key}={value}" for key, value in point.items()])
+        if chars is not None and not str(chars).isdecimal():
+            raise ValueError(f"max_source_chars must be a whole number of at least 1, not {chars!r}")
+        arms[name] = Arm(config, method, None if chars is None else int(chars))
+    return arms
+
+
+def _axes(sweeps: list[str]) -> dict[str, list[str]]:
+    axes = {}
+    for sweep in sweeps:
+        key, _, values = sweep.partition("=")
         if key in axes or not _names(values):
             raise ValueError(f"--sweep takes KEY=A,B, once for each key, not {key}={values}")
         axes[key] = _names(values)
-    names = set()
-    for count, values in enumerate(product(*axes.values())):
-        point = dict(zip(axes, values, strict=True))
-        name = ",".join(f"{key.removeprefix('model.')}={value}" for key, value in point.items())
-        names.add(name := re.sub(r"[^\w.,=+-]", "_", name))
-        if not count < len(names) <= _MAX_RUNS:
-            raise ValueError(f"a sweep has at most {_MAX_RUNS:,} runs, each with a name of its own; {name} breaks that")
-        method, chars = point.pop("method", args.method), point.pop("max_source_chars", args.max_source_chars)
-        reject_unknown([method], METHODS, "method")
-        if chars is not None and not (str(chars).isdecimal() and int(chars)):
-            raise ValueError(f"max_source_chars must be a whole number of at least 1, not {chars!r}")
-        source = point.pop("config", None)
-        config = run_config(args, [f"{key}={value}" for key, value in point.items()], source)
-        yield name, Variant(config, method, None if chars is None else int(chars))
+    return axes
 
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _pairs(text: str) -> dict[str, str]:
+    return {ours: theirs for ours, _, theirs in (pair.partition("=") for pair in _names(text))}
+
+
+def _template(text: str) -> str:
+    r"""A shell hands \n over as two characters. \\n stands for those. A file's name stays as it is."""
+    if "{" not in text:
+        return text
+    return re.sub(r"\\\\?n", lambda found: "\n" if len(found[0]) == 2 else r"\n", text)
+
+
 def _lengths(text: str) -> list[int]:
-    lengths = sorted(set(map(at_least(2), text.split(","))))
-    if lengths[-1] > 2**24:
-        raise argparse.ArgumentTypeError(f"the limit is {2**24:,} tokens")
-    return lengths
+    return sorted(set(map(at_least(2), text.split(","))))

@@ -3,37 +3,71 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
 from ..display.progress import ProgressBar
-from ..storage.json_files import json_line
+from ..generation.messages import Message, check_messages
+from ..storage.json_files import Json, json_line, parse_records, require_valid
 from ..storage.text_files import read_files
 from ..system.extras import require
 from .options import add_model_arguments, run_config
+from .terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the prompt, with its question; - for standard input")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as .pdf, .svg or .png")
-    parser.add_argument("--no-chat", action="store_true", help="a raw prompt, and not a user's message")
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the prompt, with its question; - for standard input")
+    add("--evidence", action="append", default=[], metavar="TEXT", help="say whether this was seen; may be repeated")
+    add("--plot", type=Path, metavar="FILE", help="also draw it, as .pdf, .svg or .png")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--messages", action="store_true", help="FILE is JSON: messages, or an object with `messages` and `tools`")
+    add("--no-chat", action="store_true", help="FILE is a raw prompt, and not a user's message")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--text", action="store_true", help="show the view as text (the default at a terminal)")
+    add("--json", action="store_true", help="print a line of JSON (the default in a pipe)")
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    config, text = run_config(args), "\n\n".join(file.text for file in read_files([args.file], None))
-    if args.plot and (require("matplotlib", "eval") and args.plot.suffix.lower() not in (".pdf", ".svg", ".png")):
-        raise ValueError("--plot must end in .pdf, .svg or .png")
+    config = run_config(args)
+    prompt, tools = _read_prompt(args)
+    if args.plot:
+        require("matplotlib", "eval")
+        if args.plot.suffix.lower() not in (".pdf", ".svg", ".png"):
+            raise ValueError("--plot must end in .pdf, .svg or .png")
 
     from ..generation.searcher import GreedySearch
     from ..hf.loading import load_model, load_tokenizer
 
-    tokenizer, prompt = load_tokenizer(config), text if args.no_chat else [{"role": "user", "content": text}]
+    tokenizer = load_tokenizer(config)
     searcher = GreedySearch(load_model(config, tokenizer), tokenizer)
     with ProgressBar() as progress:
         context = searcher.prefill(
-            prompt, chunk_size=config.chunk_size, progress=progress, chat_template_kwargs=config.chat_template_kwargs
+            prompt,
+            chunk_size=config.chunk_size,
+            progress=progress,
+            chat_template_kwargs=config.chat_template_kwargs,
+            tools=tools,
         )
-    print(json_line(asdict(explanation := context.explain())), end="")
+    view = searcher.explain(context, args.evidence)
+    if args.text or (sys.stdout.isatty() and not args.json):
+        say(str(view))
+    else:
+        print(json_line(asdict(context.explain()) | asdict(view)), end="")
     if args.plot:
-        explanation.plot(args.plot)
+        context.explain().plot(args.plot)
+
+
+def _read_prompt(args: argparse.Namespace) -> tuple[str | list[Message], list[Json]]:
+    """With its tools."""
+    text = "\n\n".join(file.text for file in read_files([args.file], None))
+    if args.no_chat:
+        return text, []
+    if not args.messages:
+        return [{"role": "user", "content": text}], []
+    records = [record.fields for record in require_valid(parse_records(text, args.file))]
+    if len(records) == 1 and "messages" in records[0]:
+        return check_messages(records[0]["messages"]), records[0].get("tools") or []
+    return check_messages(records), []

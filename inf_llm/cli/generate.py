@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..display.progress import ProgressBar, unwatched
+from ..display.progress import ProgressBar
 from ..storage.files import locked, read_text
-from ..storage.generation_output import GenerationOutput, has_failed
+from ..storage.generation_output import GenerationOutput
 from ..storage.json_files import parse_records
-from ..storage.run_folder import require_same_search, search_version
+from ..storage.shard import Shard
 from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
 from .terminal import note
 
@@ -37,58 +37,30 @@ def run(args: argparse.Namespace) -> int:
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
         raise ValueError("--output must be a plain file other than --input")
 
-    from ..generation.bulk import run_requests
-    from ..generation.records import RecordOptions, answers, output_line, requests_for
-    from ..generation.request import Request
-    from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer, resolve_settings
-    from ..hf.patching.runner import Runner
+    from ..generation.file_run import FileRun
+    from ..generation.records import RecordOptions
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
     output = GenerationOutput(args.output, shard)
-    with locked(args.output.with_name(args.output.name + f".{args.rank}" * bool(args.rank))):
-        done = output.lines()
-        for i, line in done.items():
-            if not (0 <= i < len(records) and answers(line, records[i])):
-                raise ValueError(
-                    f"record {i + 1} of {args.output} does not answer this input; remove it or choose another --output"
-                )
-        config = config.resuming(output.config())
-        tokenizer, mine = load_tokenizer(config), shard.records(len(records))
-        pending = [i for i in mine if has_failed(done.get(i))]
-        requests = requests_for({i: records[i] for i in pending}, tokenizer, config, options)
+    if not shard.writes:
+        FileRun(records, output, config, options).accompany(args.batch_size)
+        return 0
+    with locked(Path(f"{args.output}.{shard.number}") if shard.number else args.output):
+        work = FileRun(records, output, config, options)
+        if work.done:
+            own = len(shard.records(len(records)))
+            note(f"{args.output} already has {own - len(work.pending)} of {own} records")
+        with ProgressBar(delay=0) as progress:
+            for line in filter(output.has_failed, work.execute(args.batch_size, progress)):
+                note(line["error"])
+        return _finish(output, shard, len(records))
 
-        def has_searched() -> bool:
-            finished = requests_for({i: records[i] for i in done}, tokenizer, config, options)
-            longest = max(len(each.prompt) if isinstance(each, Request) else 0 for each in finished)
-            return not resolve_settings(config).fits(longest + options.max_new_tokens)
 
-        described = describe_run(config, tokenizer) | vars(options) | search_version(output.config(), has_searched)
-        if pending:
-            require_same_search(described, args.output, "--output")
-        if not shard.writes:
-            if pending:
-                own = Runner(load_model(config, tokenizer))
-                list(run_requests(own, tokenizer, requests, args.batch_size, config.chunk_size, unwatched))
-            return 0
-        output.claim(described)
-        if done:
-            note(f"{args.output} already has {len(mine) - len(pending)} of {len(mine)} records")
-        runner = Runner(load_model(config, tokenizer)) if pending else None
-        output.claim(described | describe_weights(config))
-        waiting, written = {}, 0
-        with ProgressBar("reading") as progress:
-            sizes = args.batch_size, config.chunk_size
-            for i, outcome in run_requests(runner, tokenizer, requests, *sizes, progress) if runner else ():
-                waiting[i] = output_line(records[pending[i]], outcome)
-                if outcome.error:
-                    note(waiting[i]["error"])
-                while written in waiting:
-                    output.add(pending[written], waiting.pop(written))
-                    written += 1
-        lines = output.merge(len(records))
-    if lines is None:
-        note(f"rank {args.rank} is done; the last process to finish writes {args.output}")
-    elif failures := sum(map(has_failed, lines)):
-        note(f"{failures} of {len(records)} records failed; their lines in {args.output} say why")
+def _finish(output: GenerationOutput, shard: Shard, total: int) -> int:
+    if not output.merge(total):
+        note(f"rank {shard.number} is done; the last process to finish writes {output.path}")
+        return 0
+    if failures := sum(map(output.has_failed, output.lines().values())):
+        note(f"{failures} of {total} records failed; their lines in {output.path} say why")
         return 1
     return 0

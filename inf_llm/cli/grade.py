@@ -6,8 +6,10 @@ import argparse
 from pathlib import Path
 
 from ..evaluation.grading import Graded, grade, write_result
-from ..evaluation.report import table
-from ..evaluation.tasks import METRICS
+from ..evaluation.plugins import run_plugins
+from ..evaluation.report import Runs
+from ..evaluation.tables import scores_table
+from .options import add_plugin_argument
 from .terminal import note, say
 
 
@@ -18,20 +20,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_grading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--e", action="store_true", help="by LongBench-E's length buckets")
-    parser.add_argument(
-        "--metric", choices=METRICS, metavar="NAME", help="for files that are named after no known task"
-    )
+    parser.add_argument("--metric", metavar="NAME", help="for files that are named after no known task")
+    parser.add_argument("--group-by", metavar="FIELD", help="also score the records by their value of this field")
+    add_plugin_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    grade_and_print(args.folder, args.e, args.metric)
+    run_plugins(args.plugin)
+    results = grade(args.folder, args.e, args.metric, args.group_by)
+    require_groups({"": results})
+    write_result(args.folder, results)
+    print_scores(results)
 
 
-def grade_and_print(folder: Path, e_split: bool = False, metric: str | None = None) -> dict[str, Graded]:
-    results = grade(folder, e_split, metric)
-    write_result(folder, results)
-    say(table({"score [95% interval]": results}), end="")
+def print_scores(results: dict[str, Graded]) -> None:
+    say(scores_table({"score [95% interval]": results}), end="")
     for name, graded in results.items():
         if len(graded.scores) < graded.expected:
             note(f"{name} is unfinished: its score covers {len(graded.scores)} of {graded.expected} records")
-    return results
+
+
+def require_groups(runs: Runs) -> None:
+    grouped = [graded for results in runs.values() for graded in results.values() if graded.group_by]
+    if grouped and not any(graded.groups for graded in grouped):
+        raise ValueError(f"no prediction has a field `{grouped[0].group_by}` to group by")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..document.limits import MAX_SOURCE_CHARS, SKIM_ABOVE_TOKENS
+from ..evaluation.plugins import Plugin, run_plugins, with_plugins
 from ..run_config import DEFAULT_MODEL, RunConfig, load_run_config
 from ..storage.shard import Shard
 from ..storage.text_files import TextFile
@@ -31,10 +31,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--chat-template-kwargs", type=json.loads, metavar="JSON", help='such as {"enable_thinking": false}'
     )
     group.add_argument("--trust-remote-code", action="store_true", help="let the model's repository run its own code")
-    group.add_argument(
-        "--plugin", action="append", default=[], metavar="FILE", help="Python to run first, to register lookups"
-    )
+    add_plugin_argument(parser)
     parser.set_defaults(overrides=[])
+
+
+def add_plugin_argument(parser: argparse.ArgumentParser) -> None:
+    purpose = "Python to run first, to register lookups, searches and metrics"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE", help=purpose)
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -106,17 +109,25 @@ def shard_of(args: argparse.Namespace, config: RunConfig) -> Shard:
     return Shard.of(args.rank, args.world_size, config.tp_size)
 
 
-def run_config(args: argparse.Namespace, overrides: Sequence[str] = (), source: str | None = None) -> RunConfig:
-    """`overrides` and `source` win over the command line's."""
-    while args.plugin:
-        runpy.run_path(args.plugin.pop(0))
-    flags = {"path": args.model, "chat_template": args.chat_template, "trust_remote_code": args.trust_remote_code}
+def run_config(args: argparse.Namespace) -> RunConfig:
+    return varied_config(args, run_plugins(args.plugin), args.config, ())
+
+
+def varied_config(
+    args: argparse.Namespace, plugins: Sequence[Plugin], source: str | None, overrides: Sequence[str]
+) -> RunConfig:
+    """These `overrides` win over the command line's."""
     config = load_run_config(
-        source or args.config, [*args.overrides, *overrides], **flags, chat_template_kwargs=args.chat_template_kwargs
+        source,
+        [*args.overrides, *overrides],
+        path=args.model,
+        chat_template=args.chat_template,
+        chat_template_kwargs=args.chat_template_kwargs,
+        trust_remote_code=args.trust_remote_code,
     )
     if config.tp_size > 1 and "rank" not in args:
         raise ValueError("model.tp_size serves only generate and eval; model.device=auto spreads layers over GPUs")
-    return config
+    return with_plugins(config, plugins)
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

@@ -10,9 +10,9 @@ from itertools import pairwise
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..config import CHUNK_SIZE, require_count
-from ..display.progress import Progress, unwatched
-from ..generation.bulk import run_requests
+from ..config import require_count
+from ..display.progress import Progress
+from ..generation.bulk import Bulk
 from ..generation.prompts import encode_chat
 from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
@@ -137,11 +137,7 @@ class Document:
         require_count("batch_size", batch_size, 1)
         questions = check_questions(questions)
         found, requests = self._requests(questions, max_new_tokens, max_source_chars, chat_template_kwargs)
-        texts = {}
-        for i, outcome in run_requests(self._answerer(), self._tokenizer, requests, batch_size, CHUNK_SIZE, unwatched):
-            if outcome.error:
-                raise ValueError(f"question {i}: {outcome.error}")
-            texts[i] = outcome.text
+        texts = Bulk(self._answerer(), self._tokenizer, batch_size).texts(requests, "question")
         return [Answer(texts[i], sources, self.share_of(sources)) for i, sources in enumerate(found)]
 
     def stream(

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from ..config import CHUNK_SIZE
-from ..display.progress import unwatched
-from ..generation.bulk import run_requests
+from ..generation.bulk import Bulk
 from ..generation.prompts import encode_chat
 from ..generation.request import Request
 from ..hf.patching.runner import Runner
@@ -97,11 +95,8 @@ class NoteTaker:
     def _ask(self, template: str, texts: Sequence[str], question: str, limit: int = _NOTE_TOKENS) -> list[str]:
         requests = [self._request(template.format(text=text, question=question), limit) for text in texts]
         with self.reporter.progress() as progress:
-            outcomes = dict(run_requests(self.runner, self.tokenizer, requests, _BATCH_SIZE, CHUNK_SIZE, progress))
-        for number, outcome in outcomes.items():
-            if outcome.error:
-                raise ValueError(f"part {number + 1}: {outcome.error}")
-        return [outcomes[number].text.strip() for number in range(len(texts))]
+            replies = Bulk(self.runner, self.tokenizer, _BATCH_SIZE).texts(requests, "part", progress)
+        return [reply.strip() for reply in replies]
 
     def _request(self, content: str, max_new_tokens: int) -> Request:
         ids = encode_chat(self.tokenizer, [{"role": "user", "content": content}], arguments=self.arguments)
@@ -118,5 +113,5 @@ class NoteTaker:
 
     def _timed(self, requests: Sequence[Request]) -> float:
         began = time.perf_counter()
-        list(run_requests(self.runner, self.tokenizer, requests, _BATCH_SIZE, CHUNK_SIZE, unwatched))
+        list(Bulk(self.runner, self.tokenizer, _BATCH_SIZE).run(requests))
         return time.perf_counter() - began

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..config import reject_unknown
-from ..document.limits import MAX_SOURCE_CHARS
 from ..storage.files import read_text
-from ..storage.json_files import Record, parse_records, require_valid, write_json
+from ..storage.json_files import Json, Record, parse_records, require_valid, write_json
 from ..storage.run_folder import RunFolder
+from ..storage.run_settings import StoredSettings
+from .intervals import Estimate, estimate
 from .samples import as_length
-from .tasks import METRICS, TASKS, Task, as_answers
+from .tasks import TASKS, Task, as_answers, require_metric
 
+ANSWER_FIELDS = ("answers", "ground_truth", "label", "answer", "outputs")  # Of one harness or another.
+
+_LARGEST_LOSS = 700  # Its exponential is still a float.
 _E_BUCKETS = {"0-4k": (0, 4000), "4-8k": (4000, 8000), "8k+": (8000, math.inf)}
 _V2_GROUPS = {"easy": "difficulty", "hard": "difficulty", "short": "length", "medium": "length", "long": "length"}
 
@@ -35,66 +40,70 @@ class Graded:
     """One task of one run. `scores` are 0..1, or for perplexity the mean negative log-likelihood."""
 
     task: Task
-    lines: list[dict[str, Any]]
+    lines: list[Json]
     scores: list[float]
     expected: int
     prompts: str
     e_split: bool
     cost: Cost = field(default_factory=Cost)
-    config: Mapping[str, Any] = field(default_factory=dict)
-    data: str | None = None  # Its hash.
+    config: Json = field(default_factory=dict)
+    wording: Json = field(default_factory=dict)  # The task's template and limits.
+    data_digest: str | None = None
+    group_by: str | None = None
+
+    @property
+    def is_perplexity(self) -> bool:
+        return self.task.metric == "perplexity"
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        if self.is_perplexity and self.scores:
+            return Estimate(round(math.exp(min(fmean(self.scores), _LARGEST_LOSS)), 2))
+        return estimate(self.scores)
 
     @property
     def score(self) -> float | None:
-        return self._mean(self.scores)
+        return self.estimate.value
 
     @property
-    def groups(self) -> dict[str, float | None]:
-        """LongBench-E's length buckets, or LongBench v2's groups."""
+    def groups(self) -> dict[str, Graded]:
+        """By the field `group_by`; or else LongBench-E's length buckets, or LongBench v2's groups."""
+        if field := self.group_by:
+            names = [f"{field}={line[field]}" if field in line else None for line in self.lines]
+            return {name: self._where(each == name for each in names) for name in sorted(set(filter(None, names)))}
         if self.e_split:
-            return {
-                name: self._mean(
-                    [score for length, score in zip(self._lengths(), self.scores, strict=True) if low <= length < high]
-                )
-                for name, (low, high) in _E_BUCKETS.items()
-            }
+            return self.length_buckets
         if self.task.suite == "longbench_v2":
-            pairs = list(zip(self.lines, self.scores, strict=True))
-            return {
-                name: self._mean([s for line, s in pairs if line.get(key) == name]) for name, key in _V2_GROUPS.items()
-            }
+            return {name: self._where(line.get(key) == name for line in self.lines) for name, key in _V2_GROUPS.items()}
         return {}
+
+    @property
+    def length_buckets(self) -> dict[str, Graded]:
+        lengths = [as_length(line.get("length")) for line in self.lines]
+        return {name: self._where(low <= each < high for each in lengths) for name, (low, high) in _E_BUCKETS.items()}
+
+    def part(self, places: Sequence[int]) -> Graded:
+        return replace(self, lines=[self.lines[i] for i in places], scores=[self.scores[i] for i in places])
 
     def count(self, flag: str) -> int:
         return sum(bool(line.get(flag)) for line in self.lines)
 
-    def _lengths(self) -> list[int]:
-        return [as_length(line.get("length")) for line in self.lines]
-
-    def _mean(self, scores: Sequence[float]) -> float | None:
-        if not scores:
-            return None
-        return round(math.exp(min(fmean(scores), 700)) if self.task.metric == "perplexity" else 100 * fmean(scores), 2)
+    def _where(self, marks: Iterable[bool]) -> Graded:
+        return self.part([i for i, is_marked in enumerate(marks) if is_marked])
 
 
-def grade(path: Path, e_split: bool = False, metric: str | None = None) -> dict[str, Graded]:
+def grade(
+    path: Path, e_split: bool = False, metric: str | None = None, group_by: str | None = None
+) -> dict[str, Graded]:
+    """`metric` is for files that are named after no known task."""
     if not path.is_dir():
         raise NotADirectoryError(f"{path} is not a folder")
-    folder, results = RunFolder(path), {}
+    if metric is not None:
+        require_metric(metric)
+    folder = RunFolder(path)
     manifest = folder.manifest() or {"config": {}, "tasks": {}}
     e_split = e_split or bool(manifest["config"].get("e", path.resolve().parent.name == "pred_e"))
-    for name, entry in manifest["tasks"].items():
-        reject_unknown([entry["metric"]], (*METRICS, "perplexity"), "metric")
-        task = Task(name, entry["suite"], entry["metric"], 0, first_line=entry["first_line"])
-        records = [Record(f"{folder.task_path(name)}, index {i}", line) for i, line in folder.predictions(name).items()]
-        results[name] = replace(
-            _grade(task, records, e_split),
-            expected=entry["samples"],
-            prompts=entry["prompts"],
-            cost=_cost(manifest, name),
-            config=manifest["config"],
-            data=str(entry.get("data_sha256")),
-        )
+    results = {name: _grade_our_task(folder, manifest, name, e_split) for name in manifest["tasks"]}
     for file in sorted(path.glob("*.jsonl")):
         if file.stem not in manifest["tasks"] and not file.name.startswith("."):
             records = require_valid(parse_records(read_text(file), str(file)))
@@ -106,38 +115,69 @@ def grade(path: Path, e_split: bool = False, metric: str | None = None) -> dict[
             results[task.name] = _grade(task, records, e_split, drop_first_number if skips else str)
     if not results:
         raise ValueError(f"{path} has no prediction files (*.jsonl)")
-    return results
+    return {name: replace(graded, group_by=group_by) for name, graded in results.items()}
+
+
+def _grade_our_task(folder: RunFolder, manifest: Json, name: str, e_split: bool) -> Graded:
+    entry = manifest["tasks"][name]
+    if entry["metric"] != "perplexity":
+        require_metric(entry["metric"])
+    task = Task(name, entry["suite"], entry["metric"], 0, first_line=entry["first_line"])
+    predictions = folder.predictions(name)
+    records = [Record(f"{predictions.path}, index {i}", line) for i, line in predictions.lines().items()]
+    return replace(
+        _grade(task, records, e_split),
+        expected=entry["samples"],
+        prompts=entry["prompts"],
+        cost=_cost(manifest, name, folder.settings()),
+        config=manifest["config"],
+        wording={key: entry.get(key) for key in ("template", "max_new_tokens", "chat")},
+        data_digest=str(entry.get("data_sha256")),
+    )
 
 
 def write_result(path: Path, results: dict[str, Graded]) -> None:
-    write_json(
-        path / "result.json", {name: each.groups if each.e_split else each.score for name, each in results.items()}
-    )
+    scores: Json = {}
+    for task, graded in results.items():
+        if graded.e_split:
+            scores[task] = {name: bucket.score for name, bucket in graded.length_buckets.items()}
+        else:
+            scores[task] = graded.score
+    write_json(path / "result.json", scores)
 
 
 def drop_first_number(prediction: str) -> str:
     return re.sub("[0-9]+", "", prediction, count=1)
 
 
-def _cost(manifest: Mapping[str, Any], task: str) -> Cost:
-    config, processes = manifest["config"], manifest["processes"]
+def _cost(manifest: Json, task: str, stored: StoredSettings) -> Cost:
+    """Scores do not need it, so a manifest that lacks its parts gives none."""
     try:
-        sizes = config["attention"]
-        budget = (
-            None
-            if sizes["type"] == "origin"
-            else sizes["n_init"] + sizes["n_local"] + sizes["topk"] * sizes["block_size"]
-        )
-        budget = min(filter(None, (budget, config["max_len"])), default=None)
-        if config["method"] != "attention" and config.get("max_source_chars", MAX_SOURCE_CHARS):
-            budget = None  # It is one of characters.
-        only = len(manifest["tasks"]) == 1  # Older runs have only the time of all their tasks.
-        times = [each.get("task_seconds", {task: each["seconds"]} if only else {}).get(task) for each in processes]
-        known = [seconds for seconds in times if seconds is not None]
-        peak = max((each["peak_device_bytes"] or each["peak_host_bytes"] for each in processes), default=0)
-        return Cost(budget and int(budget), round(sum(known), 1) if known else None, round(peak / 2**30, 2) or None)
+        peaks = [process["peak_device_bytes"] or process["peak_host_bytes"] for process in manifest["processes"]]
+        return Cost(_budget(stored), _seconds(manifest, task), round(max(peaks, default=0) / 2**30, 2) or None)
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
         return Cost()
+
+
+def _budget(stored: StoredSettings) -> int | None:
+    config = stored.fields
+    if config["method"] != "attention" and config.get("max_source_chars", stored.default_source_chars):
+        return None  # It is one of characters.
+    sizes = config["attention"]
+    limits = [int(config["max_len"])] if config["max_len"] else []
+    if sizes["type"] != "origin":
+        limits.append(int(sizes["n_init"] + sizes["n_local"] + sizes["topk"] * sizes["block_size"]))
+    return min(limits, default=None)
+
+
+def _seconds(manifest: Json, task: str) -> float | None:
+    times = []
+    for process in manifest["processes"]:
+        if task in process.get("task_seconds", ()):
+            times.append(process["task_seconds"][task])
+        elif "task_seconds" not in process and len(manifest["tasks"]) == 1:  # Older runs timed all tasks as one.
+            times.append(process["seconds"])
+    return round(sum(times), 1) if times else None
 
 
 def _foreign_task(file: Path, records: list[Record], metric: str | None) -> Task:
@@ -170,7 +210,7 @@ def _grade(task: Task, records: list[Record], e_split: bool, clean: Callable[[st
     return Graded(task, [record.fields for record in records], scores, len(records), prompts, e_split)
 
 
-def _score(task: Task, line: dict[str, Any], clean: Callable[[str], str]) -> float:
+def _score(task: Task, line: Json, clean: Callable[[str], str]) -> float:
     if task.metric == "perplexity":
         if not isinstance(line.get("loss"), float):
             raise ValueError("the line has no `loss`")
@@ -178,11 +218,11 @@ def _score(task: Task, line: dict[str, Any], clean: Callable[[str], str]) -> flo
     prediction = _first_of(line, ("response", "prediction", "pred"))
     if not isinstance(prediction, str):
         raise ValueError("the prediction must be a string")
-    answers = as_answers(_first_of(line, ("answers", "ground_truth", "label", "answer", "outputs")))
+    answers = as_answers(_first_of(line, ANSWER_FIELDS))
     return 0.0 if line.get("error") else task.score(clean(prediction), answers, line.get("all_classes"))
 
 
-def _first_of(line: dict[str, Any], names: Sequence[str]) -> Any:
+def _first_of(line: Json, names: Sequence[str]) -> object:
     for name in names:
         if name in line:
             return line[name]

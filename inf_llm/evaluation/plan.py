@@ -5,28 +5,29 @@ from __future__ import annotations
 import hashlib
 import json
 import random
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from ..config import reject_unknown
+from ..config import reject_unknown, require_count
 from ..run_config import RunConfig
 from ..storage.files import read_text
+from ..storage.json_files import Json
 from .probes import TokenCounter, make_samples, sentences_of, take_tokens
-from .samples import Sample, to_sample
+from .samples import FIELDS, Sample, to_sample
 from .sources import is_arrow, load_records, tasks_in
-from .tasks import LONGBENCH_E, SUITES, TASKS, Task
-from .templates import check_template, find_template
+from .tasks import LONGBENCH_E, SUITES, TASKS, Task, require_metric
+from .templates import find_template, require_slots, slots_in
 
 GENERATED = ("probes", "perplexity")
 METHODS = ("attention", "document", "bm25")
 _RESERVED = ("result", "manifest")
+_MAX_LENGTH = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """The flags of `inf-llm eval` that decide what is asked."""
+    """What is asked: the flags of `inf-llm eval`, or a task's keys in a study."""
 
     data: Path | None = None
     tasks: Sequence[str] = ()
@@ -35,11 +36,26 @@ class Choices:
     prompts: str | None = None
     template: str | None = None
     metric: str | None = None
+    fields: Mapping[str, str] = field(default_factory=dict)
     max_new_tokens: int | None = None
     no_chat: bool = False
     lengths: Sequence[int] = (4096, 16384)
     haystack: Path | None = None
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("limit", "max_new_tokens"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), 1)
+        for length in self.lengths:
+            require_count("a length", length, 2)
+        if not self.lengths or max(self.lengths) > _MAX_LENGTH:
+            raise ValueError(f"give at least one length; the limit is {_MAX_LENGTH:,} tokens")
+        if self.metric is not None:
+            require_metric(self.metric)
+        reject_unknown(self.fields, FIELDS, "field")
+        if not all(isinstance(name, str) and name for name in self.fields.values()):
+            raise ValueError("each of the fields needs your records' name for it, as in context=passage")
 
 
 @dataclass(frozen=True)
@@ -48,8 +64,9 @@ class Assignment:
     template: str
     template_set: str
     samples: list[Sample]
+    e_split: bool
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         """For the manifest: all that decides this task's predictions and their score."""
         digest = hashlib.sha256()
         for sample in self.samples:
@@ -59,21 +76,29 @@ class Assignment:
             "template": self.template,
             "samples": len(self.samples),
             "data_sha256": digest.hexdigest(),
+            "extras_sha256": hashlib.sha256(json.dumps([each.extras for each in self.samples]).encode()).hexdigest(),
         }
 
 
 @dataclass(frozen=True)
-class Variant:
+class Arm:
     """How one run reads. With no `max_source_chars`, passages fill the budget."""
 
     run: RunConfig
     method: str = "attention"
     max_source_chars: int | None = None
 
+    def __post_init__(self) -> None:
+        reject_unknown([self.method], METHODS, "method")
+        if self.max_source_chars is not None:
+            require_count("max_source_chars", self.max_source_chars, 1)
+
     def check(self, assignments: Sequence[Assignment], choices: Choices) -> None:
         if self.run.max_len and (choices.max_new_tokens or 0) >= self.run.max_len:
             raise ValueError(f"--max-new-tokens leaves no room for a prompt within max_len={self.run.max_len}")
-        for work in assignments if self.method != "attention" else ():
+        if self.method == "attention":
+            return
+        for work in assignments:
             if not all(sample.slots.get("input", "").strip() for sample in work.samples):
                 raise ValueError(
                     f"--method {self.method} looks passages up by a question; {work.task.name} has records with none"
@@ -81,38 +106,57 @@ class Variant:
 
 
 def choose_tasks(choices: Choices) -> list[Task]:
-    data, names = choices.data, list(choices.tasks)
-    if data and not data.exists():
-        raise FileNotFoundError(f"{data} does not exist")
-    is_one_file = data is not None and ((data.is_file() and data.suffix.lower() != ".zip") or is_arrow(data))
-    if data and not names:
-        names = tasks_in(data, list(TASKS.values()), choices.e) or [data.name.split(".")[0]] * is_one_file
-    if not names:
-        raise ValueError(f"{f'{data} has no file named after a task; ' if data else ''}name the tasks with --tasks")
-    suites = SUITES | ({"longbench": LONGBENCH_E} if choices.e else {})
-    tasks = [
-        _task(name, choices) for name in dict.fromkeys(each for name in names for each in suites.get(name, [name]))
-    ]
+    if choices.data and not choices.data.exists():
+        raise FileNotFoundError(f"{choices.data} does not exist")
+    tasks = [_task(name, choices) for name in task_names(choices)]
     if choices.e and (outside := [task.name for task in tasks if task.name not in LONGBENCH_E]):
         raise ValueError(f"{outside[0]} is not in LongBench-E, which has {', '.join(LONGBENCH_E)}")
-    if is_one_file and sum(task.suite not in GENERATED for task in tasks) > 1:
-        raise ValueError(f"{data} is one file, so it can serve one task; pass its folder")
+    if _is_one_file(choices.data) and sum(task.suite not in GENERATED for task in tasks) > 1:
+        raise ValueError(f"{choices.data} is one file, so it can serve one task; pass its folder")
     return tasks
 
 
+def task_names(choices: Choices) -> list[str]:
+    suites = SUITES | ({"longbench": LONGBENCH_E} if choices.e else {})
+    names = choices.tasks or _tasks_in_data(choices)
+    return list(dict.fromkeys(task for name in names for task in suites.get(name, [name])))
+
+
+def _tasks_in_data(choices: Choices) -> list[str]:
+    data = choices.data
+    if data is None:
+        raise ValueError("name the tasks with --tasks")
+    if names := tasks_in(data, list(TASKS.values()), choices.e):
+        return names
+    if not _is_one_file(data):
+        raise ValueError(f"{data} has no file named after a task; name the tasks with --tasks")
+    return [data.name.split(".")[0]]
+
+
+def _is_one_file(data: Path | None) -> bool:
+    return data is not None and ((data.is_file() and data.suffix.lower() != ".zip") or is_arrow(data))
+
+
 def assign(task: Task, choices: Choices, count_tokens: TokenCounter) -> Assignment:
+    template, template_set = _template(task, choices)
+    slots = slots_in(template, task.name)
     if task.suite in GENERATED:
         samples = _generate(task, choices, count_tokens)
+        require_slots(slots, samples[0].slots, task.name)
     else:
-        samples = [to_sample(record, task) for record in load_records(choices.data, task, choices.e)][: choices.limit]
-    template, template_set = find_template(task, choices.prompts)
+        records = load_records(choices.data, task, choices.e)
+        samples = [to_sample(record, task, slots, choices.fields) for record in records][: choices.limit]
+    return Assignment(task, template, template_set, samples, choices.e)
+
+
+def _template(task: Task, choices: Choices) -> tuple[str, str]:
+    """With the name of its set."""
     if choices.template:
-        is_file = "{" not in choices.template
-        template, template_set = read_text(choices.template) if is_file else choices.template, "custom"
-    if task.name == "kv_retrieval" and template_set != "custom" and '"{key}"' not in template:
+        return choices.template if "{" in choices.template else read_text(choices.template), "custom"
+    template, template_set = find_template(task, choices.prompts)
+    if task.name == "kv_retrieval" and '"{key}"' not in template:
         template = template.replace("{key}", '"{key}"')  # The official key comes with its quotes.
-    check_template(template, samples[0].slots, task.name)
-    return Assignment(task, template, template_set, samples)
+    return template, template_set
 
 
 def _task(name: str, choices: Choices) -> Task:

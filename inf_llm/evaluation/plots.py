@@ -1,133 +1,207 @@
-"""Pictures of graded runs."""
+"""Pictures of a report. Each function draws one, if the runs have data for it."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..display.figures import label_log_axis, line_style, save_panels
+from ..display.figures import label_log_axis, line_style, panels
 from ..display.plain_text import without_controls
 from .grading import Graded
-from .report import Line, Report
+from .intervals import Estimate, estimate
+from .report import Report, tasks_of
+from .tasks import CHINESE
 
-_SETS_APART = ("model", "method", "type", "lookup", "memory", "reread", "block_dtype", "bulk_probes", "truncation")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.image import AxesImage
+
+Series = Mapping[str, Mapping[int, Estimate]]  # By a line's label, its points.
+
+_SCORE = "score, with its 95% interval"
+_SIZES = ("n_init", "n_local", "topk", "block_size", "exc_block_size", "reread", "max_len")  # They follow the budget.
+_NUDGE = 0.02  # Of the axis, between lines that would otherwise hide each other.
+_MOST_MAPS_ACROSS = 6
 
 
 def draw_all(report: Report, folder: Path) -> list[Path]:
-    """Whichever of the four pictures the runs have data for, each as PDF and PNG."""
-    by_task: dict[str, dict[str, Graded]] = defaultdict(dict)
-    for run, results in report.runs.items():
-        for task, graded in results.items():
-            by_task[task][without_controls(run)] = graded
-    styles = {without_controls(run): line_style(i) for i, run in enumerate(report.runs)}
-    losses = by_task.pop("perplexity", {})
-    lengths = [(task, each) for task, each in by_task.items() if any(map(_by_length, each.values()))]
-    needles = [
-        (f"{task}: {run}", graded)
-        for task, each in by_task.items()
-        for run, graded in each.items()
-        if graded.task.suite == "probes" and graded.lines
-    ]
-    lines = [line for line in report.lines() if line.budget and line.score is not None]
-    labels, budgets = _series({line.run: report.runs[line.run][line.task].config for line in lines}), defaultdict(list)
-    for line in lines if len({line.budget for line in lines}) > 1 else ():
-        budgets[line.task].append((labels[line.run], line))
-    pictures: dict[str, tuple[Sequence[tuple[str, Any]], Callable[[Any, Any], None]]] = {
-        "score_by_length": (lengths, partial(_draw_lengths, styles=styles)),
-        "score_by_budget": (list(budgets.items()), _draw_budgets),
-        "needle_map": (needles, _draw_needles),
-        "perplexity": ([("perplexity by position", losses)] * bool(losses), partial(_draw_losses, styles=styles)),
-    }
+    """Each as PDF and PNG."""
     written = []
-    for name, (panels, draw) in pictures.items():
-        if panels:
-            written += (paths := [folder / f"{name}.png", folder / f"{name}.pdf"])
-            try:
-                save_panels(paths, panels, draw)
-            except (LookupError, TypeError, OverflowError) as error:
-                raise ValueError(
-                    f"a prediction's length, depth or loss_by_position cannot be drawn ({error!r})"
-                ) from error
+    for draw in (score_by_task, score_by_length, score_by_budget, needle_map, perplexity):
+        paths = [folder / f"{draw.__name__}.{kind}" for kind in ("png", "pdf")]
+        try:
+            if draw(report, paths):
+                written += paths
+        except (LookupError, TypeError, OverflowError) as error:
+            raise ValueError(f"a prediction's length, depth or loss_by_position cannot be drawn ({error!r})") from error
     return written
 
 
-def _draw_budgets(axes: Any, points: list[tuple[str, Line]]) -> None:
-    series = defaultdict(list)
-    for label, line in sorted(points, key=lambda point: point[1].budget or 0):
-        series[label].append(line)
-    for i, (label, lines) in enumerate(series.items()):
-        spreads = [(x.score - (x.low or 0), x.high - x.score) if x.high and x.score else (0, 0) for x in lines]
-        budgets = [(x.budget or 0) * 1.02 ** (i - (len(series) - 1) / 2) for x in lines]  # So that bars do not overlap.
-        errors = [[max(each, 0) for each in side] for side in zip(*spreads, strict=True)]
-        axes.errorbar(
-            budgets, [x.score for x in lines], errors, label=label, capsize=3, elinewidth=0.8, **line_style(i)
-        )
-    axes.set(xscale="log", xlabel="budget (tokens)", ylabel="score, with its 95% interval")
-    label_log_axis(axes.xaxis, sorted({line.budget or 0 for _, line in points}))
-    axes.legend(fontsize=9)
+def score_by_task(report: Report, paths: Sequence[Path]) -> bool:
+    tasks = _scored_tasks(report)
+    if not tasks:
+        return False
+    thickness = 0.8 / len(report.runs)
+    with panels(paths, [""], size=(6.5, 0.8 + len(tasks) * (0.2 + 0.2 * len(report.runs)))) as (axes,):
+        for number, (run, results) in enumerate(report.runs.items()):
+            scores = {place: results[task].estimate for place, task in enumerate(tasks) if task in results}
+            if scores:
+                axes.errorbar(
+                    [score.value or 0 for score in scores.values()],
+                    [place - 0.4 + (number + 0.5) * thickness for place in scores],
+                    xerr=list(zip(*(score.margins for score in scores.values()), strict=True)),
+                    label=report.label(run),
+                    capsize=3,
+                    **dict(line_style(number), linestyle="none"),
+                )
+        for place in range(1, len(tasks), 2):
+            axes.axhspan(place - 0.5, place + 0.5, color="0.95", zorder=0)
+        axes.set_yticks(range(len(tasks)), [without_controls(report.label(task)) for task in tasks])
+        axes.set(xlabel=_SCORE, xlim=(-3, 103), ylim=(len(tasks) - 0.5, -0.5))
+    return True
 
 
-def _series(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """For each run, what sets it apart from the others, but for its budget."""
-    flat = {run: {**config, **config["attention"]} for run, config in configs.items()}
-    for own in flat.values():
-        own["reread"] = "on" if own.get("reread") else 0
-    keys = [key for key in _SETS_APART if len({repr(own.get(key)) for own in flat.values()}) > 1]
-    return {
-        run: without_controls(", ".join(f"{key}={own.get(key)}" for key in keys or ["method"]))
-        for run, own in flat.items()
+def score_by_length(report: Report, paths: Sequence[Path]) -> bool:
+    by_task = {
+        task: {report.label(run): _by_length(graded) for run, graded in report.results_of(task).items()}
+        for task in _scored_tasks(report)
     }
+    by_task = {task: series for task, series in by_task.items() if any(series.values())}
+    if not by_task:
+        return False
+    with panels(paths, list(map(report.label, by_task))) as each:
+        for axes, (task, series) in zip(each, by_task.items(), strict=True):
+            _draw_series(axes, series, list(map(report.label, report.runs)))
+            axes.set_xlabel(f"length ({_unit_of_length(next(iter(report.results_of(task).values())))})")
+    return True
 
 
-def _by_length(graded: Graded) -> dict[int, list[float]]:
+def score_by_budget(report: Report, paths: Sequence[Path]) -> bool:
+    """A line joins the runs that differ only in their budget."""
+    methods = _methods(report)
+    by_task: dict[str, dict[str, dict[int, Estimate]]] = {}
+    for task in _scored_tasks(report):
+        for run, graded in report.results_of(task).items():
+            if graded.cost.budget:
+                by_task.setdefault(task, defaultdict(dict))[methods[run]][graded.cost.budget] = graded.estimate
+    if not any(len(points) > 1 for series in by_task.values() for points in series.values()):
+        return False
+    with panels(paths, list(map(report.label, by_task))) as each:
+        for axes, series in zip(each, by_task.values(), strict=True):
+            _draw_series(axes, series, list(dict.fromkeys(methods.values())))
+            axes.set_xlabel("budget (tokens)")
+    return True
+
+
+def needle_map(report: Report, paths: Sequence[Path]) -> bool:
+    maps = {
+        f"{report.label(run)}\n{report.label(task)}": graded
+        for task in _scored_tasks(report)
+        for run, graded in report.results_of(task).items()
+        if graded.task.suite == "probes"
+    }
+    if not maps:
+        return False
+    columns = min(len(report.runs) if len(report.runs) > 1 else len(maps), len(maps), _MOST_MAPS_ACROSS)
+    with panels(paths, list(maps), size=(2.5, 2.6), columns=columns) as each:
+        images = [_draw_needles(axes, graded) for axes, graded in zip(each, maps.values(), strict=True)]
+        figure = each[0].figure
+        figure.supxlabel("length (tokens)", fontsize=11)
+        figure.supylabel("depth of the fact", fontsize=11)
+        figure.colorbar(images[0], ax=each, label="score", aspect=30)
+    return True
+
+
+def perplexity(report: Report, paths: Sequence[Path]) -> bool:
+    results = report.results_of("perplexity")
+    if not results:
+        return False
+    with panels(paths, [""]) as (axes,):
+        for run, graded in results.items():
+            style = line_style(list(report.runs).index(run))
+            for line in graded.lines:
+                positions, losses = zip(*line["loss_by_position"], strict=True)
+                axes.plot(positions, list(map(math.exp, losses)), markersize=4, label=report.label(run), **style)
+        axes.set(yscale="log", xlabel="position (tokens)", ylabel="perplexity")
+        axes.yaxis.set_major_formatter("{x:,g}")
+        low, high = axes.get_ylim()
+        axes.yaxis.set_minor_formatter("{x:,g}" if high < 10 * low else "")
+        axes.grid(alpha=0.3, which="both")
+    return True
+
+
+def _scored_tasks(report: Report) -> list[str]:
+    first = {task: next(iter(report.results_of(task).values())) for task in tasks_of(report.runs)}
+    return [task for task, graded in first.items() if graded.scores and not graded.is_perplexity]
+
+
+def _methods(report: Report) -> dict[str, str]:
+    """For each run, what sets it apart from the others, but for its sizes."""
+    differing = report.differing_settings()
+    kept = {name: values for name, values in differing.items() if name not in _SIZES}
+    if "0" in differing.get("reread", {}).values():
+        kept["reread"] = {run: "0" if value == "0" else "on" for run, value in differing["reread"].items()}
+    return {run: ", ".join(f"{name}={values[run]}" for name, values in kept.items()) for run in report.runs}
+
+
+def _by_length(graded: Graded) -> dict[int, Estimate]:
     """Probes have set lengths; the others go to the nearest power of two."""
     groups = defaultdict(list)
+    field = "length" if _has_lengths(graded) else "token_length"
     for line, score in zip(graded.lines, graded.scores, strict=True):
-        length = line.get("length") if isinstance(line.get("length"), int) else line.get("token_length")
+        length = line.get(field)
         if isinstance(length, int) and length > 0:
             groups[length if graded.task.suite == "probes" else 2 ** round(math.log2(length))].append(score)
-    return dict(sorted(groups.items()))
+    return {length: estimate(scores) for length, scores in groups.items()}
 
 
-def _draw_lengths(axes: Any, runs: dict[str, Graded], styles: dict[str, dict[str, object]]) -> None:
-    ticks: set[int] = set()
-    for run, graded in runs.items():
-        groups = _by_length(graded)
-        ticks |= groups.keys()
-        means = [100 * fmean(scores) for scores in groups.values()]
-        axes.plot(list(groups), means, label=run, clip_on=False, **styles[run])
-    unit = "tokens" if next(iter(runs.values())).task.suite in ("probes", "longbench_v2") else "words or characters"
-    axes.set(xscale="log", xlabel=f"length ({unit})", ylabel="score")
-    axes.set_ylim(bottom=0)
-    label_log_axis(axes.xaxis, sorted(ticks))
-    axes.legend(fontsize=9)
+def _has_lengths(graded: Graded) -> bool:
+    return all(isinstance(line.get("length"), int) for line in graded.lines)
 
 
-def _draw_needles(axes: Any, graded: Graded) -> None:
+def _unit_of_length(graded: Graded) -> str:
+    if graded.task.suite in ("probes", "ruler") or not _has_lengths(graded):
+        return "tokens"
+    return "characters" if graded.task.name in CHINESE else "words"
+
+
+def _draw_series(axes: Axes, series: Series, labels: Sequence[str]) -> None:
+    """A line's place among the `labels` gives it the same style in every panel."""
+    ticks = sorted({x for points in series.values() for x in points})
+    nudge = max(ticks[-1] / ticks[0], 2) ** _NUDGE
+    for label, points in series.items():
+        if not points:
+            continue
+        number = labels.index(label)
+        places = sorted(points)
+        axes.errorbar(
+            [x * nudge ** (number - (len(labels) - 1) / 2) for x in places],
+            [points[x].value or 0 for x in places],
+            yerr=list(zip(*(points[x].margins for x in places), strict=True)),
+            label=label,
+            capsize=2,
+            elinewidth=0.7,
+            **line_style(number),
+        )
+    axes.set(xscale="log", xlim=(ticks[0] / nudge**8, ticks[-1] * nudge**8), ylim=(-4, 104), ylabel=_SCORE)
+    label_log_axis(axes.xaxis, ticks)
+
+
+def _draw_needles(axes: Axes, graded: Graded) -> AxesImage:
     cells = defaultdict(list)
     for line, score in zip(graded.lines, graded.scores, strict=True):
         cells[line["depth"], line["length"]].append(100 * score)
-    depths, lengths = (sorted(set(values)) for values in zip(*cells, strict=True))
+    depths = sorted({depth for depth, _ in cells})
+    lengths = sorted({length for _, length in cells})
     grid = [[fmean(cells.get((depth, length), [math.nan])) for length in lengths] for depth in depths]
-    image = axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")
-    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
-    axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
-    axes.set(xlabel="length (tokens)", ylabel="depth of the fact")
-    axes.figure.colorbar(image, label="score")
-
-
-def _draw_losses(axes: Any, runs: dict[str, Graded], styles: dict[str, dict[str, object]]) -> None:
-    for run, graded in runs.items():
-        for line in graded.lines:
-            positions, losses = zip(*line["loss_by_position"], strict=True)
-            axes.plot(positions, [math.exp(loss) for loss in losses], markersize=4, label=run, **styles[run])
-    axes.set(yscale="log", xlabel="position (tokens)", ylabel="perplexity")
-    axes.yaxis.set_major_formatter("{x:,g}")
-    axes.yaxis.set_minor_formatter("")
-    axes.grid(alpha=0.3, which="both")
-    axes.legend()
+    for (depth, length), scores in cells.items():
+        colour = "white" if fmean(scores) < 60 else "black"
+        place = lengths.index(length), depths.index(depth)
+        axes.text(*place, f"{fmean(scores):.0f}", color=colour, ha="center", va="center", fontsize=9)
+    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], fontsize=9)
+    axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths], fontsize=9)
+    return axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -15,7 +14,7 @@ from ..display.progress import Progress, unwatched
 from ..document.document import Document, quote
 from ..document.keywords import keyword_search
 from ..document.limits import MAX_QUESTION_CHARS
-from ..generation.bulk import run_requests
+from ..generation.bulk import Bulk, Outcome
 from ..generation.context import Context
 from ..generation.prompts import common_start, encode_chat
 from ..generation.request import Request
@@ -23,29 +22,29 @@ from ..generation.searcher import GreedySearch
 from ..generation.truncation import fit_prompt, shorten
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
-from ..hf.text.tokens import encode_text, opening_ids, spell
+from ..hf.text.tokens import encode_text, opening_ids
 from ..run_config import RunConfig
 from ..search.passages import Source
-from .plan import Assignment, Variant
+from ..storage.json_files import Json
+from .plan import Arm, Assignment
 from .samples import Sample
 
-Predictions = Iterator[tuple[int, dict[str, Any]]]
+Predictions = Iterator[tuple[int, Json]]
 
 _LOSS_BUCKETS = 32
-_EVIDENCE_CHARS = 200  # Of longer evidence, the middle must be seen.
 
 
 @dataclass(frozen=True)
 class Predictor:
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
-    variant: Variant
+    arm: Arm
     batch_size: int
 
     def predict(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
         if work.task.suite == "perplexity":
             return self._perplexity(samples, progress)
-        if self.variant.method == "attention":
+        if self.arm.method == "attention":
             return self._generate(work, samples, progress)
         return self._from_passages(work, samples, progress)
 
@@ -67,18 +66,16 @@ class Predictor:
         text, question = sample.slots["context"], sample.slots["input"].strip()[-MAX_QUESTION_CHARS:]
         if not text.strip():
             return ()
-        document = Document.read(self.model, self.tokenizer, text) if self.variant.method == "document" else None
+        document = Document.read(self.model, self.tokenizer, text) if self.arm.method == "document" else None
 
         def find(chars: int) -> Sequence[Source]:
             if document:
                 return document.find(question, max_source_chars=chars)[0]
             return keyword_search(self.tokenizer, text, [question], chars)[0]
 
-        if self.variant.max_source_chars:
-            return find(self.variant.max_source_chars)
-        frame = encode_sample(
-            self.tokenizer, work, sample.slots | {"context": ""}, self.variant.run.chat_template_kwargs
-        )
+        if self.arm.max_source_chars:
+            return find(self.arm.max_source_chars)
+        frame = encode_sample(self.tokenizer, work, sample.slots | {"context": ""}, self.arm.run.chat_template_kwargs)
         room = Runner(self.model).config.budget - len(frame)
         chars = room * len(text) // tokens
         while chars > 0:  # Passages may have more tokens for their characters than the text has.
@@ -89,38 +86,29 @@ class Predictor:
         return ()
 
     def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
-        run, requests, cuts, seen = self.variant.run, list[Request | ValueError](), [], {}
+        evidence_seen: dict[int, float] = {}
 
-        def note_evidence(i: int, context: Context) -> None:
-            texts = [spell(self.tokenizer, context.ids, *each) for each in context.explain().mostly_seen()]
-            seen[i] = fmean(any(_middle(part) in text for text in texts) for part in samples[i].evidence)
+        def note_evidence(number: int, context: Context) -> None:
+            evidence = samples[number].evidence
+            seen = context.explain().has_seen(self.tokenizer, context.ids, evidence)
+            evidence_seen[number] = fmean(seen[quotation] for quotation in evidence)
 
-        for i, sample in enumerate(samples):
-            request, cut = make_request(self.tokenizer, run, work, sample)
+        requests, cuts = [], []
+        for number, sample in enumerate(samples):
+            request, cut = make_request(self.tokenizer, self.arm.run, work, sample)
             if isinstance(request, Request) and sample.evidence:
-                request = replace(request, on_prompt=partial(note_evidence, i))
+                request = replace(request, on_prompt=partial(note_evidence, number))
             requests.append(request)
             cuts.append(cut)
-        runner = Runner(self.model)
-        for i, outcome in run_requests(runner, self.tokenizer, requests, self.batch_size, run.chunk_size, progress):
-            length = len(request.prompt) if isinstance(request := requests[i], Request) else 0
-            fields = {
-                "pred": outcome.text,
-                "finish_reason": outcome.finish_reason,
-                "token_length": length,
-                "truncated": cuts[i],
-            }
-            sources = [[source.start, source.end] for source in outcome.sources]
-            extras = {"error": outcome.error, "sources": sources, "reasoning_content": outcome.reasoning}
-            yield (
-                i,
-                fields
-                | {name: x for name, x in extras.items() if x}
-                | ({"evidence_seen": seen[i]} if i in seen else {}),
-            )
+        bulk = Bulk(Runner(self.model), self.tokenizer, self.batch_size, self.arm.run.chunk_size)
+        for number, outcome in bulk.run(requests, progress):
+            fields = _fields(requests[number], outcome, cuts[number])
+            if number in evidence_seen:
+                fields["evidence_seen"] = evidence_seen[number]
+            yield number, fields
 
     def _perplexity(self, samples: Sequence[Sample], progress: Progress) -> Predictions:
-        searcher, chunk_size = GreedySearch(self.model, self.tokenizer), self.variant.run.chunk_size
+        searcher, chunk_size = GreedySearch(self.model, self.tokenizer), self.arm.run.chunk_size
         for i, sample in enumerate(samples):
             ids = opening_ids(self.tokenizer) + encode_text(self.tokenizer, sample.slots["context"])
             ids = ids[: sample.labels["length"]]
@@ -131,6 +119,21 @@ class Predictor:
                 for start in range(0, len(logprobs), size)
             ]
             yield i, {"loss": -fmean(logprobs), "loss_by_position": [[end, -fmean(bucket)] for end, bucket in ends]}
+
+
+def _fields(request: Request | ValueError, outcome: Outcome, cut: int) -> Json:
+    always = {
+        "pred": outcome.text,
+        "finish_reason": outcome.finish_reason,
+        "token_length": len(request.prompt) if isinstance(request, Request) else 0,
+        "truncated": cut,
+    }
+    optional = {
+        "error": outcome.error,
+        "sources": [[source.start, source.end] for source in outcome.sources],
+        "reasoning_content": outcome.reasoning,
+    }
+    return always | {name: value for name, value in optional.items() if value}
 
 
 def encode_sample(
@@ -172,8 +175,3 @@ def make_request(
         request = replace(request, stop_tokens=encode_text(tokenizer, "\n")[-1:], min_new_tokens=1)
     unread = (len(context) - len(kept)) * (len(whole) - len(frame)) // max(len(kept), 1)
     return request, len(whole) - len(ids) + unread
-
-
-def _middle(evidence: str) -> str:
-    margin = max(len(evidence) - _EVIDENCE_CHARS, 0) // 2
-    return evidence[margin : len(evidence) - margin].strip()

@@ -5,161 +5,147 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
-from .grading import Graded
-from .tables import Rows, as_csv, as_latex, as_markdown
+from ..storage.run_settings import ATTENTION_BEFORE
+from .grading import ANSWER_FIELDS, Graded
+from .intervals import Estimate, estimate_difference
 from .tasks import as_answers
 
-Runs = Mapping[str, Mapping[str, Graded]]
+Runs = Mapping[str, Mapping[str, Graded]]  # By run, and then by task.
 
-_RESAMPLES = 2000
-_IDENTITY = ("answers", "ground_truth", "label", "answer", "outputs")
+_LONGEST_VALUE = 60  # Characters of a setting that are shown.
 
 
 class Line(NamedTuple):
-    """One task of one run. `difference` is from the baseline's score."""
+    """One task of one run, or one group of its records. `difference` is from the baseline's score."""
 
     task: str
     run: str
-    records: int
-    score: float | None
-    low: float | None
-    high: float | None
-    difference: float | None
-    difference_low: float | None
-    difference_high: float | None
-    evidence_seen: float | None
-    budget: int | None
-    seconds: float | None
-    peak_gib: float | None
+    graded: Graded
+    difference: Estimate
+
+    @property
+    def evidence_seen(self) -> float | None:
+        shares = [line.get("evidence_seen") for line in self.graded.lines]
+        known = [share for share in shares if isinstance(share, int | float)]
+        return round(100 * fmean(known), 1) if known else None
 
 
 @dataclass(frozen=True)
 class Report:
-    """The first of the `runs` is the baseline. `notes` say what was left out."""
+    """Within a task, all `runs` have the same records in the same order. `notes` say what was left out."""
 
     runs: Runs
+    baseline: str
     notes: Sequence[str]
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, runs: Runs) -> Report:
-        paired, notes = {run: dict(results) for run, results in runs.items()}, []
-        for task in _tasks(runs):
-            having = {run: results[task] for run, results in runs.items() if task in results}
-            if len(metrics := {graded.task.metric for graded in having.values()}) > 1:
-                raise ValueError(f"{task} was graded by different metrics: {', '.join(sorted(metrics))}")
-            everyone = [line for graded in having.values() for line in graded.lines]
-            common = [name for name in ("_id", "length", "depth") if all(x.get(name) is not None for x in everyone)]
-            places = {run: {key: i for i, key in enumerate(_keys(each, common))} for run, each in having.items()}
-            shared = [key for key in next(iter(places.values())) if all(key in own for own in places.values())]
-            if any(len(own) > len(shared) for own in places.values()):
-                counts = ", ".join(str(len(own)) for own in places.values())
-                notes.append(
-                    f"{task}: the runs have {counts} records, and are compared on the {len(shared)} that they share"
-                )
-            for run, graded in having.items():
-                own = [places[run][key] for key in shared]
-                lines, scores = [graded.lines[i] for i in own], [graded.scores[i] for i in own]
-                paired[run][task] = replace(graded, lines=lines, scores=scores)
-        return cls(paired, notes)
+    def of(cls, runs: Runs, baseline: str | None = None, labels: Mapping[str, str] | None = None) -> Report:
+        paired: dict[str, dict[str, Graded]] = {run: {} for run in runs}
+        notes: list[str] = []
+        for task in tasks_of(runs):
+            results = _comparable(task, runs, notes)
+            for run, graded in _paired(task, results, notes).items():
+                paired[run][task] = graded
+        if not any(paired.values()):
+            raise ValueError("no run has any results yet")
+        having = {run: results for run, results in paired.items() if results}
+        return cls(having, baseline or next(iter(having)), notes, labels or {})
+
+    def label(self, name: str) -> str:
+        return self.labels.get(name, name)
+
+    def results_of(self, task: str) -> dict[str, Graded]:
+        return {run: results[task] for run, results in self.runs.items() if task in results}
 
     def lines(self) -> Iterator[Line]:
-        baseline = next(iter(self.runs.values()))
-        for task in _tasks(self.runs):
-            for run, graded in ((run, results[task]) for run, results in self.runs.items() if task in results):
-                base, difference, differences = baseline.get(task), None, []
-                if base and base is not graded and base.score is not None and graded.score is not None:
-                    differences = [own - other for own, other in zip(graded.scores, base.scores, strict=True)]
-                    difference = round(graded.score - base.score, 2)
-                seen = [x for line in graded.lines if isinstance(x := line.get("evidence_seen"), int | float)]
-                evidence = round(100 * fmean(seen), 1) if seen else None
-                own = len(graded.scores), graded.score, *interval(graded.scores)
-                yield Line(task, run, *own, difference, *interval(differences), evidence, **graded.cost._asdict())
+        for task in tasks_of(self.runs):
+            results = self.results_of(task)
+            yield from self._lines(task, results)
+            groups = {run: graded.groups for run, graded in results.items() if graded.group_by}
+            for group in dict.fromkeys(name for own in groups.values() for name in own):
+                yield from self._lines(
+                    f"{task} {group}", {run: own[group] for run, own in groups.items() if group in own}
+                )
 
-    def markdown(self) -> str:
-        notes = [as_markdown([["note"], *([note] for note in self.notes)])] if self.notes else []
-        return "\n".join([table(self.runs), as_markdown(self._for_reading()), *notes])
+    def differing_settings(self) -> dict[str, dict[str, str]]:
+        """For each setting that is not the same in all runs, each run's value."""
+        settings = {run: _settings_of(results) for run, results in self.runs.items()}
+        names = dict.fromkeys(name for own in settings.values() for name in own)
+        differing = [name for name in names if len({repr(own[name]) for own in settings.values() if name in own}) > 1]
+        return {name: {run: _written(own.get(name)) for run, own in settings.items()} for name in differing}
 
-    def csv(self) -> str:
-        return as_csv([Line._fields, *self.lines()])
-
-    def latex(self) -> str:
-        return as_latex(self._for_reading(), text_columns=2)
-
-    def _for_reading(self) -> Rows:
-        header = [
-            "task",
-            "run",
-            "n",
-            "score",
-            "against the baseline",
-            "evidence seen, %",
-            "budget",
-            "seconds",
-            "peak GiB",
-        ]
-        rows = (
-            [*x[:3], _with_interval(x.score, x.low, x.high), _with_interval(*x[6:9], sign="+"), *x[9:]]
-            for x in self.lines()
-        )
-        return [header, *rows]
+    def _lines(self, task: str, results: Mapping[str, Graded]) -> Iterator[Line]:
+        base = results.get(self.baseline)
+        for run, graded in results.items():
+            yield Line(task, run, graded, Estimate() if base is None or base is graded else _difference(graded, base))
 
 
-def interval(scores: Sequence[float]) -> tuple[float | None, float | None]:
-    """A seeded 95% percentile bootstrap of the mean, in percent."""
-    if len(scores) < 2:
-        return None, None
-    rng, values = np.random.default_rng(0), np.asarray(scores)
-    means = [rng.choice(values, len(values)).mean() for _ in range(_RESAMPLES)]
-    low, high = 100 * np.percentile(means, [2.5, 97.5])
-    return round(float(low), 2), round(float(high), 2)
-
-
-def table(runs: Runs) -> str:
-    """Markdown: a row for each task and each of its groups, and a column for each run."""
-    rows = [["task", *runs]]
-    for task in _tasks(runs):
-        graded = [results.get(task) for results in runs.values()]
-        rows.append([task, *map(_cell, graded)])
-        for group in dict.fromkeys(group for each in graded if each for group in each.groups):
-            scores = [each.groups.get(group) if each else None for each in graded]
-            rows.append([f"{task} {group}", *map(_with_interval, scores)])
-    prompts = (", ".join(sorted({each.prompts for each in results.values()})) for results in runs.values())
-    return as_markdown([*rows, ["prompts", *prompts]])
-
-
-def _tasks(runs: Runs) -> list[str]:
+def tasks_of(runs: Runs) -> list[str]:
     return list(dict.fromkeys(task for results in runs.values() for task in results))
 
 
+def _comparable(task: str, runs: Runs, notes: list[str]) -> dict[str, Graded]:
+    """A run that has barely begun would leave little to compare, so finished ones are compared alone if they can be."""
+    begun = {run: results[task] for run, results in runs.items() if task in results and results[task].lines}
+    finished = {run: graded for run, graded in begun.items() if len(graded.lines) >= graded.expected}
+    kept = finished if len(finished) >= 2 else begun
+    if missing := [run for run in runs if run not in begun]:
+        notes.append(f"{task}: no results from {', '.join(missing)}")
+    for run, graded in begun.items():
+        if len(graded.lines) < graded.expected:
+            fate = "unfinished" if run in kept else "left out"
+            notes.append(f"{task}: {run} is {fate}, with {len(graded.lines)} of {graded.expected} records")
+    if len(metrics := {graded.task.metric for graded in kept.values()}) > 1:
+        raise ValueError(f"{task} was graded by different metrics: {', '.join(sorted(metrics))}")
+    return kept
+
+
+def _paired(task: str, results: Mapping[str, Graded], notes: list[str]) -> dict[str, Graded]:
+    lines = [line for graded in results.values() for line in graded.lines]
+    fields = [name for name in ("_id", "length", "depth") if all(line.get(name) is not None for line in lines)]
+    places = {run: {key: i for i, key in enumerate(_keys(graded, fields))} for run, graded in results.items()}
+    shared = [key for key in next(iter(places.values()), {}) if all(key in own for own in places.values())]
+    if any(len(own) > len(shared) for own in places.values()):
+        counts = ", ".join(str(len(own)) for own in places.values())
+        notes.append(f"{task}: the runs have {counts} records, and are compared on the {len(shared)} that they share")
+    return {run: graded.part([places[run][key] for key in shared]) for run, graded in results.items()}
+
+
 def _keys(graded: Graded, fields: Sequence[str]) -> Iterator[tuple[str, int]]:
-    """A record is known by its label and these fields, and by how many with the same came before it."""
+    """A record is known by its answers and these fields, and by how many with the same came before it."""
     counts: Counter[str] = Counter()
     for line in graded.lines:
-        label = next((as_answers(line[name]) for name in _IDENTITY if name in line), graded.data)
-        counts[key := json.dumps([label, *(line[name] for name in fields)])] += 1
+        answers = next((as_answers(line[name]) for name in ANSWER_FIELDS if name in line), graded.data_digest)
+        key = json.dumps([answers, *(line[name] for name in fields)])
+        counts[key] += 1
         yield key, counts[key]
 
 
-def _with_interval(value: float | None, low: float | None = None, high: float | None = None, sign: str = "") -> str:
-    if value is None:
-        return "-"
-    return f"{value:{sign}.2f}" + ("" if low is None else f" [{low:{sign}.1f}, {high:{sign}.1f}]")
+def _difference(graded: Graded, base: Graded) -> Estimate:
+    if graded.score is None or base.score is None:
+        return Estimate()
+    if graded.is_perplexity or len(graded.scores) != len(base.scores):  # Two runs may group their records unalike.
+        return Estimate(round(graded.score - base.score, 2))
+    return estimate_difference([graded.scores], [base.scores])
 
 
-def _cell(graded: Graded | None) -> str:
-    if graded is None:
-        return "-"
-    count = len(graded.scores)
-    notes = [f"n={count}" + (f" of {graded.expected}" if count != graded.expected else "")]
-    notes += [
-        f"{graded.count(flag)} {word}"
-        for flag, word in (("truncated", "cut"), ("error", "failed"))
-        if graded.count(flag)
-    ]
-    return f"{_with_interval(graded.score, *interval(graded.scores))} ({', '.join(notes)})"
+def _settings_of(results: Mapping[str, Graded]) -> dict[str, object]:
+    """None, for the files of another harness."""
+    settings = dict(next(iter(results.values())).config)
+    if "search" in settings:
+        settings["search version"] = settings.pop("search")
+    if isinstance(settings.get("attention"), dict):
+        settings |= ATTENTION_BEFORE | settings.pop("attention")
+    for task, graded in results.items():
+        settings |= {f"{task}: {name}": value for name, value in graded.wording.items()}
+    return settings
+
+
+def _written(value: object) -> str:
+    text = "none" if value is None else str(value)
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."

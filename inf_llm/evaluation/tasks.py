@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import SupportsFloat
 
+from ..config import reject_unknown
 from . import infinitebench_metrics as infinite
 from . import longbench_metrics as long
 
@@ -44,6 +45,30 @@ _METRICS: dict[str, Metric] = {
     "debug": infinite.debug,
 }
 METRICS = (*_METRICS, "class")
+USER_METRICS: dict[str, Metric] = {}
+
+
+def register_metric(name: str, metric: Metric) -> None:
+    """Let `--metric name` choose `metric(prediction, answers)`, which gives a number from 0 to 1."""
+    if not callable(metric):
+        raise ValueError(f"a metric must be a function, not {metric!r}")
+    if not isinstance(name, str) or not name or name in (*METRICS, "perplexity"):
+        raise ValueError(f"{name!r} cannot name a metric of your own")
+    USER_METRICS[name] = metric
+
+
+def require_metric(name: str) -> None:
+    try:
+        reject_unknown([name], [*METRICS, *USER_METRICS], "metric")
+    except ValueError as error:
+        raise ValueError(f"{error} (a metric of your own needs its --plugin)") from None
+
+
+def _user_score(name: str, prediction: str, answers: Sequence[str]) -> float:
+    score = USER_METRICS[name](prediction, list(answers))
+    if not (isinstance(score, SupportsFloat) and 0 <= float(score) <= 1):
+        raise ValueError(f"the metric {name} must give a number from 0 to 1, not {score!r}")
+    return float(score)
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,8 @@ class Task:
             return 0.0
         if self.first_line:
             prediction = prediction.lstrip("\n").partition("\n")[0]
+        if self.metric in USER_METRICS:
+            return _user_score(self.metric, prediction, answers)
         if self.metric != "class":
             return _METRICS[self.metric](prediction, answers)
         if not isinstance(classes, list) or not all(isinstance(label, str) for label in classes):
@@ -69,7 +96,7 @@ class Task:
         return max(long.classification(prediction, answer, classes) for answer in answers)
 
 
-def as_answers(label: Any) -> list[str]:
+def as_answers(label: object) -> list[str]:
     """Files hold a label as a string, a number, a list of them, or a list in a list."""
     if isinstance(label, list) and len(label) == 1 and isinstance(label[0], list):
         label = label[0]
@@ -126,6 +153,7 @@ TASKS = {task.name: task for task in _ALL}
 SUITES = {
     suite: [task.name for task in _ALL if task.suite == suite] for suite in ("longbench", "infinitebench", "probes")
 }
+CHINESE = ("multifieldqa_zh", "dureader", "vcsum", "lsht", "passage_retrieval_zh")  # Their `length` counts characters.
 LONGBENCH_E = (
     "qasper multifieldqa_en hotpotqa 2wikimqa gov_report multi_news trec triviaqa samsum passage_count "
     "passage_retrieval_en lcc repobench-p"

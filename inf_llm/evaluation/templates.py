@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import string
 import urllib.request
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ..storage.files import cache_folder, read_text, write_text
@@ -12,6 +13,7 @@ from ..storage.json_files import read_json
 from .tasks import Task
 
 OWN = "inf_llm"
+_BRACES = "a literal brace is written twice"
 _HOST = "https://raw.githubusercontent.com"
 _LONGBENCH = "THUDM/LongBench/2e00731f8d0bff23dc4325161044d0ed8af94c1e"
 _OFFICIAL = {
@@ -38,21 +40,27 @@ def find_template(task: Task, prompts: str | None) -> tuple[str, str]:
     return template, "official" if prompts == "official" else f"file:{path.name}"
 
 
-def check_template(template: str, slots: Collection[str], task: str) -> None:
-    advice = f"the slots are {', '.join(slots)}, and a literal brace is written twice"
+def slots_in(template: str, task: str) -> list[str]:
     try:
-        used = [
-            (name, spec or conversion)
-            for _, name, spec, conversion in string.Formatter().parse(template)
-            if name is not None
-        ]
+        parts = [part for part in string.Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
-        raise ValueError(f"the template for {task} is malformed ({error}); {advice}") from error
-    for name, formatting in used:
-        if name not in slots or formatting:
-            raise ValueError(f"the template for {task} has a slot {{{name}}} that the record cannot fill; {advice}")
-    if [name for name, _ in used].count("context") != 1:
+        raise ValueError(f"the template for {task} is malformed ({error}); {_BRACES}") from error
+    for _, name, spec, conversion in parts:
+        if spec or conversion or not re.fullmatch(r"[^\W\d][\w -]*", str(name)):
+            raise ValueError(f"the template for {task} has a slot {{{name}}} that is no plain name; {_BRACES}")
+    names = [str(name) for _, name, _, _ in parts]
+    if names.count("context") != 1:
         raise ValueError(f"the template for {task} must have one {{context}} slot")
+    return names
+
+
+def require_slots(used: Iterable[str], known: Collection[str], task: str) -> None:
+    for name in used:
+        if name not in known:
+            raise ValueError(
+                f"the template for {task} has a slot {{{name}}} that the record cannot fill; "
+                f"the slots are {', '.join(known)}, and {_BRACES}"
+            )
 
 
 def _download(name: str) -> Path:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..display.progress import Progress
+from ..config import CHUNK_SIZE
+from ..display.progress import Progress, unwatched
 from ..hf.patching.runner import Runner
 from .citations import Citation
 from .reply_formats import ToolCall
@@ -30,55 +32,87 @@ class Outcome:
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> Outcome:
-        last, calls = pieces[-1], tuple(call for piece in pieces for call in piece.tool_calls)
-        text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
-        return cls(text, last.finish_reason or "", last.error, last.sources, reasoning, calls)
+        return cls(
+            text="".join(piece.text for piece in pieces),
+            finish_reason=pieces[-1].finish_reason or "",
+            error=pieces[-1].error,
+            sources=pieces[-1].sources,
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+        )
 
 
-def run_requests(
-    runner: Runner,
-    tokenizer: PreTrainedTokenizerBase,
-    requests: Sequence[Request | ValueError],
-    batch_size: int,
-    chunk_size: int,
-    progress: Progress,
-) -> Iterator[tuple[int, Outcome]]:
-    """(index, outcome) as each ends. A batch always has the earliest open request, so they end nearly in order.
+Outcomes = Iterator[tuple[int, Outcome]]  # Each with its request's number.
 
-    An error may stand in for a request that could not be made. A batch that is refused or runs out of memory is
-    tried again a request at a time, and only the culprit fails.
-    """
-    valid = {i: request for i, request in enumerate(requests) if isinstance(request, Request)}
-    lengths = {i: len(request.prompt) for i, request in valid.items()}
-    total, done = sum(lengths.values()), 0
 
-    def run_batch(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
-        batch = RunningBatch(runner, tokenizer, chunk_size)
-        batch.add([valid[i] for i in indices])
+@dataclass(frozen=True)
+class Bulk:
+    runner: Runner
+    tokenizer: PreTrainedTokenizerBase
+    batch_size: int
+    chunk_size: int = CHUNK_SIZE
+
+    def run(self, requests: Sequence[Request | ValueError], progress: Progress = unwatched) -> Outcomes:
+        """As each ends. A batch always has the earliest open request, so they end nearly in order.
+
+        An error may stand in for a request that could not be made.
+        """
+        valid = {}
+        for number, request in enumerate(requests):
+            if isinstance(request, Request):
+                valid[number] = request
+            else:
+                yield number, Outcome(error=str(request))
+        lengths = {number: len(request.prompt) for number, request in valid.items()}
+        total = sum(lengths.values())
+        done = 0
+        progress(done, total)
+        for numbers in self._batches(lengths):
+            own = {number: valid[number] for number in numbers}
+            yield from self._run_with_retries(own, partial(_report, progress, done, total))
+            done += sum(lengths[number] for number in numbers)
+
+    def texts(self, requests: Sequence[Request], what: str, progress: Progress = unwatched) -> list[str]:
+        """In order. A request that fails raises, as `what` and its number."""
+        texts = {}
+        for number, outcome in self.run(requests, progress):
+            if outcome.error:
+                raise ValueError(f"{what} {number}: {outcome.error}")
+            texts[number] = outcome.text
+        return [texts[number] for number in range(len(requests))]
+
+    def _batches(self, lengths: Mapping[int, int]) -> Iterator[list[int]]:
+        waiting = list(lengths)
+        while waiting:
+            nearby = waiting[: self.batch_size * _LOOKAHEAD]
+            chosen = sorted(nearby, key=lambda number: abs(lengths[number] - lengths[waiting[0]]))[: self.batch_size]
+            waiting[: len(nearby)] = [number for number in nearby if number not in chosen]
+            yield chosen
+
+    def _run_with_retries(self, requests: Mapping[int, Request], progress: Progress) -> Outcomes:
+        """A batch that is refused or runs out of memory is tried a request at a time, and only the culprit fails."""
+        left = dict(requests)
+        try:
+            for number, outcome in self._run_together(requests, progress):
+                del left[number]
+                yield number, outcome
+        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
+            if len(requests) == 1:
+                yield next(iter(requests)), Outcome(error=str(error))
+                return
+        for number, request in left.items():
+            yield from self._run_with_retries({number: request}, progress)
+
+    def _run_together(self, requests: Mapping[int, Request], progress: Progress) -> Outcomes:
+        numbers = list(requests)
+        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size)
+        batch.add(list(requests.values()))
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
-        for piece in batch.run(lambda read, _: progress(done + read, total)):
+        for piece in batch.run(progress):
             pieces[piece.row].append(piece)
             if piece.finish_reason:
-                yield indices[piece.row], Outcome.of(pieces.pop(piece.row))
+                yield numbers[piece.row], Outcome.of(pieces.pop(piece.row))
 
-    def run_with_retries(indices: list[int]) -> Iterator[tuple[int, Outcome]]:
-        left = list(indices)
-        try:
-            for index, outcome in run_batch(indices):
-                left.remove(index)
-                yield index, outcome
-        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
-            if len(indices) == 1:
-                yield left.pop(), Outcome(error=str(error))
-        for index in left:
-            yield from run_with_retries([index])
 
-    yield from ((i, Outcome(error=str(error))) for i, error in enumerate(requests) if i not in valid)
-    progress(0, total)
-    waiting = list(valid)
-    while waiting:
-        nearby = waiting[: batch_size * _LOOKAHEAD]
-        chosen = sorted(nearby, key=lambda i: abs(lengths[i] - lengths[waiting[0]]))[:batch_size]
-        waiting[: len(nearby)] = [i for i in nearby if i not in chosen]
-        yield from run_with_retries(chosen)
-        done += sum(lengths[i] for i in chosen)
+def _report(progress: Progress, earlier: int, total: int, read: int, in_batch: int) -> None:
+    progress(earlier + read, total)

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..display.figures import COLOURS, save_panels
+from transformers import PreTrainedTokenizerBase
+
+from ..display.figures import COLOURS, panels
+from ..hf.text.tokens import spell
 from ..rows.history import History
 from ..search.passages import Source
 from ..storage.files import StrPath
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 Range = tuple[int, int]
+
+_EVIDENCE_CHARS = 200  # Of longer evidence, the middle must be seen.
 
 
 @dataclass(frozen=True)
@@ -33,69 +40,76 @@ class Explanation:
 
     @classmethod
     def of(cls, history: History) -> Explanation:
-        store, length = history.store, history.num_tokens
-        config, state = store.config, history.cache.paged[store.main_kind]
-        first = max(state.scope.first_block if state.scope else 0, state.table.dropped)
-        sinks = 0, min(config.n_init, length)
-        window = min(config.n_init + first * config.block_size, length), length
-        pinned = [(tokens.start, tokens.stop) for tokens in history.view.pinned] if history.view else []
-        if pinned:
-            sinks, window = pinned[0], (pinned[-1][0], length)
+        store = history.store
+        length = history.num_tokens
+        state = history.cache.paged[store.main_kind]
+
+        def start_of(block: int) -> int:
+            return store.config.n_init + block * store.config.block_size
 
         def in_tokens(blocks: Iterable[int]) -> list[Range]:
-            return [
-                (config.n_init + a * config.block_size, config.n_init + b * config.block_size) for a, b in _runs(blocks)
-            ]
+            return [(start_of(first), start_of(stop)) for first, stop in _runs(blocks)]
 
         layers = zip(state.table.pool.geometries, state.selected_blocks(), strict=False)
-        return cls(
-            tokens=length,
-            sinks=sinks,
-            window=window,
-            retrieved={store.layout.indices[number]: list(map(in_tokens, heads)) for number, heads in layers},
-            sources=history.sources,
-            pinned=pinned,
-        )
+        retrieved = {store.layout.indices[number]: list(map(in_tokens, heads)) for number, heads in layers}
+        if history.view:
+            pinned = [(tokens.start, tokens.stop) for tokens in history.view.pinned]
+            return cls(length, pinned[0], (pinned[-1][0], length), retrieved, history.sources, pinned)
+        first_in_window = max(state.scope.first_block if state.scope else 0, state.table.dropped)
+        sinks = (0, min(start_of(0), length))
+        window = (min(start_of(first_in_window), length), length)
+        return cls(length, sinks, window, retrieved, history.sources, [])
 
     def mostly_seen(self) -> list[Range]:
         """The sinks, the window, the sources, and what at least half of all KV heads retrieved."""
-        votes = self._votes(head for heads in self.retrieved.values() for head in heads)
-        count = sum(map(len, self.retrieved.values()))
-        ranges = [self.sinks, self.window, *self.pinned, *((source.start, source.end) for source in self.sources)]
-        return _runs({token for token, n in votes.items() if 2 * n >= count}.union(*(range(*each) for each in ranges)))
+        heads = [head for own in self.retrieved.values() for head in own]
+        counts = Counter(token for head in heads for each in head for token in range(*each))
+        tokens = {token for token, count in counts.items() if 2 * count >= len(heads)}
+        for each in (self.sinks, self.window, *self.pinned, *((source.start, source.end) for source in self.sources)):
+            tokens.update(range(*each))
+        return _runs(tokens)
+
+    def has_seen(
+        self, tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], evidence: Sequence[str]
+    ) -> dict[str, bool]:
+        """For each quotation from the prompt's `ids`, whether it lies in what was `mostly_seen`."""
+        texts = [spell(tokenizer, ids, *each) for each in self.mostly_seen()]
+        return {quotation: any(_middle(quotation) in text for text in texts) for quotation in evidence}
 
     def plot(self, path: StrPath) -> None:
         """The path's suffix names the format, such as .pdf, .svg or .png."""
-        save_panels([Path(path)], [("what the last token saw", self)], _draw, size=(8, 4.5))
+        with panels([Path(path)], ["what the last token saw"], size=(8, 4)) as (axes,):
+            self._draw(axes)
 
-    @staticmethod
-    def _votes(heads: Iterable[Sequence[Range]]) -> Counter[int]:
-        return Counter(token for head in heads for each in head for token in range(*each))
+    def _draw(self, axes: Axes) -> None:
+        bottom = min(self.retrieved, default=0) - 0.5
+        top = max(self.retrieved, default=0) + 0.5
+        always = [self.sinks, *self.pinned[1:-1], self.window]
+        found = [(source.start, source.end) for source in self.sources]
+        axes.broken_barh(_bars(always), (bottom, top - bottom), color="0.75", alpha=0.6, label="always in view")
+        axes.broken_barh(_bars(found), (bottom, top - bottom), color=COLOURS[1], alpha=0.6, label="found by the search")
+        for layer, heads in self.retrieved.items():
+            height = 0.9 / len(heads)
+            for number, ranges in enumerate(heads):
+                place = (layer - 0.45 + number * height, height)
+                axes.broken_barh(_bars(ranges), place, color=COLOURS[0], lw=0.3, label="retrieved, by KV head")
+        axes.set(xlim=(0, self.tokens), ylim=(bottom, top), xlabel="position (tokens)", ylabel="layer")
+        axes.locator_params("y", integer=True)
 
 
-def _draw(axes: Any, seen: Explanation) -> None:
-    layers = sorted(seen.retrieved) or [0]
-    bands = {
-        "always in view": [seen.sinks, *seen.pinned[1:-1], seen.window],
-        "read again": [(s.start, s.end) for s in seen.sources],
-    }
-    for (label, ranges), colour in zip(bands.items(), ("0.75", COLOURS[1]), strict=True):
-        bars = [(start, end - start) for start, end in ranges]
-        axes.broken_barh(bars, (layers[0] - 0.5, layers[-1] - layers[0] + 1), color=colour, alpha=0.6, label=label)
-    for layer, heads in seen.retrieved.items():
-        for i, head in enumerate(heads):
-            bars, label = [(start, end - start) for start, end in head], "retrieved, by KV head"
-            place = layer - 0.45 + 0.9 * i / len(heads), 0.9 / len(heads)
-            axes.broken_barh(
-                bars, place, color=COLOURS[0], lw=0.3, label=label if (layer, i) == (layers[0], 0) else None
-            )
-    axes.set(
-        xlim=(0, seen.tokens), ylim=(layers[0] - 0.5, layers[-1] + 0.5), xlabel="position (tokens)", ylabel="layer"
-    )
-    axes.yaxis.get_major_locator().set_params(integer=True)
-    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
+def _bars(ranges: Iterable[Range]) -> list[tuple[int, int]]:
+    return [(start, end - start) for start, end in ranges]
 
 
 def _runs(numbers: Iterable[int]) -> list[Range]:
-    groups = ([n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
-    return [(run[0], run[-1] + 1) for run in groups]
+    """The ranges of consecutive ones."""
+    runs: list[Range] = []
+    for number in sorted(numbers):
+        start = runs.pop()[0] if runs and runs[-1][1] == number else number
+        runs.append((start, number + 1))
+    return runs
+
+
+def _middle(evidence: str) -> str:
+    margin = max(len(evidence) - _EVIDENCE_CHARS, 0) // 2
+    return evidence[margin : len(evidence) - margin].strip()

@@ -25,6 +25,7 @@ from .prompts import common_start, encode_chat
 from .request import Piece, Request, TokenScore, check_stops, require_sound
 from .running_batch import RunningBatch, check_ids
 from .scoring import Pairs, split_at_starts, split_pairs
+from .view_text import ViewText
 
 Prompt = str | Sequence[Message]
 Ids = Iterable[Iterable[int]]
@@ -162,6 +163,11 @@ class GreedySearch:
         scores = [row.scores for row in batch.add(requests)]
         _collect(batch.run(progress))
         return scores if top is not None else [[score.logprob for score in row] for row in scores]
+
+    def explain(self, context: Context, evidence: Sequence[str] = ()) -> ViewText:
+        """What the context's last token saw, as text, and whether that held each quotation of `evidence`."""
+        self._batch(context)  # Refuses another model's.
+        return ViewText.of(self.tokenizer, context, [evidence] if isinstance(evidence, str) else evidence)
 
     def save_context(self, context: Context, path: StrPath) -> None:
         """Write the context's attention cache as safetensors, whole or not at all."""

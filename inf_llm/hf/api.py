@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.store import Store
 from ..cache.footprint import MemoryEstimate, is_offloaded, may_overflow
-from ..config import AttentionConfig, check_settings, require_count
+from ..config import (
+    USER_LOOKUPS,
+    USER_SEARCHES,
+    AttentionConfig,
+    Settings,
+    check_settings,
+    registered_name,
+    require_count,
+)
 from ..display.progress import Progress, ProgressBar
-from ..lookup.user import name_of
+from ..lookup.user import register_lookup
 from ..run_config import load_run_config
+from ..search.user import register_search
 from ..storage.files import StrPath
 from .heads.finder import ModelFinder
 from .model.anatomy import input_device, trained_window
@@ -26,19 +35,20 @@ logger = logging.getLogger("inf_llm")
 Model = TypeVar("Model", bound=nn.Module)
 
 _TIER_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory")
+_BLOCK_SETTINGS = ("offload", "offload_dir", "index_bits", "bulk_probes", "lookup_interval")
 
 
 def patch_hf(
     model: Model,
     attn_type: str = "inf-llm",
-    attn_kwargs: Mapping[str, Any] | None = None,
+    attn_kwargs: Settings | None = None,
     base: float | None = None,
     distance_scale: float | None = None,
     *,
     config: StrPath | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     progress: Progress | bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Model:
     """Give `model` attention over sinks, a local window and retrieved blocks. Works in place, and returns it.
 
@@ -47,19 +57,10 @@ def patch_hf(
     when it is first needed. `progress` shows a bar during a long prompt, or is called with (tokens read, tokens in
     all). A second call replaces the first. After an error the model is as it was.
     """
-    given = {"type": attn_type, "base": base, "distance_scale": distance_scale, **(attn_kwargs or {}), **settings}
-    if attn_type not in ("inf-llm", "inf_llm", given["type"]):
-        raise ValueError(f"attn_type={attn_type!r} contradicts type={given['type']!r}")
-    if attn_type in ("inf-llm", "inf_llm") and "type" not in {**(attn_kwargs or {}), **settings}:
-        del given["type"]  # Only a default, which a config may replace.
-    if not isinstance(given.get("lookup"), str | None):
-        given["lookup"] = name_of(given["lookup"])
+    given = {"base": base, "distance_scale": distance_scale, **(attn_kwargs or {}), **settings}
+    given = _over_config(check_settings(_by_names(_with_type(given, attn_type))), config)
     if not (isinstance(progress, bool) or callable(progress)):
         raise ValueError(f"progress must be true, false or a function, not {progress!r}")
-    given, stored = check_settings(given), dict(_settings_in(config))
-    if "budget" in given:
-        stored = {name: value for name, value in stored.items() if name not in ("n_local", "topk", "reread")}
-    given = stored | given
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"tokenizer must be a transformers tokenizer, not a {type(tokenizer).__name__}")
     previous = find_patch(model)
@@ -104,39 +105,62 @@ def estimate_memory(model: nn.Module, tokens: int, batch_size: int = 1) -> Memor
     return MemoryEstimate.of(Store(patch.layout(), patch.config).footprint([tokens] * batch_size))
 
 
+def _with_type(given: Settings, attn_type: str) -> Settings:
+    if attn_type in ("inf-llm", "inf_llm"):  # Only a default, which a config may replace.
+        return given
+    if given.get("type", attn_type) != attn_type:
+        raise ValueError(f"attn_type={attn_type!r} contradicts type={given['type']!r}")
+    return {**given, "type": attn_type}
+
+
+def _by_names(given: Settings) -> Settings:
+    """A lookup or a search may be given as a class."""
+    named = dict(given)
+    if not isinstance(given.get("lookup"), str | None):
+        named["lookup"] = registered_name(given["lookup"], USER_LOOKUPS, register_lookup)
+    if not isinstance(given.get("search"), str | None):
+        named["search"] = registered_name(given["search"], USER_SEARCHES, register_search)
+    return named
+
+
+def _over_config(given: Settings, config: StrPath | None) -> dict[str, object]:
+    if config is None:
+        return dict(given)
+    run = load_run_config(str(config))
+    if run.max_len is not None:
+        logger.warning("max_len and truncation have no effect in patch_hf: only the commands cut prompts")
+    replaced = ("n_local", "topk", "reread") if "budget" in given else ()
+    return {name: value for name, value in run.settings.items() if name not in replaced} | dict(given)
+
+
 def _unshare_configs(model: nn.Module) -> None:
     """Models built from one config object share it, and with it their attention implementation."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for module in model.modules():
         if "config" in vars(module):
             vars(module)["config"] = copy.deepcopy(module.config, memo)
 
 
-def _report_idle_settings(given: Mapping[str, Any], patch: Patch) -> None:
+def _report_idle_settings(given: Settings, patch: Patch) -> None:
     config, device = patch.config, input_device(patch.decoder)
-    reasons: dict[str, str] = {}
-    if device.type != "cuda":
-        reasons["graphs"] = "the model is not on a CUDA device"
-    if not (is_offloaded(config, device) or may_overflow(config, device)):
-        reasons |= dict.fromkeys(_TIER_SETTINGS, "blocks are not offloaded, so there is no device cache")
-    if config.uses_far_keys:
-        reasons["fattn"] = "the Triton kernels do not serve the paper's attention"
-    if given.get("reread") and not config.reread:
-        reasons["reread"] = "only the mass lookup reads passages again"
-    if config.memory != "full":
-        idle = "offload", "offload_dir", "index_bits", "bulk_probes", "lookup_interval"
-        reasons |= dict.fromkeys(idle, f"memory={config.memory} retrieves no blocks")
-    if config.lookup != "mass":
-        reasons["index_bits"] = "only lookup=mass scans an index"
-    if config.lookup != "paper":
-        reasons["repr_topk"] = "only lookup=paper summarises blocks"
-    if config.type != "inf-llm":
-        reasons |= dict.fromkeys(("topk", "lookup", "repr_topk"), f"{config.type} retrieves no blocks")
+    has_device_cache = is_offloaded(config, device) or may_overflow(config, device)
+    # Of two reasons for one setting, the later is given.
+    rules: list[tuple[bool, Sequence[str], str]] = [
+        (device.type != "cuda", ["graphs"], "the model is not on a CUDA device"),
+        (not has_device_cache, _TIER_SETTINGS, "blocks are not offloaded, so there is no device cache"),
+        (config.uses_far_keys, ["fattn"], "the Triton kernels do not serve the paper's attention"),
+        (bool(given.get("reread")) and not config.reread, ["reread"], "only the mass lookup reads passages again"),
+        (config.memory != "full", _BLOCK_SETTINGS, f"memory={config.memory} retrieves no blocks"),
+        (config.lookup != "mass", ["index_bits"], "only lookup=mass scans an index"),
+        (config.lookup != "paper", ["repr_topk"], "only lookup=paper summarises blocks"),
+        (config.type != "inf-llm", ["topk", "lookup", "repr_topk"], f"{config.type} retrieves no blocks"),
+    ]
+    reasons = {name: reason for applies, names, reason in rules if applies for name in names}
     for name in sorted(given.keys() & reasons.keys()):
         logger.warning("%s has no effect: %s", name, reasons[name])
 
 
-def _report_unused_window(given: Mapping[str, Any], patch: Patch) -> None:
+def _report_unused_window(given: Settings, patch: Patch) -> None:
     """Default sizes stop growing with the trained window, which a user of a long one would not expect."""
     window, budget = trained_window(patch.decoder.config), patch.config.budget
     if patch.config.type != "origin" and not given.keys() & {"budget", "n_local", "topk"} and window > 2 * budget:
@@ -144,12 +168,3 @@ def _report_unused_window(given: Mapping[str, Any], patch: Patch) -> None:
             f"this model was trained on {window:,} tokens; patched, it is exact up to {budget:,} and approximated from "
             f"{budget + 1:,} on. patch_hf(model, budget=...) moves that limit"
         )
-
-
-def _settings_in(config: StrPath | None) -> Mapping[str, Any]:
-    if config is None:
-        return {}
-    run = load_run_config(str(config))
-    if run.max_len is not None:
-        logger.warning("max_len and truncation have no effect in patch_hf: only the commands cut prompts")
-    return run.settings

@@ -131,6 +131,7 @@ def describe_run(run: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str
         "dtype": resolve_dtype(run),
         "quantization": run.quantization,
         "attention": {name: value for name, value in settings.items() if name not in PLACEMENT_SETTINGS},
+        "plugin_code": run.plugin_digest,
         "max_len": run.max_len,
         "truncation": run.truncation,
     }

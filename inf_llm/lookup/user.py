@@ -36,15 +36,6 @@ def register_lookup(name: str, lookup: type[BlockLookup]) -> None:
     USER_LOOKUPS[name] = lookup
 
 
-def name_of(lookup: type[BlockLookup]) -> str:
-    """It is registered if need be, under a name that no other class has."""
-    name = next((name for name, known in USER_LOOKUPS.items() if known is lookup), getattr(lookup, "__name__", "?"))
-    while USER_LOOKUPS.get(name, lookup) is not lookup:
-        name += "_"
-    register_lookup(name, lookup)
-    return name
-
-
 class UserLookup(Lookup):
     """Serves a BlockLookup, a row at a time."""
 
@@ -67,8 +58,10 @@ class UserLookup(Lookup):
 
     def _scores(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
         scores, shape = self._scorer.score(queries, keys, layer), tuple(keys.shape[:2])
-        if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]) or scores.isnan().any():
+        if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
             raise ValueError(f"{type(self._scorer).__name__}.score must give numbers of shape {shape} or {shape[1:]}")
+        if scores.isnan().any():
+            raise ValueError(f"{type(self._scorer).__name__}.score gave NaN")
         return scores.float().expand(shape)
 
     def notes(self, row: int) -> Notes:

@@ -7,6 +7,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -193,9 +194,8 @@ class Scripts:
         # The body may have been read further, for an earlier prompt.
         index, finder = self.history.index.head(frame.end.start // BLOCK_SIZE), self.finder
         heads = index.keys.heads
-        if not (heads and finder):
-            return Search(prompt, frame, index, by_nearness, request)
-        return Search(prompt, frame, index, lambda ids: finder.probe(ids, heads), request)
+        probe = partial(finder.probe, heads=heads) if heads and finder else by_nearness
+        return Search(prompt, frame, index, probe, request, self._config.search)
 
     def _frame(self, headroom: int) -> tuple[Prompt, Frame]:
         config, finder, asked = self._config, self.finder, self.history.asked or self.history.num_tokens

@@ -44,6 +44,7 @@ class Query:
     """
 
     parts: Parts
+    text: str
     match: Match
     vectors: Tensor | None
     attention: float
@@ -75,10 +76,9 @@ class Asker:
 
         sentences = [part[-_LONGEST:] for tokens in probed.ranges for part in prompt.sentences(tokens)]
         sentences = [part for part in sentences if part.start >= message.start and prompt.text(part).strip()]
-        if (
-            len(turns) > 1 and turns.at(message.start) is not turns[len(turns) - 1]
-        ):  # The reply's first words ask nothing.
-            sentences = [part for part in sentences if part.start < turns[len(turns) - 1].header.start]
+        last_turn = turns[len(turns) - 1]
+        if turns.at(message.start) is not last_turn:  # The reply's first words ask nothing.
+            sentences = [part for part in sentences if part.start < last_turn.header.start]
         total = sum(probed.attention(part) for part in sentences) or 1.0
         last = [sentence for sentence in sentences if sentence.start in message][-1:]
         queries = []
@@ -106,7 +106,8 @@ class Asker:
         return [part for part in sentences if self.prompt.text(part).strip()][-1:]
 
     def _query(self, parts: Parts, probed: _Probed, attention: float) -> Query:
-        return Query(parts, self.match(" ".join(map(self.prompt.text, parts))), probed.vectors(parts), attention)
+        text = " ".join(map(self.prompt.text, parts))
+        return Query(parts, text, self.match(text), probed.vectors(parts), attention)
 
 
 class _Probed:

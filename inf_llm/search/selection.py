@@ -16,7 +16,8 @@ from .passages import Source
 from .prompt import Prompt
 from .query import Asker, Parts, Probe, Query
 from .relevance import Ranker, best_blocks, shortlist_of, spread
-from .words import Mask, Scores
+from .user import user_scores
+from .words import Mask, Match, Scores
 
 _NEIGHBOUR_SHARE, _NEIGHBOURS = 0.6, 2  # A clear winner is read with the paragraph around it.
 _WORDS_EQUAL_HEADS = 0.3  # A clarity. It is lower than a Document's, since a query here may be no question at all.
@@ -41,9 +42,18 @@ class Search:
     """For one view. Making it finds the queries; a `request` is given once the reply has begun."""
 
     def __init__(
-        self, prompt: Prompt, frame: Frame, index: TextIndex, probe: Callable[[Sequence[int]], Probe], request: Parts
+        self,
+        prompt: Prompt,
+        frame: Frame,
+        index: TextIndex,
+        probe: Callable[[Sequence[int]], Probe],
+        request: Parts,
+        user_search: str | None = None,
     ) -> None:
-        self.prompt, self.frame, self.index = prompt, frame, index
+        self.prompt = prompt
+        self.frame = frame
+        self.index = index
+        self._user_search = user_search
         self._is_replying = bool(request)
         # The frame shows these blocks anyway, and a query would find itself there.
         self._hidden = np.zeros(index.num_blocks, bool)
@@ -52,7 +62,7 @@ class Search:
             self._hidden[first:stop] = True
         self._queries: list[Query] = []
         if not self._hidden.all():
-            asker = Asker(prompt, index.words.matcher(self._hidden), probe)
+            asker = Asker(prompt, _as_if_clear if user_search else index.words.matcher(self._hidden), probe)
             self._queries = asker.during_the_reply(request) if request else asker.at_the_prompt(frame.message)
         # With the root, a less likely query's best block comes before the likeliest's fourth.
         best = max([query.weight for query in self._queries], default=0.0) or 1.0
@@ -61,7 +71,7 @@ class Search:
     @functools.cached_property
     def shortlist(self) -> list[int]:
         """The pieces whose keys `select` needs. One that the index has only a half of is left out."""
-        if not (self.index.is_skimmed and self._queries):
+        if self._user_search or not (self.index.is_skimmed and self._queries):
             return []
         pieces = shortlist_of([query.match for query in self._queries], self._weights)
         return [number for number in pieces if (number + 1) * PIECE <= self.index.num_blocks]
@@ -70,10 +80,15 @@ class Search:
         """For a view that `reply_room` more tokens may follow."""
         if self._hidden.all():
             return Selection(self.frame.ranges, (), ())
-        ranker = Ranker(self.index.with_pieces(pieces), _WORDS_EQUAL_HEADS, self.shortlist, self._hidden, idle)
-        scores = _coverage(self._hidden, self._queries[:1] if self._is_replying else self._queries)
-        for query, weight in zip(self._queries, self._weights, strict=True):
-            own = np.where(self._hidden, 0, ranker.scores(query.match, query.vectors))
+        if self._user_search:
+            scores = np.zeros(self.index.num_blocks, np.float32)
+            each = [user_scores(self._user_search, query.text, self.index) for query in self._queries]
+        else:
+            scores = _coverage(self._hidden, self._queries[:1] if self._is_replying else self._queries)
+            ranker = Ranker(self.index.with_pieces(pieces), _WORDS_EQUAL_HEADS, self.shortlist, self._hidden, idle)
+            each = [ranker.scores(query.match, query.vectors) for query in self._queries]
+        for own, weight in zip(each, self._weights, strict=True):
+            own[self._hidden] = 0
             scores = np.maximum(scores, spread(weight * own / max(own.max(), 1e-6), _NEIGHBOUR_SHARE, _NEIGHBOURS))
         if self._is_replying:
             scores = np.maximum(scores, self._following_on(reply_room))
@@ -116,6 +131,11 @@ class Search:
             return passage
         start = max(passage.start, min(block.start, passage.stop - room))
         return turns.within_bodies(range(start, start + max(room, 0)))
+
+
+def _as_if_clear(query: str) -> Match:
+    """A user's search may find what shares no word with the text, so there attention alone says what is asked."""
+    return Match(np.zeros(0, np.float32), 1.0)
 
 
 def _coverage(hidden: Mask, queries: Sequence[Query]) -> Scores:

@@ -2,87 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from .files import locked, write_text
+from .files import locked
 from .formats import GENERATION_RUN
-from .json_files import Journal, json_line, read_json, write_json
-from .run_folder import merged_config, require_same_run
+from .json_files import Journal, Json, read_json, write_json
+from .results import Results
+from .run_settings import StoredSettings
 from .shard import Shard
 
-Line = dict[str, Any]
 
-
-class GenerationOutput:
-    """Lines that cannot be appended, because they come from one of several processes or replace one, go to a shard."""
+class GenerationOutput(Results):
+    """A line of the main file is known by its place. One that cannot be appended there goes to the shard's file."""
 
     def __init__(self, path: Path, shard: Shard) -> None:
-        self.path, self._is_alone = path, shard.count == 1
         self._note = path.with_name(f".{path.name}.run.json")
-        self._shard = Journal(self._shard_path(str(shard.number)))
-        self._length = 0
+        self._shard_prefix = f".{path.name}.shard-"
+        self._length = 0  # Of the main file.
+        super().__init__(path, shard, self._note)
 
-    def config(self) -> Mapping[str, Any] | None:
-        """None for an output with no lines. One with no note was made before passages were read again."""
+    def settings(self) -> StoredSettings:
+        return StoredSettings(self._stored_fields(), self.path, "--output")
+
+    def claim(self, config: Json) -> None:
+        with locked(self._note, wait=True):
+            stored = self.settings()
+            stored.require_same(config)
+            write_json(self._note, {**GENERATION_RUN.header, "config": stored.merged_with(config)})
+            self.repair()
+            self._length = len(Journal(self.path).read())
+
+    def add(self, index: int, line: Json) -> None:
+        if self._shard.count == 1 and index == self._length:
+            Journal(self.path).append(line)
+            self._length += 1
+            return
+        with locked(self._note, wait=True):
+            Journal(self._own_file()).append({"index": index, "line": line})
+
+    @staticmethod
+    def has_failed(line: Json) -> bool:
+        return line.get("finish_reason") == "error"
+
+    def _stored_fields(self) -> Json:
         if not self.lines():
-            return None
-        if not self._note.exists():
+            return {}
+        if not self._note.exists():  # The first release wrote none.
             return {"attention": {}}
-        GENERATION_RUN.check(note := read_json(self._note), self._note)
+        note = read_json(self._note)
+        GENERATION_RUN.check(note, self._note)
         if not isinstance(note.get("config"), dict):
             raise ValueError(f"{self._note} is damaged")
         return dict(note["config"])
 
-    def claim(self, config: Mapping[str, Any]) -> None:
-        with locked(self._note, wait=True):
-            require_same_run(stored := self.config() or {}, config, self.path, "--output")
-            write_json(self._note, {**GENERATION_RUN.header, "config": merged_config(stored, config)})
-            for journal in [Journal(self.path)] * self._is_alone + [self._shard] * self._shard.path.exists():
-                journal.repair()
-
-    def lines(self) -> dict[int, Line]:
-        """By record. Shards are read first: a merge writes the output before it removes them."""
-        later = [entry for shard in self._shards() for entry in Journal(shard).read()]
-        lines = dict(enumerate(Journal(self.path).read()))
-        self._length = len(lines)
-        for entry in later:
+    def _entries(self, path: Path) -> Iterator[tuple[int, Json]]:
+        if path == self.path:
+            yield from enumerate(Journal(path).read())
+            return
+        for entry in Journal(path).read():
             if type(entry.get("index")) is not int or not isinstance(entry.get("line"), dict):
                 raise ValueError(f"a shard of {self.path} is damaged")
-            if has_failed(lines.get(entry["index"])):
-                lines[entry["index"]] = entry["line"]
-        return lines
+            yield entry["index"], entry["line"]
 
-    def add(self, index: int, line: Line) -> None:
-        if self._is_alone and index == self._length:
-            Journal(self.path).append(line)
-            self._length += 1
-        else:
-            with locked(self._note, wait=True):
-                self._shard.append({"index": index, "line": line})
+    def _own_file(self) -> Path:
+        return self.path.with_name(f"{self._shard_prefix}{self._shard.number}")
 
-    def merge(self, count: int) -> list[Line] | None:
-        """All lines, in order and now in the output; None while some are missing."""
-        with locked(self._note, wait=True):
-            lines = self.lines()
-            if len(lines) < count:
-                return None
-            ordered = [lines[index] for index in range(count)]
-            if shards := self._shards():
-                write_text(self.path, "".join(map(json_line, ordered)))
-            for shard in shards:
-                shard.unlink()
-        return ordered
-
-    def _shard_path(self, rank: str) -> Path:
-        return self.path.with_name(f".{self.path.name}.shard-{rank}")
-
-    def _shards(self) -> list[Path]:
-        start = self._shard_path("").name
-        return sorted(path for path in self.path.parent.glob(".*") if path.name.startswith(start))
-
-
-def has_failed(line: Line | None) -> bool:
-    """Or is missing."""
-    return line is None or line.get("finish_reason") == "error"
+    def _shard_files(self) -> list[Path]:
+        return sorted(path for path in self.path.parent.glob(".*") if path.name.startswith(self._shard_prefix))

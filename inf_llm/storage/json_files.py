@@ -12,6 +12,8 @@ from typing import Any
 from .charsets import decode
 from .files import StrPath, read_bytes, read_text, write_text
 
+Json = dict[str, Any]  # An object, whose fields are checked where they are used.
+
 _VALUE_START, _LINE_END = re.compile(r"\S"), re.compile(r"\r\n?|\n")
 _MAX_FAULTS = 1000
 
@@ -21,7 +23,7 @@ class Record:
     """One object of a file, or the `problem` that kept it from being one. `where` names the file and line."""
 
     where: str
-    fields: dict[str, Any]
+    fields: Json
     problem: str | None = None
 
 
@@ -53,7 +55,7 @@ def require_valid(records: list[Record]) -> list[Record]:
     return records
 
 
-def read_json(path: StrPath) -> dict[str, Any]:
+def read_json(path: StrPath) -> Json:
     text = read_text(path)
     try:
         value = json.loads(text)
@@ -68,11 +70,11 @@ def _as_record(value: object, where: str) -> Record:
     return Record(where, value) if isinstance(value, dict) else Record(where, {}, "expected a JSON object")
 
 
-def write_json(path: StrPath, value: Any) -> None:
+def write_json(path: StrPath, value: object) -> None:
     write_text(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
 
 
-def json_line(fields: dict[str, Any], ascii_only: bool = False) -> str:
+def json_line(fields: Json, ascii_only: bool = False) -> str:
     """Characters that some readers take for line ends, or terminals for commands, are escaped."""
     line = json.dumps(fields, ensure_ascii=ascii_only)
     return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
@@ -84,11 +86,11 @@ class Journal:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
 
-    def read(self) -> list[dict[str, Any]]:
+    def read(self) -> list[Json]:
         """The whole records. A last line that was cut short is left out."""
         return [record.fields for record in self._load()[0]]
 
-    def append(self, fields: dict[str, Any]) -> None:
+    def append(self, fields: Json) -> None:
         with self.path.open("ab") as file:
             file.write(json_line(fields).encode())
             file.flush()

@@ -28,3 +28,6 @@ class Shard:
 
     def records(self, total: int) -> range:
         return range(self.number, total, self.count)
+
+
+WHOLE = Shard()

@@ -1,0 +1,76 @@
+"""A run of `inf-llm generate`: one process's share of a file of records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..display.progress import Progress, unwatched
+from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer, resolve_settings
+from ..hf.patching.runner import Runner
+from ..run_config import RunConfig
+from ..storage.generation_output import GenerationOutput
+from ..storage.json_files import Json, Record
+from .bulk import Bulk
+from .records import RecordOptions, answers, output_line, requests_for
+from .request import Request
+
+
+class FileRun:
+    """Making it checks that what the output already holds belongs to this run. That loads no weights."""
+
+    def __init__(
+        self, records: Sequence[Record], output: GenerationOutput, run: RunConfig, options: RecordOptions
+    ) -> None:
+        self.done = output.lines()
+        self.pending = output.pending(len(records))
+        for index, line in self.done.items():
+            if not (0 <= index < len(records) and answers(line, records[index])):
+                raise ValueError(
+                    f"record {index + 1} of {output.path} does not answer this input; "
+                    "remove it or choose another --output"
+                )
+        stored = output.settings()
+        self._records = records
+        self._output = output
+        self._options = options
+        self._run = run.resuming(stored)
+        self._tokenizer = load_tokenizer(self._run)
+        self._requests = self._requests_for(self.pending)
+        self._settings = describe_run(self._run, self._tokenizer) | vars(options)
+        self._settings["search"] = stored.search_version(self._has_searched)
+        if self.pending:
+            stored.require_same_search(self._settings)
+        stored.require_same(self._settings)
+
+    def execute(self, batch_size: int, progress: Progress) -> Iterator[Json]:
+        """Writes the pending records' lines in order, and yields each."""
+        self._output.claim(self._settings)
+        bulk = self._bulk(batch_size) if self.pending else None  # First, since it may download the weights.
+        self._output.claim(self._settings | describe_weights(self._run))
+        if bulk is None:
+            return
+        early: dict[int, Json] = {}
+        written = 0
+        for position, outcome in bulk.run(self._requests, progress):
+            early[position] = output_line(self._records[self.pending[position]], outcome)
+            while written in early:
+                line = early.pop(written)
+                self._output.add(self.pending[written], line)
+                written += 1
+                yield line
+
+    def accompany(self, batch_size: int) -> None:
+        """Run this rank's part of the model, for the rank that writes."""
+        if self.pending:
+            list(self._bulk(batch_size).run(self._requests, unwatched))
+
+    def _bulk(self, batch_size: int) -> Bulk:
+        runner = Runner(load_model(self._run, self._tokenizer))
+        return Bulk(runner, self._tokenizer, batch_size, self._run.chunk_size)
+
+    def _requests_for(self, indices: Iterable[int]) -> list[Request | ValueError]:
+        return requests_for({i: self._records[i] for i in indices}, self._tokenizer, self._run, self._options)
+
+    def _has_searched(self) -> bool:
+        lengths = [len(request.prompt) for request in self._requests_for(self.done) if isinstance(request, Request)]
+        return not resolve_settings(self._run).fits(max(lengths, default=0) + self._options.max_new_tokens)

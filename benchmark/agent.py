@@ -32,7 +32,8 @@ Message = dict[str, Any]
 
 SYSTEM = "You run a warehouse. Act only by calling tools, one call at a time. Copy codes exactly from the records."
 OWNERS = ("Lindqvist", "Okafor", "Brandt", "Moreau", "Tanaka", "Silva", "Novak", "Haddad")
-THINKING_TOKENS, ANSWER_TOKENS = 400, 48
+THINKING_TOKENS = 400
+ANSWER_TOKENS = 48
 
 
 def tool(name: str, description: str, argument: str) -> Message:
@@ -89,7 +90,9 @@ def count_tokens(client: OpenAI, messages: list[Message]) -> int:
 
 
 def right_calls(client: OpenAI, budget: int) -> dict[str, Any]:
-    system, history, known = [{"role": "system", "content": SYSTEM}], [], []
+    system = [{"role": "system", "content": SYSTEM}]
+    history = []
+    known = []
     for messages, values in rounds():
         history += messages
         known.append(values)
@@ -102,7 +105,8 @@ def right_calls(client: OpenAI, budget: int) -> dict[str, Any]:
     ]
     figures: dict[str, Any] = {"history_tokens": count_tokens(client, system + history)}
     for arm in ("whole_history", "oldest_dropped"):
-        earlier, figures[arm] = list(history), []
+        earlier = list(history)
+        figures[arm] = []
         for number, (request, name, arguments) in enumerate(asked, 1):
             earlier.append({"role": "user", "content": request})
             while arm == "oldest_dropped" and count_tokens(client, system + earlier) > budget - ANSWER_TOKENS:
@@ -130,7 +134,9 @@ def right_calls(client: OpenAI, budget: int) -> dict[str, Any]:
 
 def turn_times(client: OpenAI, lengths: list[int]) -> dict[str, Any]:
     """Results go as a user's messages, so that a model with no format for tools can be timed too."""
-    source, messages, seconds = rounds(), [{"role": "system", "content": SYSTEM}], {}
+    source = rounds()
+    messages = [{"role": "system", "content": SYSTEM}]
+    seconds = {}
 
     def turn(count: int) -> tuple[float, int]:
         for (_, _, result, reply), _ in islice(source, count):

@@ -137,7 +137,8 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, size = random.Random(args.seed), args.characters
+    rng = random.Random(args.seed)
+    size = args.characters
     paragraphs = [each for each in manual(size) if re.search(r"\w", each)]
     kinds = (
         questions(paragraphs, rng),

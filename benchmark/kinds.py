@@ -66,7 +66,8 @@ class Measurer:
     """What a prompt shares with the one before is not read again."""
 
     def __init__(self, searcher: GreedySearch, generates: bool) -> None:
-        self._searcher, self._generates = searcher, generates
+        self._searcher = searcher
+        self._generates = generates
         self._context = searcher.prefill(input_ids=[0])
 
     def __call__(self, prompt: list[int], reply: str) -> float | str:
@@ -116,9 +117,11 @@ def main() -> None:
     add_model_arguments(parser, "kinds")
     args = parser.parse_intermixed_args()
     run = load_run_config(args.config, args.overrides)
-    tokenizer, budget = load_tokenizer(run), resolve_settings(run).budget
+    tokenizer = load_tokenizer(run)
+    budget = resolve_settings(run).budget
     cases = read_cases(args.cases, tokenizer, run)
-    model, journal = load_stock_model(run), Journal(args.out)
+    model = load_stock_model(run)
+    journal = Journal(args.out)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     journal.repair()
     known = {line["key"]: line["result"] for line in journal.read()}

@@ -25,12 +25,14 @@ from inf_llm import GreedySearch, patch_hf, unpatch_hf
 from inf_llm.hf.loading import load_model, load_stock_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 
-SPELLS, SPELL = 5, 16
+SPELLS = 5
+SPELL = 16
 
 
 def write_gguf(model: PreTrainedModel, path: Path, in_8_bits: bool) -> None:
     """A Llama's or a SmolLM3's weights, with no tokenizer."""
-    config, writer = model.config, gguf.GGUFWriter(path, model.config.model_type)
+    config = model.config
+    writer = gguf.GGUFWriter(path, model.config.model_type)
     if config.model_type not in ("llama", "smollm3") or config.rope_parameters["rope_type"] != "default":
         raise SystemExit("this converts only a Llama or a SmolLM3 with default rope")
     head_dim = config.hidden_size // config.num_attention_heads
@@ -74,9 +76,11 @@ def race(searcher: GreedySearch, peer: llama_cpp.Llama, length: int) -> dict[str
         peer_prefill += peer_seconds(peer, [ids[peer.n_tokens : done]])
 
     # Barring the end tokens would cost time, so a reply that ends early just gives fewer spells.
-    began, pieces = time.perf_counter(), searcher.stream(input_ids=[ids], max_new_tokens=999, progress=catch_up)
+    began = time.perf_counter()
+    pieces = searcher.stream(input_ids=[ids], max_new_tokens=999, progress=catch_up)
     next(pieces)
-    prefill, spells = time.perf_counter() - began - peer_prefill, []
+    prefill = time.perf_counter() - began - peer_prefill
+    spells = []
     for _ in range(SPELLS):
         began = time.perf_counter()
         if tokens := [[piece.token] for _, piece in zip(range(SPELL), pieces, strict=False)]:
@@ -107,7 +111,8 @@ def main() -> None:
         del unpatch_hf(model).model.layers[args.layers :]
         model.config.num_hidden_layers = args.layers
         patch_hf(model, **run.settings)
-    searcher, threads = GreedySearch(model, load_tokenizer(run)), torch.get_num_threads()
+    searcher = GreedySearch(model, load_tokenizer(run))
+    threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
         original = load_stock_model(replace(run, quantization=None)) if run.quantization else model

@@ -20,7 +20,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", type=Path)
     path = parser.parse_args().records
-    records, series = Journal(path).read(), defaultdict(dict)
+    records = Journal(path).read()
+    series = defaultdict(dict)
     if not records:
         raise SystemExit(f"{path} has no records")
     for record in records:  # A later record replaces an earlier one of the same case.

@@ -30,7 +30,10 @@ from inf_llm.search.passages import Source
 from inf_llm.storage.files import read_text
 from inf_llm.storage.json_files import parse_records, require_valid
 
-ANSWER_TOKENS, MARGIN, END_CHARS, SHARED_LESS = 16, 250, 2000, 128
+ANSWER_TOKENS = 16
+MARGIN = 250
+END_CHARS = 2000
+SHARED_LESS = 128
 
 
 class Question(NamedTuple):
@@ -52,7 +55,8 @@ def join_paragraphs(paragraphs: list[dict[str, Any]], chars: int) -> Iterator[tu
     text, questions = "", []
     for paragraph in paragraphs:
         for each in (each for each in paragraph["qas"] if each["answers"]):
-            answer, start = each["answers"][0]["text"], len(text) + each["answers"][0]["answer_start"]
+            answer = each["answers"][0]["text"]
+            start = len(text) + each["answers"][0]["answer_start"]
             questions.append(Question(each["question"], [answer], [(start, start + len(answer))]))
         text += paragraph["context"] + "\n\n"
         if len(text) >= chars or paragraph is paragraphs[-1]:
@@ -66,7 +70,9 @@ def holds(sources: Sequence[Source], question: Question) -> bool:
 
 
 def measure(searcher: GreedySearch, text: str, questions: list[Question], args: argparse.Namespace) -> dict[str, list]:
-    model, tokenizer, figures = searcher.model, searcher.tokenizer, {}
+    model = searcher.model
+    tokenizer = searcher.tokenizer
+    figures = {}
     answers = [encode_text(tokenizer, " " + q.answers[0].strip())[:ANSWER_TOKENS] for q in questions]
 
     def logprobs(shown: Sequence[str]) -> list[float]:
@@ -76,13 +82,15 @@ def measure(searcher: GreedySearch, text: str, questions: list[Question], args: 
         opening = encode_text(tokenizer, "In short:")
         prompts = [encode_chat(tokenizer, [{"role": "user", "content": each}]) + opening for each in contents]
         shared = max(min(common_start(prompts[0], ids) for ids in prompts) - SHARED_LESS, 1)
-        context, starts = searcher.prefill(input_ids=prompts[0][:shared]), [len(ids) - shared for ids in prompts]
+        context = searcher.prefill(input_ids=prompts[0][:shared])
+        starts = [len(ids) - shared for ids in prompts]
         rows = [ids[shared:] + answer for ids, answer in zip(prompts, answers, strict=True)]
         return list(map(sum, searcher.score(input_ids=rows, start=starts, context=context)))
 
     figures["inf_llm"] = logprobs([text] * len(questions))
     unpatch_hf(model)
-    asked, limit = [q.question for q in questions], args.max_source_chars
+    asked = [q.question for q in questions]
+    limit = args.max_source_chars
     by_words = keyword_search(tokenizer, text, asked, limit)
     evidence = [[Source(max(a - MARGIN, 0), b + MARGIN, 0) for a, b in q.evidence] for q in questions]
     figures["end"] = logprobs([text[-END_CHARS:]] * len(questions))
@@ -99,7 +107,8 @@ def summary(figures: dict[str, list]) -> dict[str, Any]:
         own, low, high = (sum(figures[each][i] for i in sample) for each in (name, "end", "evidence"))
         return 100 * (own - low) / (high - low)
 
-    everyone, rng = range(len(figures["end"])), random.Random(0)
+    everyone = range(len(figures["end"]))
+    rng = random.Random(0)
     samples = (rng.choices(everyone, k=len(everyone)) for _ in range(1000))
     leads = statistics.quantiles((rating("inf_llm", each) - rating("bm25", each) for each in samples), n=40)
     return {
@@ -123,7 +132,8 @@ def main() -> None:
     args = parser.parse_args()
     run = load_run_config(args.config, [each for each in args.files if each.startswith("model.")])
     tokenizer = load_tokenizer(run)
-    searcher, pooled = GreedySearch(load_model(run, tokenizer), tokenizer), defaultdict(list)
+    searcher = GreedySearch(load_model(run, tokenizer), tokenizer)
+    pooled = defaultdict(list)
     case = {name: getattr(args, name) for name in ("text", "chars", "instructions", "max_source_chars")}
     beyond_window = 6 * patch_settings(searcher.model).n_local  # Characters.
     for path in (Path(each) for each in args.files if not each.startswith("model.")):

@@ -57,8 +57,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     add_model_arguments(parser, "recall")
     args = parser.parse_args()
-    run, rng = load_run_config(args.config, args.overrides), random.Random(args.seed)
-    tokenizer, model = load_tokenizer(run), load_model(run)
+    run = load_run_config(args.config, args.overrides)
+    rng = random.Random(args.seed)
+    tokenizer = load_tokenizer(run)
+    model = load_model(run)
 
     filler = sentences_of(read_text(args.haystack) if args.haystack else None, rng)
     sentences = take_tokens(filler, args.tokens, lambda text: len(encode_text(tokenizer, text)))
@@ -70,7 +72,8 @@ def main() -> None:
         encode_chat(tokenizer, [{"role": "user", "content": f"{text}\n\nWhat is the {topic}?"}]) for topic in facts
     ]
 
-    searcher, shared = GreedySearch(model, tokenizer), common_start(*prompts[:2]) - TEXT_IN_PROMPT
+    searcher = GreedySearch(model, tokenizer)
+    shared = common_start(*prompts[:2]) - TEXT_IN_PROMPT
     context = searcher.prefill(input_ids=prompts[0][:shared])
     answers = searcher.generate(input_ids=[ids[shared:] for ids in prompts], context=context, max_new_tokens=32)
     right = sum(value in answer for value, answer in zip(facts.values(), answers, strict=True))

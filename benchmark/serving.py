@@ -17,7 +17,9 @@ from inf_llm.hf.heads.filler import NOUNS, filler_sentences
 from inf_llm.hf.loading import resolve_device
 from inf_llm.run_config import load_run_config
 
-CLIENTS, NEW_TOKENS, PREFIX_SENTENCES = 8, 64, 1290
+CLIENTS = 8
+NEW_TOKENS = 64
+PREFIX_SENTENCES = 1290
 
 
 def throughput(client: OpenAI, workers: int) -> tuple[float, list[str]]:
@@ -51,7 +53,8 @@ def main() -> None:
             address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1\S+", line)))
             client = OpenAI(base_url=address, api_key="none", max_retries=0)
             first_token(client, "Warm up.")
-            (alone, texts), (together, same_texts) = throughput(client, 1), throughput(client, CLIENTS)
+            alone, texts = throughput(client, 1)
+            together, same_texts = throughput(client, CLIENTS)
             prefix = " ".join(islice(filler_sentences(random.Random(0)), PREFIX_SENTENCES))
             (first, tokens), (second, _) = (
                 first_token(client, f"{prefix}\n\n{q}") for q in ("Who mended it?", "When was that?")

@@ -18,7 +18,9 @@ from inf_llm.run_config import load_run_config
 from inf_llm.storage.files import read_text
 
 FACTS = {"ferry to Skarra": "Dunlin", "baker's grey mare": "Thistle", "mayor's glider": "Juniper"}
-SHORT, PLAIN_READ, PIECE = 100_000, 16_384, 2**20
+SHORT = 100_000
+PLAIN_READ = 16_384
+PIECE = 2**20
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -41,7 +43,9 @@ def chat(text: str, thing: str) -> list[dict[str, str]]:
 
 def time_questions(searcher: GreedySearch, text: str) -> dict[str, float]:
     """To the first token. Later questions go on from the first one's context."""
-    (first, *later), made, sources = FACTS, [], []
+    first, *later = FACTS
+    made = []
+    sources = []
 
     def ask(thing: str) -> None:
         *_, last = searcher.stream([chat("", thing)], context=made[0], max_new_tokens=1)
@@ -68,8 +72,10 @@ def main() -> None:
     add_model_arguments(parser, "skimming")
     args = parser.parse_args()
     run = load_run_config(args.config, ["model.memory=skim", *args.overrides])
-    tokenizer, haystack = load_tokenizer(run), read_text(args.haystack)
-    searcher, ids = GreedySearch(load_model(run, tokenizer), tokenizer), tokenizer.encode(haystack, verbose=False)
+    tokenizer = load_tokenizer(run)
+    haystack = read_text(args.haystack)
+    searcher = GreedySearch(load_model(run, tokenizer), tokenizer)
+    ids = tokenizer.encode(haystack, verbose=False)
     short, long = (with_facts(haystack, tokens * len(haystack) // len(ids)) for tokens in (SHORT, args.tokens))
     searcher.prefill(input_ids=ids[:PLAIN_READ])  # Calibrates.
 

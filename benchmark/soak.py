@@ -77,7 +77,8 @@ class Server:
 
     def stream_rate(self, seconds: float) -> float:
         with contextlib.closing(self.send({"prompt": "Once", "stream": True, **ENDLESS})) as connection:
-            events, count = (line for line in connection.getresponse() if line.strip()), 0
+            events = (line for line in connection.getresponse() if line.strip())
+            count = 0
             next(events)
             began = time.monotonic()
             while time.monotonic() - began < seconds and next(events, None):
@@ -88,11 +89,13 @@ class Server:
 def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
     rng = random.Random(args.seed)
     bodies = good_bodies(rng, args.long_sentences)
-    alone, before = list(map(server.texts, bodies)), server.memory_when_idle()
+    alone = list(map(server.texts, bodies))
+    before = server.memory_when_idle()
 
     def is_right(seed: float) -> bool:
         own = random.Random(seed)
-        kind, i = own.random(), own.randrange(len(bodies))
+        kind = own.random()
+        i = own.randrange(len(bodies))
         if kind < 0.2:
             return server.send(own.choice(BAD)).getresponse().status == 400
         if kind < 0.4:

@@ -108,7 +108,8 @@ class Timing(NamedTuple):
 
 
 def timed(model: PreTrainedModel, ids: torch.Tensor, steps: int = STEPS) -> Timing:
-    times, cache = [now()], DynamicCache()
+    times = [now()]
+    cache = DynamicCache()
 
     def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         times.append(now())
@@ -139,11 +140,13 @@ def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, 
         run = replace(run, path=name, settings=LLAMA_3_SETTINGS | dict(run.settings))
         model, tokenizer = random_llama(run, args.random_llama)
     else:
-        model, tokenizer = load_stock_model(run), load_tokenizer(run)
+        model = load_stock_model(run)
+        tokenizer = load_tokenizer(run)
     if system != "stock":
         patch_hf(model, tokenizer=tokenizer, **run.settings)
     rows = [tokenizer.encode(filler(row, length // 4), verbose=False)[:length] for row in range(batch_size)]
-    ids, memory = torch.tensor(rows, device=model.device), PeakMemory(model.device)
+    ids = torch.tensor(rows, device=model.device)
+    memory = PeakMemory(model.device)
 
     began = now()
     config = patch_settings(model)

@@ -56,10 +56,13 @@ def main() -> None:
     args = parser.parse_args()
     run = load_run_config(args.config, args.overrides)
     model = load_model(run)
-    searcher, runner = GreedySearch(model, load_tokenizer(run)), Runner(model)
+    searcher = GreedySearch(model, load_tokenizer(run))
+    runner = Runner(model)
     torch.manual_seed(0)
     ids = torch.randint(runner.vocab_size, (args.length,)).tolist()
-    context, more, step = searcher.prefill(input_ids=ids), ids[:4096], ids[: runner.config.exc_block_size]
+    context = searcher.prefill(input_ids=ids)
+    more = ids[:4096]
+    step = ids[: runner.config.exc_block_size]
     scoring = time_ratio(
         lambda: searcher.prefill(input_ids=more, context=context),
         lambda: searcher.score(input_ids=[more], context=context),

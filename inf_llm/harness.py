@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -14,8 +15,12 @@ from .generation.running_batch import RunningBatch
 from .generation.searcher import GreedySearch
 from .hf.patching.runner import Runner
 from .hf.text.chat_template import render_chat
-from .hf.text.tokens import encode_raw, opening_ids
+from .hf.text.tokens import decode, encode_raw, opening_ids
+from .storage.json_files import Json
 from .system.extras import require
+
+if TYPE_CHECKING:
+    from lm_eval.api.instance import Instance
 
 Result = TypeVar("Result")
 
@@ -29,7 +34,8 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int = 1) -> None:
         super().__init__()
         require_count("batch_size", batch_size, 1)
-        self._searcher, self._batch_size = GreedySearch(model, tokenizer), batch_size
+        self._searcher = GreedySearch(model, tokenizer)
+        self._batch_size = batch_size
         self._tokenizer = self._searcher.tokenizer
         self._is_chat = False
 
@@ -43,23 +49,24 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
         arguments = {} if add_generation_prompt else {"continue_final_message": True}
         return render_chat(self._tokenizer, chat_history, add_generation_prompt, arguments)
 
-    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        def score(batch: Sequence[Any]) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
+        def score(batch: Sequence[Instance]) -> list[tuple[float, bool]]:
             rows = self._searcher.score([self._pair(*request.args) for request in batch], top=1)
             return [(sum(s.logprob for s in row), all(s.token == s.top[0][0] for s in row)) for row in rows]
 
         return self._in_batches("loglikelihood", requests, score)
 
-    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        def score(batch: Sequence[Any]) -> list[float]:
+    def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
+        def score(batch: Sequence[Instance]) -> list[float]:
             rows = [self._start() + encode_raw(self._tokenizer, request.args[0], None) for request in batch]
             return [sum(row) for row in self._searcher.score(input_ids=rows)]
 
         return self._in_batches("loglikelihood_rolling", requests, score)
 
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        def generate(batch: Sequence[Any]) -> list[str]:
-            running, replies = RunningBatch(Runner(self._searcher.model), self._tokenizer), [""] * len(batch)
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        def generate(batch: Sequence[Instance]) -> list[str]:
+            running = RunningBatch(Runner(self._searcher.model), self._tokenizer)
+            replies = [""] * len(batch)
             running.add([self._request(*request.args[:2]) for request in batch])
             for piece in require_sound(running.run()):
                 replies[piece.row] += piece.text
@@ -68,7 +75,7 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
         return self._in_batches("generate_until", requests, generate)
 
     def _in_batches(
-        self, kind: str, requests: Sequence[Any], run: Callable[[Sequence[Any]], list[Result]]
+        self, kind: str, requests: Sequence[Instance], run: Callable[[Sequence[Instance]], list[Result]]
     ) -> list[Result]:
         """Each result goes to the harness's cache at once, so that an interrupted run keeps it."""
         results: list[Result] = []
@@ -82,9 +89,9 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
     def _pair(self, context: str, continuation: str) -> tuple[str, str]:
         """As in the harness's own models, white space at the context's end is scored with the continuation."""
         kept = context.rstrip()
-        return kept or self._tokenizer.decode(self._start()), context[len(kept) :] + continuation
+        return kept or decode(self._tokenizer, self._start()), context[len(kept) :] + continuation
 
-    def _request(self, prompt: str, options: Mapping[str, Any]) -> Request:
+    def _request(self, prompt: str, options: Json) -> Request:
         """After a chat template, a reply's reasoning is neither searched for stop strings nor returned."""
         reject_unknown(options, (*_GENERATION_OPTIONS, *_SAMPLING_OPTIONS), "generation option")
         if options.get("num_beams", 1) != 1:
@@ -92,14 +99,10 @@ class HarnessModel(require("lm_eval.api.model", "harness").LM):  # type: ignore[
         is_sampled = options.get("do_sample", options.get("temperature", 0) > 0)
         sampling = {name: options[name] for name in _SAMPLING_OPTIONS if options.get(name) is not None}
         ids = encode_raw(self._tokenizer, prompt)
-        return Request(
-            prompt=ids,
-            max_new_tokens=options.get("max_gen_toks", options.get("max_new_tokens", 256)),
-            stop=check_stops(options.get("until")),
-            picker=Sampler(options.get("temperature", 1.0) if is_sampled else 0.0, prompt=ids, **sampling),
-            is_chat=self._is_chat,
-            given=(),
-        )
+        limit = next((options[name] for name in ("max_gen_toks", "max_new_tokens") if name in options), 256)
+        make = Request.to_reply if self._is_chat else Request.to_continue
+        picker = Sampler(options.get("temperature", 1.0) if is_sampled else 0.0, prompt=ids, **sampling)
+        return replace(make(ids, limit), stop=check_stops(options.get("until")), picker=picker, given=())
 
     def _start(self) -> list[int]:
         """What a text's first token is predicted from."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -49,7 +50,7 @@ class GreedySearch:
             raise ValueError("give either text or input_ids")
         batch = RunningBatch(runner, self.tokenizer, chunk_size or max(len(ids), 1), self._context)
         ends = [token for token in extra_end_token_ids if token in range(runner.vocab_size)]
-        (row,) = batch.add([Request(prompt=ids, max_new_tokens=max_length, stop_tokens=ends)])
+        (row,) = batch.add([replace(Request.to_continue(ids, max_length), stop_tokens=ends)])
         reply = ""
         for piece in require_sound(batch.run()):
             reply += piece.text
@@ -57,7 +58,7 @@ class GreedySearch:
                 print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
         self._context = row.context()
         if row.reply and row.finish_reason == "length":  # The next call continues the whole reply.
-            (row,) = batch.add([Request(context=self._context, prompt=row.reply[-1:])])
+            (row,) = batch.add([replace(Request.to_read(row.reply[-1:]), context=self._context)])
             batch.step()
             self._context = row.context()
         return [reply]

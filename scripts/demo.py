@@ -6,7 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inf_llm import GreedySearch, patch_hf
-from inf_llm.cli.terminal import say, token_progress
+from inf_llm.cli.terminal import say
+from inf_llm.display.progress import ProgressBar
 from inf_llm.hf.heads.filler import filler_sentences
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +29,7 @@ def main() -> None:
     say(f"Near the start of the second prompt we hide: {FACT}\n")
 
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    with token_progress("reading") as progress:
+    with ProgressBar() as progress:
         answers = GreedySearch(model, tokenizer).generate(chats, max_new_tokens=32, progress=progress)
     for length, question, answer in zip(lengths, questions, answers, strict=True):
         say(f"\n[{length:,} tokens] {question}\n{answer}")

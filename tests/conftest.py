@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from tiny import SMALL, make_model, make_tokenizer
 
 from inf_llm import patch_hf
+from inf_llm.hf.heads import calibration
 
 pytest_plugins = ["serving"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,8 +19,15 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path):
-    monkeypatch.setenv("INF_LLM_CACHE", str(tmp_path / "inf-llm-cache"))
+def _isolated(monkeypatch, tmp_path, tmp_path_factory, request):
+    """The real model is calibrated once. For a random one, a few trials are as good as many."""
+    module = request.module.__name__
+    if "real" in request.fixturenames or module == "test_docs":
+        monkeypatch.setenv("INF_LLM_CACHE", str(tmp_path_factory.getbasetemp() / "inf-llm-cache"))
+    else:
+        monkeypatch.setenv("INF_LLM_CACHE", str(tmp_path / "inf-llm-cache"))
+        if module != "test_stored_files":  # Its samples were made with all of them.
+            monkeypatch.setattr(calibration, "_REQUEST_TRIALS", 2)
     with torch.no_grad():
         yield
 

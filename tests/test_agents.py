@@ -18,7 +18,7 @@ from inf_llm.generation.prompts import encode_chat
 from inf_llm.generation.reply_formats import ToolCall
 from inf_llm.generation.reply_parser import Parts, ReplyParser
 from inf_llm.generation.row import Row
-from inf_llm.server import app
+from inf_llm.server import exchange
 
 PROPERTIES = {"port": {"type": "string", "enum": ["Oban", "Mull"]}, "day": {"$ref": "#/$defs/day"}}
 PARAMETERS = {
@@ -264,7 +264,7 @@ def test_a_reply_can_carry_its_sources(api, stream):
 
 @pytest.mark.parametrize("memory", ["full", "index"])
 def test_a_long_read_keeps_its_stream_alive_and_outlives_its_client(serve, monkeypatch, memory):
-    monkeypatch.setattr(app, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
     api, prompt = serve({"memory": memory, "tokenizer": make_tokenizer()}, prefix_cache_bytes=2**26), "word " * 1200
     batch, step = api.engine._batch, api.engine._batch.step
 

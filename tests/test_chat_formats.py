@@ -231,4 +231,5 @@ def test_a_tokenizer_that_is_written_in_python():
     tokenizer, chat = ByT5Tokenizer(chat_template=CHATML), [{"role": "user", "content": "Ada keeps bees. " * 20}]
     searcher = GreedySearch(patch_hf(make_model(vocab_size=384), budget=128, tokenizer=tokenizer), tokenizer)
     *_, last = searcher.stream([chat], max_new_tokens=2)
-    assert last.sources and all(each.text == chat[0]["content"][each.start : each.end] for each in last.sources)
+    assert last.sources
+    assert all(each.text == chat[0]["content"][each.start : each.end] for each in last.sources)

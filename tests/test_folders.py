@@ -14,6 +14,7 @@ from inf_llm.document.places import describe_share
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.heads import calibration
 from inf_llm.search.heads import Head
+from inf_llm.storage.text_files import read_files
 
 
 @pytest.fixture(autouse=True)
@@ -119,3 +120,11 @@ def test_parts_asks_all_of_the_text_once_and_then_its_notes(run, folder, prompts
 def test_the_default_model_is_called_a_toy_once(tmp_path, capsys):
     assert main(["ask", str(tmp_path / "none.txt"), "Who?"]) == 2
     assert capsys.readouterr().err.count("--config smollm3") == 1
+
+
+def test_an_empty_file_in_a_folder_is_passed_over_in_silence(tmp_path, caplog):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/__init__.py").touch()
+    (tmp_path / "code/a.py").write_text("A = 1")
+    assert [file.text for file in read_files([str(tmp_path / "code")], None)] == ["A = 1"]
+    assert caplog.text == ""

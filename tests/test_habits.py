@@ -38,9 +38,11 @@ def test_a_model_from_a_patched_config_is_refused_until_it_is_patched(model, sto
     assert_same(logits_of(unpatch_hf(other), IDS), logits_of(stock, IDS))
 
 
-def test_a_grown_vocabulary_works_and_a_cut_stack_is_refused(model):
-    model.resize_token_embeddings(270, mean_resizing=False)
-    assert logits_of(model, [*IDS, 269], logits_to_keep=1).shape == (1, 270)
+def test_a_grown_vocabulary_works_and_a_cut_stack_is_refused(stock, model):
+    for each in (stock, model):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(270, mean_resizing=False)
+    assert_same(logits_of(model, [*IDS[:40], 269]), logits_of(stock, [*IDS[:40], 269]))
     del model.model.layers[1]
     with pytest.raises(ValueError, match="call patch_hf again"):
         logits_of(model, IDS)

@@ -103,7 +103,8 @@ def test_waiting_copies_cost_nothing_and_leave_seats(serve, monkeypatch):
         hostile = send(api.port, body | {"n": 16})
         wait_until(lambda: api.engine.load["running"])
         assert api.complete("b", extra_body={"ignore_eos": True}).usage.completion_tokens == 16
-        assert api.engine.load["waiting"] >= 12 and len(comparisons) < 100
+        assert api.engine.load["waiting"] >= 12
+        assert len(comparisons) < 100
         hostile.close()
         wait_until(lambda: not any(api.engine.load.values()))
 

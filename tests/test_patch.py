@@ -365,7 +365,8 @@ def test_a_100_000_token_prompt(caplog):
     with caplog.at_level(logging.WARNING):
         output = model.generate(torch.tensor([random_ids(100_000)]), do_sample=False)
     transformers.logging.remove_handler(caplog.handler)
-    assert (output.shape[1], set(heads)) == (100_020, {1})
+    assert output[0, :-20].tolist() == random_ids(100_000)
+    assert set(heads) == {1}
     assert max(widths) <= forward.MAX_PASS_TOKENS
     assert "maximum length" not in caplog.text
 

@@ -277,7 +277,8 @@ def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
     assert_same(actual, torch.stack(on_cpu().generate(**left_pad(ROWS), **options).logits))
     layer = cache.layers[0].state.rows[0].store.pools[0].layers[0]
     slabs = [plane for slab in layer.overflow.slabs.values() for plane in slab] if layer.overflow else []
-    assert all(has_tag(plane, "pinned") for plane in slabs) and all(map(has_tag, layer.pages.planes))
+    assert all(has_tag(plane, "pinned") for plane in slabs)
+    assert all(map(has_tag, layer.pages.planes))
     assert bool(slabs) == (estimate.host > 900 * 20) == (room < 2**30)
     assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 56) * 64))
 
@@ -352,7 +353,8 @@ def test_apples_gpu_is_chosen_and_has_every_operator_that_we_use(tokenizer, monk
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             dtype = getattr(args[0], "dtype", None) if args else None
-            assert dtype != torch.float64 and not ("scatter_reduce" in func.name() and dtype == torch.long)
+            assert dtype != torch.float64
+            assert not ("scatter_reduce" in func.name() and dtype == torch.long)
             used.add(func.name().removeprefix("aten::"))
             return func(*args, **(kwargs or {}))
 

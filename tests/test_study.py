@@ -82,7 +82,8 @@ def test_runs_are_paired_on_shared_records_and_names_stay_text():
     assert [float(other[f"difference{end}"]) for end in ("", "_low", "_high")] == pytest.approx([50, -20, 87], abs=4)
     markdown, latex = (Path(f"report/report.{kind}").read_text() for kind in ("md", "tex"))
     assert "compared on the 4 that they share" in markdown
-    assert r"\*a\* \_b\_ \$c \& \[d\](e)" in markdown and r"\\x1b\[2J\!\[x\](http\://y)" in markdown
+    assert r"\*a\* \_b\_ \$c \& \[d\](e)" in markdown
+    assert r"\\x1b\[2J\!\[x\](http\://y)" in markdown
     assert r"\_b\_ \$c \& {[}d{]}(e)" in latex
 
 

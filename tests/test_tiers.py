@@ -140,7 +140,9 @@ def test_a_mapped_folder_equals_memory(tmp_path):
 def test_an_overflow_keeps_its_frames_few_and_its_slabs_equal(monkeypatch):
     monkeypatch.setattr(forward, "MAX_PASS_TOKENS", 16)
     model, cache = patch_hf(make_model(), **SMALL, offload=True), DynamicCache()
-    logits_of(model, random_ids(2003), **cache_kwarg(model, cache))
+    ids, resident = random_ids(2003), patch_hf(make_model(), **SMALL, index_bits=4)
+    actual = logits_of(model, ids, logits_to_keep=1, **cache_kwarg(model, cache))
+    assert_same(actual, logits_of(resident, ids, logits_to_keep=1))
     layer = cache.layers[0].state.rows[0].store.pools[0].layers[0]
     assert layer.pages.capacity == 1 + 18
     assert [keys.shape[1] for keys, _ in layer.overflow.slabs.values()] == [64] * 4

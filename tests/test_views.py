@@ -406,8 +406,10 @@ def test_forks_crops_and_files_go_on_as_the_original_would(tmp_path, memory, fam
     logits_of(model, random_ids(40), **cache_kwarg(model, fork))
     fork.crop(-40)
     assert cache_stats(fork)[0].sources == ()
-    after_crop, unbroken = (logits_of(model, random_ids(150, 1), **cache_kwarg(model, each)) for each in (fork, cache))
-    assert (after_crop.shape, cache_stats(fork)[0].tokens) == (unbroken.shape, cache_stats(cache)[0].tokens)
+    after_crop, unbroken = (
+        logits_of(model, random_ids(150, 1), logits_to_keep=1, **cache_kwarg(model, each)) for each in (fork, cache)
+    )
+    assert_same(after_crop, unbroken)
 
 
 def test_a_view_does_not_depend_on_the_calls_in_which_its_text_came():

@@ -15,17 +15,18 @@ from ..cache.page_table import PageTable, extend
 from ..config import require_count
 from ..kernels.attention import Geometry
 from ..kernels.pages import to_device
-from ..lookup.base import Notes, Scope
+from ..lookup.base import Carried, Scope
+from ..lookup.mass import SCORES
 from .state import Stored
 
-_NOTES = ("votes", "blocks", "summaries", "received")
+_CARRIED = (SCORES, "blocks", "summaries", "received")
 
 
 class Snapshot(NamedTuple):
     scope: Scope | None
     selection: Tensor | None
-    notes: Notes
-    voted_at: int | None
+    carried: Carried
+    probed_at: int | None
 
 
 def selected_blocks(table: PageTable, scope: Scope | None, selection: Tensor | None) -> Tensor | None:
@@ -37,14 +38,18 @@ def selected_blocks(table: PageTable, scope: Scope | None, selection: Tensor | N
 
 
 def export_pages(table: PageTable, snapshot: Snapshot) -> dict[int, Stored]:
-    (scope, selection, notes, voted_at), numbers, stored = snapshot, {"dropped": table.dropped}, {}
-    rest = {name: x for name, x in notes.items() if name != "votes" or voted_at is not None}
-    if "votes" in rest and voted_at is not None:
-        numbers["voted_at"] = voted_at
+    scope, selection, carried, probed_at = snapshot
+    numbers = {"dropped": table.dropped}
+    rest = dict(carried)
+    if probed_at is None:  # The next lookup would forget its scores.
+        rest.pop(SCORES, None)
+    elif SCORES in rest:
+        numbers["voted_at"] = probed_at
     if scope:
         numbers |= {"first_block": scope.first_block, "expires": scope.expires}
     if (blocks := selected_blocks(table, scope, selection)) is not None:
         rest["blocks"] = blocks
+    stored = {}
     with table.pool, torch.no_grad():
         for number, place in table.pool.places.items():
             tensors = {name: x[place].cpu().clone() for name, x in rest.items()}
@@ -61,39 +66,51 @@ def restore_pages(table: PageTable, stored: Sequence[Stored]) -> Snapshot:
     pool = table.pool
     layers = {number: _own_heads(stored[number], geometry) for number, geometry in pool.geometries.items()}
     first, numbers = layers[min(pool.layers)]
-    config, held, device = pool.config, first["keys"].shape[1], next(iter(pool.layers.values())).device
+    config = pool.config
+    held = first["keys"].shape[1]
+    device = next(iter(pool.layers.values())).device
     for name, number in numbers.items():
         require_count(name, number, 0)
-    length, first_block = held + numbers["dropped"] * config.block_size, numbers.get("first_block", numbers["dropped"])
-    last_block = config.blocks_at(length + config.n_init * (config.topk == 0))  # Sliding layers once had no sinks.
-    if table.lender:
-        last_block = table.lender.num_blocks
-    if not numbers["dropped"] <= (0 if config.keeps_blocks else first_block) <= first_block <= last_block:
-        raise ValueError("the window lies outside the stored tokens")
+    length = held + numbers["dropped"] * config.block_size
+    first_block = numbers.get("first_block", numbers["dropped"])
+    _check_window(table, numbers["dropped"], first_block, length)
     retrieved = table.borrowed if table.lender else config.topk
     with pool:
         extend([table], [held])
         for number, geometry in pool.geometries.items():
-            tensors, layer = layers[number][0], pool.holder(number)
-            if (tensors.keys() & _NOTES, layers[number][1]) != (first.keys() & _NOTES, numbers):
+            tensors = layers[number][0]
+            layer = pool.holder(number)
+            if (tensors.keys() & _CARRIED, layers[number][1]) != (first.keys() & _CARRIED, numbers):
                 raise ValueError(f"layer {number} does not fit the others")
             _check(layer, geometry, tensors, held, length, first_block, retrieved)
             if geometry.owner is None:
                 edges = 0, 0, table.skip, -table.place(held) % config.block_size
                 layer.restore(table.slots, [pad(tensors[name], edges) for name in layer.pages.names])
-    table.length, table.dropped = length, numbers["dropped"]
-    notes: dict[str, Tensor | Sequence[Tensor]] = {}
-    for name in first.keys() & _NOTES:
+    table.length = length
+    table.dropped = numbers["dropped"]
+    carried: dict[str, Tensor | Sequence[Tensor]] = {}
+    for name in first.keys() & _CARRIED:
         each = [layers[number][0][name].to(device) for number in pool.geometries]
-        notes[name] = torch.stack(each) if name in ("votes", "blocks") else each
-    blocks = notes.pop("blocks", None)
+        carried[name] = torch.stack(each) if name in (SCORES, "blocks") else each
+    blocks = carried.pop("blocks", None)
     selection = to_device(table.blocks(first_block), device)[blocks] if isinstance(blocks, Tensor) else None
-    scope = (
-        Scope(first_block, 0 if selection is None else selection.shape[-1], numbers["expires"])
-        if "expires" in numbers
-        else None
-    )
-    return Snapshot(scope, selection, notes, numbers["voted_at"] if "votes" in notes else None)
+    scope = None
+    if "expires" in numbers:
+        scope = Scope(first_block, 0 if selection is None else selection.shape[-1], numbers["expires"])
+    return Snapshot(scope, selection, carried, numbers["voted_at"] if SCORES in carried else None)
+
+
+def _check_window(table: PageTable, dropped: int, first_block: int, length: int) -> None:
+    config = table.pool.config
+    if table.lender:
+        last_block = table.lender.num_blocks
+    elif config.topk:
+        last_block = config.blocks_at(length)
+    else:
+        last_block = config.blocks_at(length + config.n_init)  # Sliding layers once had no sinks.
+    may_have_dropped = 0 if config.keeps_blocks else first_block
+    if dropped > may_have_dropped or first_block > last_block:
+        raise ValueError("the window lies outside the stored tokens")
 
 
 def _own_heads(stored: Stored, geometry: Geometry) -> Stored:
@@ -112,14 +129,16 @@ def _check(
     retrieved: int,
 ) -> None:
     """The fused kernels would follow a wrong block number out of their pool."""
-    config, expected = layer.config, dict[str, object]()
-    for name, plane in zip(layer.pages.names, layer.pages.planes, strict=True) if geometry.owner is None else ():
-        expected[name] = (len(plane), held, plane.shape[-1]), plane.dtype
+    config = layer.config
+    expected: dict[str, object] = {}
+    if geometry.owner is None:
+        for name, plane in zip(layer.pages.names, layer.pages.planes, strict=True):
+            expected[name] = (len(plane), held, plane.shape[-1]), plane.dtype
     if config.uses_far_keys and config.topk:
         loose = max(length - config.n_init - config.blocks_at(length) * config.block_size, 0)
         expected["summaries"] = (geometry.heads, config.blocks_at(length), geometry.head_dim), layer.dtype
         expected["received"] = (geometry.heads, loose), torch.float32
-    for name, count, dtype in (("blocks", retrieved, torch.long), ("votes", first_block, torch.float32)):
+    for name, count, dtype in (("blocks", retrieved, torch.long), (SCORES, first_block, torch.float32)):
         if name in tensors:
             expected[name] = (geometry.kv_heads, count), dtype
     for name in expected.keys() | tensors.keys():

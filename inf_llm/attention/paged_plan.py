@@ -15,37 +15,41 @@ from ..cache.page_table import PageTable, extend
 from ..cache.pool import Pool
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
-from ..lookup.base import Ballot, Lookup, Notes, Span
+from ..lookup.base import Carried, Grid, Lookup, Span
 
-_BLOCKS_PER_WAVE, _SPANS_PER_WAVE = 2**14, 32  # For one row. They bound the memory of a lookup's scores.
+# For one row. They bound the memory of a lookup's scores.
+_BLOCKS_PER_WAVE = 2**14
+_SPANS_PER_WAVE = 32
 
 
 class PagedPlan:
-    """Each row brings its page table, selection and notes."""
+    """Each row brings its page table, its selection, and what its lookup carries."""
 
     def __init__(
         self,
-        rows: Sequence[tuple[PageTable, Tensor | None, Notes]],
+        rows: Sequence[tuple[PageTable, Tensor | None, Carried]],
         spans: Sequence[Sequence[Span]],
         lookup: type[Lookup],
         width: int,
         upcoming: int,
         inputs: Inputs,
     ) -> None:
-        tables, self._selections, notes = zip(*rows, strict=True)
+        tables, self._selections, carried = zip(*rows, strict=True)
         self._owners: dict[int, PagedLayer] = {}
-        self._pool, self._columns = tables[0].pool, inputs.rows(len(rows)) * width
+        self._pool = tables[0].pool
+        self._columns = inputs.rows(len(rows)) * width
         places = extend(tables, [sum([span.size for span in own]) for own in spans], upcoming)
         self._writes = _writes(places, width, self._pool, inputs)
         self._waves = [_Wave(runs, self._selections, self._columns, inputs) for runs in _waves(spans, self._pool)]
-        self._lookup = lookup(notes, [ballot for wave in self._waves for ballot in wave.ballots], inputs)
-        self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.voters}
+        self._lookup = lookup(carried, [grid for wave in self._waves for grid in wave.grids], inputs)
+        self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.probes}
 
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None) -> Tensor:
         """Un-rotated q [B, H, L, D] and k, v [B, G, L, D] -> [B, L, H, D], with zeros at padding."""
         geometry = self._pool.geometries[number]
         if geometry.owner is None:
-            layer, k = self._pool.layer(number, v.device, v.dtype), geometry.rope.arrange(k.to(v.dtype))
+            layer = self._pool.layer(number, v.device, v.dtype)
+            k = geometry.rope.arrange(k.to(v.dtype))
             layer.write(self._writes, layer.pages.encode(*[x.transpose(0, 1).flatten(1, 2) for x in (k, v)]))
             if number in self._pool.owners:
                 self._owners[number] = layer
@@ -65,13 +69,14 @@ class PagedPlan:
         return positions
 
     def _attend(self, layer: PagedLayer, q: Tensor) -> Tensor:
-        out, ballots = None, 0
+        out = None
+        grid = 0
         for wave in self._waves:
             table = wave.tables[layer.place]
-            for electing, selected in wave.targets:
+            for looking, selected in wave.targets:
                 with torch.no_grad():
-                    table[electing, :, selected] = self._lookup.elect(layer, ballots, q).to(table.device)
-                ballots += 1
+                    table[looking, :, selected] = self._lookup.top_blocks(layer, grid, q).to(table.device)
+                grid += 1
             columns = None if wave.columns is None else wave.columns.to(q.device)
             own = q if columns is None else q.index_select(0, columns)
             result = self._lookup.attend(layer, own, layer.fetch(table, wave.label), wave.spans, wave.members)
@@ -80,94 +85,110 @@ class PagedPlan:
             out = (torch.zeros_like(q) if out is None else out).index_put_((columns,), result)
         return torch.zeros_like(q) if out is None else out
 
-    def outcome(self, row: int) -> tuple[Tensor | None, Notes]:
-        """A row's selection and notes, after the last layer."""
+    def outcome(self, row: int) -> tuple[Tensor | None, Carried]:
+        """A row's selection and what its lookup carries, after the last layer."""
         if row not in self._last:
-            return self._selections[row], self._lookup.notes(row)
+            return self._selections[row], self._lookup.carried(row)
         wave, i = self._last[row]
-        return wave.tables[:, i, :, _selected(wave.members[i])].clone(), self._lookup.notes(row)
+        return wave.tables[:, i, :, _selected(wave.members[i])].clone(), self._lookup.carried(row)
 
 
 class _Wave:
     """Spans that look up together and then attend together. `tables` [layers, E, G or 1, P] has their slots."""
 
     def __init__(self, runs: list[list[Span]], selections: Sequence[Tensor | None], width: int, inputs: Inputs) -> None:
-        self.members = members = [span for run in runs for span in run]
+        members = [span for run in runs for span in run]
         if inputs.is_padded:
-            members += [replace(members[0], voters=(), column=column) for column in range(len(members), width)]
-        first, config = members[0].table, members[0].table.pool.config
-        layers, size = list(first.pool.geometries.values()), config.block_size
+            members += [replace(members[0], probes=(), column=column) for column in range(len(members), width)]
+        self.members = members
         columns = [column for span in members for column in range(span.column, span.column + span.size)]
         self.columns = None if columns == list(range(width)) else inputs.add(columns)
 
+        first = members[0].table
+        layers = list(first.pool.geometries.values())
+        counts = sorted({span.scope.count for span in members} - {0})
         slots, self.lengths = zip(*[span.keys(span.size - 1, span.scope.count) for span in members], strict=True)
         self.label = [(span.scope, own[-1]) for span, own in zip(members, slots, strict=True)]
-        tables, counts = inputs.table(slots), sorted({span.scope.count for span in members} - {0})
-        if counts:
+        tables = inputs.table(slots)
+        if counts:  # Each KV head of each layer has blocks of its own.
             tables = tables.repeat(len(layers), 1, layers[0].kv_heads, 1)
         for count in counts:
-            held = {i: selections[s.row] for i, s in enumerate(members) if s.scope.count == count and not s.voters}
-            if kept := {i: x for i, x in held.items() if x is not None and x.shape[-1] == count}:
-                places = to_device(list(kept), inputs.device)
-                tables[:, places, :, _selected(members[min(kept)])] = torch.stack(list(kept.values()), 1)
+            _fill_in_selections(tables, members, selections, count)
         self.tables = inputs.add(tables).expand(len(layers), -1, -1, -1)
-        self.spans = inputs.spans([span.size for span in members], list(self.lengths), first.skip, tables, size)
+        sizes = [span.size for span in members]
+        self.spans = inputs.spans(sizes, list(self.lengths), first.skip, tables, first.pool.config.block_size)
 
         place = {span.column: i for i, span in enumerate(members)}
-        self.ballots = [ballot for count in counts if (ballot := _ballot(runs, count, inputs))]
-        inputs.keys += [ballot[0][0].scope.count for ballot in self.ballots]
+        self.grids = [grid for count in counts if (grid := _grid(runs, count, inputs))]
+        inputs.keys += [grid[0][0].scope.count for grid in self.grids]
         self.targets = [
-            (inputs.add([place[span.column] for run in ballot for span in run]), _selected(ballot[0][0]))
-            for ballot in self.ballots
+            (inputs.add([place[span.column] for run in grid for span in run]), _selected(grid[0][0]))
+            for grid in self.grids
         ]
 
 
+def _fill_in_selections(tables: Tensor, spans: Sequence[Span], selections: Sequence[Tensor | None], count: int) -> None:
+    """A span that looks nothing up keeps the `count` blocks that its row had."""
+    kept = {}
+    for place, span in enumerate(spans):
+        selection = selections[span.row]
+        if span.scope.count == count and not span.probes and selection is not None and selection.shape[-1] == count:
+            kept[place] = selection
+    if kept:
+        places = to_device(list(kept), tables.device)
+        tables[:, places, :, _selected(spans[min(kept)])] = torch.stack(list(kept.values()), 1)
+
+
 def _selected(span: Span) -> slice:
-    """Where its elected blocks are in its table."""
+    """Where its selected blocks are in its table."""
     return slice(span.table.sink_pages, span.table.sink_pages + span.scope.count)
 
 
 def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Span]]]:
-    """Each wave has some rows' next spans. A row's elections stay in order, and a wave's have the same voters."""
+    """Each wave has some rows' next spans. A row's lookups stay in order, and a wave's have the same probes."""
 
-    def voters(span: Span) -> Sequence[int]:
-        return span.voters or range(1)
+    def probes(span: Span) -> Sequence[int]:
+        return span.probes or range(1)
 
     def runs(own: Sequence[Span]) -> list[list[Span]]:
         # Ranks must hold the same waves, though one's device may be full before another's.
         if len(own) <= 1 or pool.resident is not None or pool.config.uses_far_keys or pool.is_split:
             return [[span] for span in own]
-        work = max(span.scope.first_block * len(span.voters) for span in own)
-        most, alike = (
-            min(_BLOCKS_PER_WAVE // (work + 1) + 1, _SPANS_PER_WAVE),
-            [list(g) for _, g in groupby(own, voters)],
-        )
+        work = max(span.scope.first_block * len(span.probes) for span in own)
+        most = min(_BLOCKS_PER_WAVE // (work + 1) + 1, _SPANS_PER_WAVE)
+        alike = [list(group) for _, group in groupby(own, probes)]
         return [group[i : i + most] for group in alike for i in range(0, len(group), most)]
 
     for turn in zip_longest(*map(runs, spans)):
-        by_voters = defaultdict(list)
+        by_probes = defaultdict(list)
         for run in filter(None, turn):
-            by_voters[voters(run[0])].append(run)
-        yield from by_voters.values()
+            by_probes[probes(run[0])].append(run)
+        yield from by_probes.values()
 
 
-def _ballot(runs: list[list[Span]], count: int, inputs: Inputs) -> Ballot:
-    """The runs' elections, made a rectangle by holding some again, which changes nothing."""
-    ballot = [
-        own for own in ([span for span in run if span.voters and span.scope.count == count] for run in runs) if own
-    ]
-    if not ballot:
-        return ballot
-    most = max(map(len, ballot))
-    ballot = [own + [replace(own[-1], age=0) for _ in range(most - len(own))] for own in ballot]
-    return ballot + ballot[:1] * (inputs.rows(len(ballot)) - len(ballot))
+def _grid(runs: list[list[Span]], count: int, inputs: Inputs) -> Grid:
+    """The lookups of `count` blocks, by row. A row that has fewer repeats its last, which changes nothing."""
+    rows = [[span for span in run if span.probes and span.scope.count == count] for run in runs]
+    rows = [row for row in rows if row]
+    if not rows:
+        return rows
+    most = max(map(len, rows))
+    rows = [row + [replace(row[-1], age=0) for _ in range(most - len(row))] for row in rows]
+    return rows + rows[:1] * (inputs.rows(len(rows)) - len(rows))
 
 
 def _writes(places: list[list[int]], width: int, pool: Pool, inputs: Inputs) -> Writes:
-    size, rows = pool.config.block_size, inputs.rows(len(places))
-    columns = [place for own in places + [[]] * (rows - len(places)) for place in [0] * (width - len(own)) + own]
-    filled = [place // size for own in places for place in own if place % size == size - 1] if pool.is_indexed else []
-    filled += filled[:1] * (rows - len(filled)) * inputs.is_padded
+    """Padding is written to place 0, which nothing reads."""
+    size = pool.config.block_size
+    rows = inputs.rows(len(places))
+    columns = []
+    for own in places + [[]] * (rows - len(places)):
+        columns += [0] * (width - len(own)) + own
+    filled = []
+    if pool.is_indexed:
+        filled = [place // size for own in places for place in own if place % size == size - 1]
+    if inputs.is_padded:
+        filled += filled[:1] * (rows - len(filled))
     touched = list({place // size: None for place in columns})
     continued = {own[0] // size for own in places if own and own[0] % size}
     return Writes(inputs.add(columns), touched, continued, inputs.add(filled) if filled else None)

@@ -13,15 +13,21 @@ from torch import Tensor
 
 from ..cache.page_table import PageTable
 from ..cache.pool import Pool
-from ..config import LOOKUPS
+from ..config import LOOKUPS, AttentionConfig
 from ..kernels.inputs import Inputs
-from ..lookup.base import Lookup, Notes, Role, Scope, Span
+from ..lookup.base import Carried, Lookup, Role, Scope, Span
 from ..lookup.mass import MassLookup
 from ..lookup.paper import PaperLookup
 from ..lookup.user import UserLookup
 from .paged_file import Snapshot, export_pages, restore_pages, selected_blocks
 from .paged_plan import PagedPlan
 from .state import Step, Stored
+
+
+def _lookup_for(config: AttentionConfig) -> type[Lookup]:
+    if config.uses_far_keys:
+        return PaperLookup
+    return MassLookup if config.lookup in LOOKUPS else UserLookup
 
 
 class PagedState:
@@ -35,12 +41,11 @@ class PagedState:
         self.table = PageTable(pool)
         self.scope: Scope | None = None
         self.selection: Tensor | None = None
-        self.notes: Notes = {}
-        self._voted_at: int | None = None
-        self._config = config = pool.config
-        self._lookup: type[Lookup] = (
-            PaperLookup if config.uses_far_keys else MassLookup if config.lookup in LOOKUPS else UserLookup
-        )
+        self.carried: Carried = {}
+        self._probed_at: int | None = None
+        config = pool.config
+        self._config = config
+        self._lookup = _lookup_for(config)
         self._exact_until = 0 if config.uses_far_keys else config.budget + config.block_size
         if config.type == "origin":
             self._exact_until = sys.maxsize
@@ -67,7 +72,7 @@ class PagedState:
 
     def layer_bytes(self, number: int) -> int:
         pool = self.table.pool
-        summaries = self.notes["summaries"][pool.places[number]].nbytes if "summaries" in self.notes else 0
+        summaries = self.carried["summaries"][pool.places[number]].nbytes if "summaries" in self.carried else 0
         return summaries + (len(self.table.slots) * pool.layers[number].page_bytes if number in pool.layers else 0)
 
     @classmethod
@@ -79,11 +84,11 @@ class PagedState:
             spans = [
                 list(row._spans(i, own, (i + 1) * width)) for i, (row, own) in enumerate(zip(rows, steps, strict=True))
             ]
-            held = [(row.table, row.selection, row.notes) for row in rows]
+            held = [(row.table, row.selection, row.carried) for row in rows]
             plan = PagedPlan(held, spans, rows[0]._lookup, width, upcoming, inputs)
             yield plan
             for i, row in enumerate(rows):
-                row.selection, row.notes = plan.outcome(i)
+                row.selection, row.carried = plan.outcome(i)
                 if row.scope and not row._config.keeps_blocks:
                     # A few more are kept, so that a cached prompt can still be cut short near its end.
                     spare = row._config.reread // row._config.block_size
@@ -112,19 +117,22 @@ class PagedState:
 
     def can_truncate(self, length: int) -> bool:
         """False where the state at `length` is gone: blocks were discarded, or summarised with later tokens' help."""
-        is_whole = "summaries" not in self.notes and self._config.blocks_at(length) >= self.table.dropped
+        is_whole = "summaries" not in self.carried and self._config.blocks_at(length) >= self.table.dropped
         return length in (0, self.num_tokens) or (0 < length < self.num_tokens and is_whole)
 
     def truncate(self, length: int) -> None:
         if length < self.num_tokens:
             self.table.truncate(length)
-            self.scope, self.selection, self.notes, self._voted_at = None, None, {}, None
+            self.scope = None
+            self.selection = None
+            self.carried = {}
+            self._probed_at = None
 
     def export(self) -> dict[int, Stored]:
-        return export_pages(self.table, Snapshot(self.scope, self.selection, self.notes, self._voted_at))
+        return export_pages(self.table, Snapshot(self.scope, self.selection, self.carried, self._probed_at))
 
     def restore(self, layers: Sequence[Stored]) -> None:
-        self.scope, self.selection, self.notes, self._voted_at = restore_pages(self.table, layers)
+        self.scope, self.selection, self.carried, self._probed_at = restore_pages(self.table, layers)
 
     def _spans(self, row: int, steps: Sequence[Step], end_column: int) -> Iterator[Span]:
         """The steps as they run: joined while everything is in view, and causal ones cut where a lookup is due."""
@@ -140,13 +148,15 @@ class PagedState:
             size += step.size
         offset = end_column - size - start
         for step in joined:
-            stop, is_causal = start + step.size, step.role is Role.CAUSAL
+            stop = start + step.size
+            is_causal = step.role is Role.CAUSAL
             while start < stop:
                 if is_causal and self.scope and start < self.scope.expires:
                     span = Span(row, self.table, offset + start, start, stop - start, self.scope)
                 else:
                     span = self._open_scope(row, offset + start, start, step)
-                if is_causal and span.size != (size := min(stop, span.scope.expires) - start):
+                size = min(stop, span.scope.expires) - start
+                if is_causal and span.size != size:
                     span = replace(span, size=size)
                 start += span.size
                 yield span
@@ -156,21 +166,21 @@ class PagedState:
         is_exact = self._is_exact(start - step.lag)
         first_block = lender.num_blocks if lender else max(config.blocks_at(start - step.lag), self.table.dropped)
         count = self.table.borrowed if lender else config.topk
-        voters: Sequence[int] = ()
+        probes: Sequence[int] = ()
         age = None
         if step.opens_prompt or step.role is Role.BULK:
-            self._voted_at = None
+            self._probed_at = None
         if is_exact or (not lender and first_block <= count and config.keeps_blocks):
             first_block = 0
         elif config.retrieves and count and start >= config.n_init:
-            voters = self._lookup.voters(step.role, step.size, config)
-        if voters:
-            age = None if self._voted_at is None else start + voters[-1] - self._voted_at
-            self._voted_at = None if step.role is Role.BULK else start + voters[-1]
+            probes = self._lookup.probes(step.role, step.size, config)
+        if probes:
+            age = None if self._probed_at is None else start + probes[-1] - self._probed_at
+            self._probed_at = None if step.role is Role.BULK else start + probes[-1]
         interval = min(config.lookup_interval, config.exc_block_size)
         expires = self._exact_until if is_exact else start + interval
-        self.scope = Scope(first_block, count if voters else 0, expires)
-        return Span(row, self.table, column, start, step.size, self.scope, voters, age)
+        self.scope = Scope(first_block, count if probes else 0, expires)
+        return Span(row, self.table, column, start, step.size, self.scope, probes, age)
 
     def _is_exact(self, start: int) -> bool:
         """Whether a step that starts here sees every token at its true distance, and nothing else."""

@@ -34,7 +34,9 @@ class Plan:
 @contextmanager
 def planned(work: Pass, inputs: Inputs) -> Iterator[Plan]:
     """The model runs inside the block; if it raises, the rows are left unusable."""
-    rows, steps, width = [chunk.row for chunk in work.chunks], [chunk.steps for chunk in work.chunks], work.width
+    rows = [chunk.row for chunk in work.chunks]
+    steps = [chunk.steps for chunk in work.chunks]
+    width = work.width
     store, layout = rows[0].store, rows[0].store.layout
     if layout.limit and max(chunk.row.num_tokens + chunk.size for chunk in work.chunks) > layout.limit:
         raise ValueError(f"this model's rope changes past {layout.limit:,} tokens; to read more, call patch_hf first")

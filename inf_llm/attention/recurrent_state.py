@@ -72,7 +72,8 @@ class RecurrentState:
         return {len(self._layout.layers): (tensors, {"tokens": self.num_tokens})}
 
     def restore(self, layers: Sequence[Stored]) -> None:
-        (tensors, numbers), known = layers[len(self._layout.layers)], self._layout.recurrent
+        tensors, numbers = layers[len(self._layout.layers)]
+        known = self._layout.recurrent
         shapes = {name: x.shape for name, x in tensors.items() if x.is_floating_point()}
         if shapes != {name: shape for name, (shape, _) in known.items()}:
             raise ValueError("its recurrent states do not fit the model")

@@ -10,7 +10,8 @@ from .kv_cache import KVCache
 from .state import Step
 
 # A pass may be this much larger than its real tokens, and this many more.
-_PADDING_SHARE, _FREE_PADDING = 1.25, 64
+_PADDING_SHARE = 1.25
+_FREE_PADDING = 64
 
 
 @dataclass(frozen=True)

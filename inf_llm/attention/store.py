@@ -44,7 +44,9 @@ class Store:
     """A pool for each kind of layer. A layer that slides by design keeps its window, with no sinks and no retrieval."""
 
     def __init__(self, layout: Layout, config: AttentionConfig, kept: bool = True) -> None:
-        self.layout, self.config, self.is_kept = layout, config, kept
+        self.layout = layout
+        self.config = config
+        self.is_kept = kept
         kinds: defaultdict[tuple[int | None, int], dict[int, Geometry]] = defaultdict(dict)
         for number, geometry in enumerate(layout.layers):
             kinds[geometry.window, geometry.kv_heads][number] = geometry

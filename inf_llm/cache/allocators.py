@@ -43,7 +43,8 @@ def give_back(plane: Tensor, slots: slice) -> None:
         per_head, per_slot = (stride * plane.element_size() for stride in plane.stride()[:2])
         for head in range(len(plane)):
             start, stop = (head * per_head + min(at * per_slot, per_head) for at in (slots.start, slots.stop))
-            start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+            start = start + -start % mmap.PAGESIZE
+            stop = stop - stop % mmap.PAGESIZE
             if start < stop:
                 mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 

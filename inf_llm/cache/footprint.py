@@ -26,7 +26,8 @@ class MemoryEstimate:
 
     @classmethod
     def of(cls, sizes: Footprint) -> MemoryEstimate:
-        host, disk = sizes.get(HOST, 0), sum(size for where, size in sizes.items() if isinstance(where, str))
+        host = sizes.get(HOST, 0)
+        disk = sum(size for where, size in sizes.items() if isinstance(where, str))
         return cls(sum(sizes.values()) - host - disk, host, disk)
 
     @property
@@ -50,7 +51,9 @@ def index_bits(config: AttentionConfig, device: torch.device) -> int:
         return 0
     if is_offloaded(config, device) or may_overflow(config, device):
         return config.index_bits or 4
-    return 4 * (config.offload_dir is not None) if config.index_bits is None else config.index_bits
+    if config.index_bits is not None:
+        return config.index_bits
+    return 0 if config.offload_dir is None else 4
 
 
 def storage_dtype(config: AttentionConfig, dtype: torch.dtype) -> torch.dtype:
@@ -67,9 +70,16 @@ def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, d
     """Of keys and values, and of their index."""
     if layer.owner is not None:
         return 0, 0
-    stored, bits, channels = storage_dtype(config, dtype), index_bits(config, device), layer.kv_heads * layer.head_dim
-    per_token = (2 - layer.is_latent) * (channels * stored.itemsize + 4 * layer.kv_heads * (stored == torch.int8))
-    return config.block_size * per_token, bits and channels * (config.block_size * bits // 8 + 4)
+    stored = storage_dtype(config, dtype)
+    channels = layer.kv_heads * layer.head_dim
+    per_token = channels * stored.itemsize
+    if stored == torch.int8:
+        per_token += 4 * layer.kv_heads  # Their scales.
+    if not layer.is_latent:
+        per_token *= 2  # Values too.
+    bits = index_bits(config, device)
+    index = channels * (config.block_size * bits // 8 + 4) if bits else 0
+    return config.block_size * per_token, index
 
 
 def footprint(
@@ -79,7 +89,8 @@ def footprint(
     sizes: Counter[torch.device | str] = Counter()
     movable: Counter[torch.device] = Counter()
     for geometry, config, device in layers:
-        (stored, index), size = page_bytes(geometry, config, device, dtype), config.block_size
+        stored, index = page_bytes(geometry, config, device, dtype)
+        size = config.block_size
         tokens = sum(_held(length, config) for length in lengths)
         home = HOST if is_offloaded(config, device) else device
         sizes[config.offload_dir if config.offload_dir and config.retrieves else home] += tokens * stored // size
@@ -99,7 +110,8 @@ def footprint(
 def _held(length: int, config: AttentionConfig) -> int:
     """The tokens that a row has in one layer, with those of its view."""
     body = length if config.keeps_blocks else min(length, config.budget + config.block_size + config.reread)
-    return body + config.view_size * (config.reread > 0 and not config.fits(length))
+    has_view = config.reread > 0 and not config.fits(length)
+    return body + config.view_size if has_view else body
 
 
 def device_room(device: torch.device) -> int:
@@ -112,11 +124,14 @@ def require_room(needed: Footprint, remedy: str) -> None:
     """Raise MemoryError now, instead of being killed an hour into the read."""
     for where, size in needed.items():
         if isinstance(where, str):
-            what, free = f"space in {where}", free_disk_space(where)
+            what = f"space in {where}"
+            free = free_disk_space(where)
         elif where.type == "cuda":
-            what, free = f"GPU memory on {where}", device_memory(where)[0]
+            what = f"GPU memory on {where}"
+            free = device_memory(where)[0]
         else:
-            what, free = "RAM", free_host_memory()
+            what = "RAM"
+            free = free_host_memory()
         if size > free:
             raise MemoryError(
                 f"this needs {size / 2**30:.1f} GiB of {what}, and {free / 2**30:.1f} GiB is free; {remedy}"

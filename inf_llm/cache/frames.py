@@ -32,7 +32,8 @@ class FrameTable:
 
     def copy(self) -> FrameTable:
         twin = copy.copy(self)
-        twin.frames, twin._scores = dict(self.frames), dict(self._scores)
+        twin.frames = dict(self.frames)
+        twin._scores = dict(self._scores)
         return twin
 
     def admit(self, pages: Iterable[int]) -> Admission:

@@ -36,9 +36,14 @@ class PagedLayer:
     def __init__(
         self, place: int, geometry: Geometry, config: AttentionConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.place, self.geometry, self.config, self.device, self.dtype = place, geometry, config, device, dtype
+        self.place = place
+        self.geometry = geometry
+        self.config = config
+        self.device = device
+        self.dtype = dtype
         self.page_bytes = sum(page_bytes(geometry, config, device, dtype))
-        shape, bits = (geometry.kv_heads, config.block_size, geometry.head_dim), index_bits(config, device)
+        shape = (geometry.kv_heads, config.block_size, geometry.head_dim)
+        bits = index_bits(config, device)
         folder = config.offload_dir if config.retrieves else None
         self._outside = in_folder(folder) if folder else in_memory(HOST, config.pin_memory and device.type == "cuda")
         allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
@@ -50,7 +55,8 @@ class PagedLayer:
     def shared_with(self, place: int, geometry: Geometry) -> PagedLayer:
         """These pages as a later layer sees them, until the pool changes."""
         twin = copy.copy(self)
-        twin.place, twin.geometry = place, geometry
+        twin.place = place
+        twin.geometry = geometry
         return twin
 
     def resize(self, capacity: int, resident: int | None, in_use: Sequence[slice]) -> None:
@@ -71,7 +77,9 @@ class PagedLayer:
 
     def write(self, writes: Writes, encoded: Sequence[Tensor]) -> None:
         """Store tokens [G, T, ...], as `Pages.encode` gives them, and index the pages that they fill."""
-        places, overflow, size = writes.places.to(self.device), self.overflow, self.config.block_size
+        places = writes.places.to(self.device)
+        overflow = self.overflow
+        size = self.config.block_size
         if overflow:
             overflow.admit_for_writing(writes.touched, writes.continued)
             places = overflow.locate(places // size) * size + places % size

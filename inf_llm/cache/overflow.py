@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -25,7 +25,9 @@ class Overflow:
     """
 
     def __init__(self, pages: Pages, resident: int, config: AttentionConfig, allocate: Allocator) -> None:
-        self._pages, self._resident, self._allocate = pages, resident, allocate
+        self._pages = pages
+        self._resident = resident
+        self._allocate = allocate
         self._spare = config.topk if config.max_cached_block is None else max(config.max_cached_block - config.topk, 0)
         self._tables = [FrameTable(0, config.cache_strategy, config.score_decay) for _ in range(len(pages.heads))]
         self._dirty: list[set[int]] = [set() for _ in self._tables]
@@ -71,36 +73,47 @@ class Overflow:
         tables = [table.copy() for table in self._tables]
         admissions = [table.admit(of_head) for table, of_head in zip(tables, slots, strict=True)]
         if evicted := [(head, *entry) for head, each in enumerate(admissions) for entry in each.evictions.items()]:
-            self._has_evicted, self._fetched = True, None
-            self._copy([place for place in evicted if place[1] in self._dirty[place[0]]], to_host=True)
+            self._has_evicted = True
+            self._fetched = None
+            self._write_back(sorted((head, slot, frame) for head, slot, frame in evicted if slot in self._dirty[head]))
             for head, slot, _ in evicted:
                 self._dirty[head].discard(slot)
                 del self._tables[head].frames[slot]
         if placed := [(head, *entry) for head, each in enumerate(admissions) for entry in each.loads.items()]:
             heads, numbers, frames = self._columns(placed)
             self._frame_of[heads, numbers] = frames
-            self._copy([place for place in placed if wanted is None or place[1] in wanted], to_host=False)
+            self._load(sorted((head, slot, frame) for head, slot, frame in placed if wanted is None or slot in wanted))
         self._tables = tables
 
-    def _copy(self, places: list[Place], to_host: bool) -> None:
-        """In runs that are adjacent on the host: only contiguous pinned memory is copied without a wait."""
-        if not (places := sorted(places)):
+    def _write_back(self, places: list[Place]) -> None:
+        if not places:
             return
         heads, _, frames = self._columns(places)
-        starts = [
-            i
-            for i, (head, slot, _) in enumerate(places)
-            if not (i and slot % _HOST_SLAB and places[i - 1][:2] == (head, slot - 1))
-        ]
         for number, plane in enumerate(self._pages.planes):
-            staged = plane[heads, frames] if to_host else plane.new_empty(len(places), *plane.shape[2:])
-            for start, stop in pairwise([*starts, len(places)]):
-                head, (slab, first) = places[start][0], divmod(places[start][1], _HOST_SLAB)
-                near, far = staged[start:stop], self._slab(slab)[number][head, first : first + stop - start]
-                target, source = (far, near) if to_host else (near, far)
-                target.copy_(source, non_blocking=plane.is_cuda)
-            if not to_host:
-                plane[heads, frames] = staged
+            staged = plane[heads, frames]
+            for run, on_host in self._host_runs(places, number):
+                on_host.copy_(staged[run], non_blocking=plane.is_cuda)
+
+    def _load(self, places: list[Place]) -> None:
+        if not places:
+            return
+        heads, _, frames = self._columns(places)
+        for number, plane in enumerate(self._pages.planes):
+            staged = plane.new_empty(len(places), *plane.shape[2:])
+            for run, on_host in self._host_runs(places, number):
+                staged[run].copy_(on_host, non_blocking=plane.is_cuda)
+            plane[heads, frames] = staged
+
+    def _host_runs(self, places: list[Place], plane: int) -> Iterator[tuple[slice, Tensor]]:
+        """The sorted places, in runs that are adjacent on the host. Only such memory is copied without a wait."""
+        starts = [0]
+        for number, (before, (head, slot, _)) in enumerate(pairwise(places), 1):
+            if before[:2] != (head, slot - 1) or slot % _HOST_SLAB == 0:
+                starts.append(number)
+        for start, stop in pairwise([*starts, len(places)]):
+            head, slot, _ = places[start]
+            slab, first = divmod(slot, _HOST_SLAB)
+            yield slice(start, stop), self._slab(slab)[plane][head, first : first + stop - start]
 
     def _slab(self, number: int) -> list[Tensor]:
         if number not in self.slabs:

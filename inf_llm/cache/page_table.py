@@ -30,10 +30,13 @@ class PageTable:
 
     def fork(self) -> PageTable:
         twin = PageTable(self.pool)
-        twin.lender, twin.borrowed = self.lender, self.borrowed
+        twin.lender = self.lender
+        twin.borrowed = self.borrowed
         with self.pool:
             self.pool.slots.share(self.slots)
-            twin.slots[:], twin.length, twin.dropped = self.slots, self.length, self.dropped
+            twin.slots[:] = self.slots
+            twin.length = self.length
+            twin.dropped = self.dropped
         return twin
 
     def place(self, token: int) -> int:
@@ -68,7 +71,8 @@ class PageTable:
 
     def truncate(self, length: int) -> None:
         self._release(slice(self.pages_for(length), None))
-        self.length, self.dropped = length, self.dropped if length else 0
+        self.length = length
+        self.dropped = self.dropped if length else 0
 
     def _release(self, pages: slice) -> None:
         slots = self.slots[pages]
@@ -82,12 +86,16 @@ def extend(tables: Sequence[PageTable], counts: Sequence[int], upcoming: int = 0
     `upcoming` counts the tokens that later passes will bring, so that the pool grows only once.
     """
     pool = tables[0].pool
-    size, growing = pool.config.block_size, [pair for pair in zip(tables, counts, strict=True) if pair[1]]
-    shared = [t for t, _ in growing if t.length and t.place(t.length) % size and pool.slots.users[t.slots[-1]] > 1]
+    size = pool.config.block_size
+    growing = [pair for pair in zip(tables, counts, strict=True) if pair[1]]
+    mid_page = [table for table, _ in growing if table.length and table.place(table.length) % size]
+    shared = [table for table in mid_page if pool.slots.users[table.slots[-1]] > 1]
     missing = sum(table.pages_for(table.length + count) - len(table.slots) for table, count in growing)
-    pool.reserve(len(shared) + missing + upcoming // size * pool.config.keeps_blocks, len(tables))
+    later = upcoming // size if pool.config.keeps_blocks else 0
+    pool.reserve(len(shared) + missing + later, len(tables))
     if shared:
-        originals, copies = [table.slots[-1] for table in shared], pool.slots.take(len(shared))
+        originals = [table.slots[-1] for table in shared]
+        copies = pool.slots.take(len(shared))
         for table, slot in zip(shared, copies, strict=True):
             table.slots[-1] = slot
         pool.release(originals)
@@ -95,7 +103,8 @@ def extend(tables: Sequence[PageTable], counts: Sequence[int], upcoming: int = 0
             layer.restore(copies, layer.export(originals, layer.device))
     places = []
     for table, count in zip(tables, counts, strict=True):
-        first, table.length = table.place(table.length), table.length + count
+        first = table.place(table.length)
+        table.length = table.length + count
         table.slots += pool.slots.take(table.pages_for(table.length) - len(table.slots))
         places.append([table.slots[at // size] * size + at % size for at in range(first, first + count)])
     return places

@@ -35,7 +35,9 @@ class Pool:
         dtype: torch.dtype,
         kept: bool,
     ) -> None:
-        self.geometries, self.config, self.slots = geometries, config, Slots()
+        self.geometries = geometries
+        self.config = config
+        self.slots = Slots()
         self.places = {number: place for place, number in enumerate(geometries)}
         self.owners = {geometry.owner for geometry in geometries.values()} - {None}
         self.layers: dict[int, PagedLayer] = {}  # Those that store pages.
@@ -50,7 +52,8 @@ class Pool:
             self._page_bytes[devices[number]] += sum(page_bytes(geometry, config, devices[number], dtype))
         self.wants_graphs = config.graphs is not False and any(device.type == "cuda" for device in devices)
         self._process = os.getpid()
-        self._lock, self._depth = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._depth = 0
         self._released: deque[Sequence[int]] = deque()
 
     def __enter__(self) -> None:
@@ -89,7 +92,8 @@ class Pool:
 
     def reserve(self, count: int, rows: int = 1) -> None:
         """Make room for `count` more pages. Only this and `release` move a layer's tensors."""
-        old, missing = self.slots.capacity, count - len(self.slots.free)
+        old = self.slots.capacity
+        missing = count - len(self.slots.free)
         if missing <= 0:
             return
         capacity = old + max(missing, old // 4)
@@ -127,7 +131,8 @@ class Pool:
         return all(self.slots.capacity * size <= _KEPT_SHARE * device_memory(device)[1] for device, size in sizes)
 
     def _resize(self, capacity: int) -> None:
-        in_use, capacity = self.slots.slabs_in_use(), capacity + -capacity % SLAB
+        in_use = self.slots.slabs_in_use()
+        capacity = capacity + -capacity % SLAB
         self.moves += 1
         if capacity < self.slots.capacity:  # In this order, no slot is without memory if an allocation fails.
             self.slots.resize(capacity)

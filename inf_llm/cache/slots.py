@@ -44,11 +44,13 @@ class Slots:
     def resize(self, capacity: int) -> None:
         """`capacity` is whole slabs, which cover every slot in use."""
         users = (self.users + [0] * capacity)[:capacity]
-        self.users, self.free = users, [slot for slot, count in enumerate(users) if not count]
+        free = [slot for slot, count in enumerate(users) if not count]
+        self.users, self.free = users, free  # Together, so that no failure comes between them.
 
     def _runs(self, starts: Iterable[int], in_use: bool) -> list[slice]:
         runs: list[slice] = []
         for start in starts:
             if any(self.users[start : start + SLAB]) == in_use:
-                runs.append(slice(runs.pop().start if runs and runs[-1].stop == start else start, start + SLAB))
+                first = runs.pop().start if runs and runs[-1].stop == start else start
+                runs.append(slice(first, start + SLAB))
         return runs

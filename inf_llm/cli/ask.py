@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..display.progress import ProgressBar
 from ..document.limits import check_questions
@@ -44,13 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config, names, questions = reading_config(args, run_config(args)), [args.file], args.questions
-    while questions and (questions[0] == "-" or os.path.exists(questions[0])):  # noqa: PTH110 (takes any string)
-        names.append(questions.pop(0))
-    if not questions or not all(question.strip() for question in questions):
-        raise ValueError("give at least one question after the files, and no empty one")
-    if len(questions) > 1 and _looks_like_a_file(questions[0], names):
-        raise FileNotFoundError(f"{questions[0]} does not exist; if it is a question, end it with a question mark")
+    config = reading_config(args, run_config(args))
+    names, questions = _files_and_questions(args)
     source_chars(args)
     check_questions(questions)
     files = read_files(names, args.encoding)
@@ -63,10 +58,8 @@ def run(args: argparse.Namespace) -> None:
     require_chat_template(tokenizer)
     config = skimming_if_long(args, config, files, tokenizer)
     asker = _Asker(load_model(config, tokenizer), tokenizer, config, args)
-    method = {"document": asker.from_passages, "attention": asker.from_the_whole, "parts": asker.from_parts}[
-        args.method
-    ]
-    for question, (pieces, places, share) in zip(questions, method(files, questions), strict=True):
+    methods = {"document": asker.from_passages, "attention": asker.from_the_whole, "parts": asker.from_parts}
+    for question, (pieces, places, share) in zip(questions, methods[args.method](files, questions), strict=True):
         if args.json:
             line = {"question": question, "text": "".join(pieces), "sources": places, "share_seen": share}
             print(json_line(line, ascii_only=True), end="")
@@ -75,7 +68,9 @@ def run(args: argparse.Namespace) -> None:
             say(f"> {question}")
         for text in pieces:
             say(text, end="")
-        say(f"\n\nSources:\n{describe(places) or '  none'}\n{describe_share(share)}" + "\n" * (len(questions) > 1))
+        say(f"\n\nSources:\n{describe(places) or '  none'}\n{describe_share(share)}")
+        if len(questions) > 1:
+            say()
 
 
 @dataclass(frozen=True)
@@ -91,17 +86,21 @@ class _Asker:
         from ..document.library import Librarian
         from ..document.reporting import Reporter
 
-        args, reporter = self.args, Reporter(note, ProgressBar)
+        args = self.args
+        reporter = Reporter(note, ProgressBar)
         library = Librarian(self.model, self.tokenizer, reporter, not args.no_cache, args.skim).index(files)
-        options: dict[str, Any] = {
-            "max_source_chars": source_chars(args),
-            "chat_template_kwargs": self.config.chat_template_kwargs,
-        }
+        chars = source_chars(args)
+        arguments = self.config.chat_template_kwargs
         if len(questions) == 1:
-            stream = library.document.stream(questions[0], args.max_new_tokens, **options)
+            stream = library.document.stream(
+                questions[0], args.max_new_tokens, max_source_chars=chars, chat_template_kwargs=arguments
+            )
             yield stream, library.files.places(stream.sources), stream.share_seen
             return
-        for answer in library.document.ask(questions, args.max_new_tokens, **options):
+        answers = library.document.ask(
+            questions, args.max_new_tokens, max_source_chars=chars, chat_template_kwargs=arguments
+        )
+        for answer in answers:
             yield [answer.text], library.files.places(answer.sources), answer.share_seen
 
     def from_the_whole(self, files: list[TextFile], questions: list[str]) -> Answers:
@@ -112,10 +111,13 @@ class _Asker:
         from ..hf.patching.runner import Runner
 
         batch = RunningBatch(Runner(self.model), self.tokenizer, self.config.chunk_size)
-        whole, limit, arguments = Files.for_a_prompt(files), self.args.max_new_tokens, self.config.chat_template_kwargs
+        whole = Files.for_a_prompt(files)
+        limit = self.args.max_new_tokens
+        arguments = self.config.chat_template_kwargs
         with ProgressBar(transient=True) as progress:
             for pieces, share in ask_whole(batch, self.tokenizer, whole.text, questions, limit, arguments, progress):
-                if (outcome := Outcome.of(pieces)).error:
+                outcome = Outcome.of(pieces)
+                if outcome.error:
                     raise ValueError(outcome.error)
                 yield [outcome.text], whole.places(outcome.sources), share
 
@@ -125,12 +127,25 @@ class _Asker:
         from ..document.reporting import Reporter
         from ..hf.patching.runner import Runner
 
-        whole, arguments = Files.for_a_prompt(files), self.config.chat_template_kwargs
+        whole = Files.for_a_prompt(files)
+        arguments = self.config.chat_template_kwargs
         reporter = Reporter(note, ProgressBar)
         taker = NoteTaker(Runner(self.model), self.tokenizer, arguments, source_chars(self.args), reporter)
         for question in questions:
             notes = taker.notes(whole, question)
             yield [taker.answer(notes, question, self.args.max_new_tokens)], whole.places(notes.sources), 1.0
+
+
+def _files_and_questions(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    names = [args.file]
+    questions = list(args.questions)
+    while questions and (questions[0] == "-" or os.path.exists(questions[0])):  # noqa: PTH110 (takes any string)
+        names.append(questions.pop(0))
+    if not questions or not all(question.strip() for question in questions):
+        raise ValueError("give at least one question after the files, and no empty one")
+    if len(questions) > 1 and _looks_like_a_file(questions[0], names):
+        raise FileNotFoundError(f"{questions[0]} does not exist; if it is a question, end it with a question mark")
+    return names, questions
 
 
 def _looks_like_a_file(word: str, names: list[str]) -> bool:

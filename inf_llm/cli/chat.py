@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 from ..display.progress import ProgressBar
 from ..storage.charsets import decode
@@ -24,7 +24,7 @@ from .terminal import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add: Any = parser.add_argument
+    add = parser.add_argument
     add("--file", action="append", default=[], help="a document or folder to talk about; may be repeated")
     add("--system", metavar="TEXT", help="the system prompt (default: the template's)")
     add("--load", metavar="FILE", help="go on with a saved chat")
@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config, is_interactive = reading_config(args, run_config(args)), sys.stdin.isatty()
+    config = reading_config(args, run_config(args))
+    is_interactive = sys.stdin.isatty()
     lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
     source_chars(args)
     files = read_files(args.file, args.encoding)
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     return int(failures > 0 and not is_interactive)
 
 
-def _typed_lines(toolkit: Any) -> Iterator[str]:
+def _typed_lines(toolkit: ModuleType) -> Iterator[str]:
     """A paste arrives as one message, line ends and all."""
     prompt = toolkit.PromptSession("> ", prompt_continuation="  ")
     while True:

@@ -14,6 +14,7 @@ from dataclasses import replace
 from ..display.progress import ProgressBar
 from ..document.chat import ChatSession
 from ..document.places import describe, describe_share
+from ..generation.conversation import Pieces
 from ..generation.pickers import Sampler, models_own_sampling
 from ..storage.text_files import TextFile, read_files
 from .options import source_chars
@@ -53,7 +54,7 @@ class ChatLoop:
                 if command:
                     self._command(command[1], (command[2] or "").strip("'\""))
                 elif line.strip():
-                    self._turn(line.rstrip("\r")[line.startswith("//") :])
+                    self._turn(re.sub("^//", "/", line.rstrip("\r")))
             except BrokenPipeError:
                 raise
             except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
@@ -81,67 +82,71 @@ class ChatLoop:
         if files:
             self.bring_in(files)
 
-    def _turn(self, text: str | None) -> None:
-        """With no text, the last reply goes on."""
-        args, session, start = self._args, self._session, time.monotonic()
-        if text is not None:
-            self._read_changed_files()
-        turns, is_reasoning = len(session.sources), False
-        picker = Sampler(**self._sampling, seed=None if args.seed is None else args.seed + turns)
+    def _turn(self, text: str) -> None:
+        self._read_changed_files()
+        args, session = self._args, self._session
+        began = time.monotonic()
+        turns = len(session.sources)
         consult = session.take_notes if args.method == "parts" else session.find_passages
-        material = None if text is None else consult(text, source_chars(args))
-        with _deferred_interrupt() as interrupted, ProgressBar("reading", delay=5, transient=True) as progress:
-            if text is None:
-                pieces = session.conversation.go_on(args.max_new_tokens, picker)
-            else:
-                pieces = session.reply(text, material, args.max_new_tokens, picker, progress)
-            with closing(pieces):
-                for piece in pieces:
-                    if piece.reasoning or (is_reasoning and piece.text):
-                        say(piece.reasoning, end="\n\n" * bool(piece.text), dim=True)
-                        is_reasoning = not piece.text
-                    say(piece.text, end="")
-                    if interrupted.is_set():
-                        break
-            say()
-        self._seconds = time.monotonic() - start
-        if len(session.sources) > turns and session.num_files:
+        material = consult(text, source_chars(args))
+        with ProgressBar(delay=5, transient=True) as progress:
+            was_stopped = _show(session.reply(text, material, args.max_new_tokens, self._sampler(), progress))
+        self._seconds = time.monotonic() - began
+        if len(session.sources) == turns:
+            note("(stopped before the reply; the message is not kept)")
+            return
+        if session.num_files:
             note(f"({describe_share(session.share_seen)})")
-        if interrupted.is_set():
-            is_kept = text is None or len(session.sources) > turns
-            note("(stopped)" if is_kept else "(stopped before the reply; the message is not kept)")
-        elif session.conversation.is_cut:
-            note(f"(cut short at {args.max_new_tokens} tokens; /continue goes on)")
+        self._note_the_end(was_stopped)
+
+    def _continue(self) -> None:
+        began = time.monotonic()
+        was_stopped = _show(self._session.conversation.go_on(self._args.max_new_tokens, self._sampler()))
+        self._seconds = time.monotonic() - began
+        self._note_the_end(was_stopped)
+
+    def _sampler(self) -> Sampler:
+        seed = None if self._args.seed is None else self._args.seed + len(self._session.sources)
+        return Sampler(**self._sampling, seed=seed)
+
+    def _note_the_end(self, was_stopped: bool) -> None:
+        if was_stopped:
+            note("(stopped)")
+        elif self._session.conversation.is_cut:
+            note(f"(cut short at {self._args.max_new_tokens} tokens; /continue goes on)")
 
     def _command(self, name: str, argument: str) -> None:
+        """Each has an action, and what to say when that is done."""
         session = self._session
         with_file: dict[str, tuple[Callable[[str], None], str]] = {
-            "read": (lambda path: self.bring_in(read_files([path], self._args.encoding)), "read"),
-            "save": (session.save, "saved"),
-            "load": (session.load, "loaded"),
+            "read": (lambda path: self.bring_in(read_files([path], self._args.encoding)), f"read {argument}"),
+            "save": (session.save, f"saved {argument}"),
+            "load": (session.load, f"loaded {argument}"),
+        }
+        plain: dict[str, tuple[Callable[[], None], str]] = {
+            "continue": (self._continue, ""),
+            "undo": (session.undo, "took back the last turn"),
+            "reset": (session.reset, "started again"),
+            "sources": (lambda: say(self._sources()), ""),
+            "stats": (lambda: say(self._stats()), ""),
+            "help": (lambda: say(_HELP), ""),
         }
         if name in with_file:
             if argument in ("", "-"):
                 raise ValueError(f"/{name} needs a file name")
-            action, done = with_file[name]
-            action(argument)
-            note(f"{done} {argument}")
-        elif name == "continue":
-            self._turn(None)
-        elif name == "undo":
-            session.undo()
-            note("took back the last turn")
-        elif name == "reset":
-            session.reset()
-            note("started again")
-        elif name == "sources":
-            say(describe(session.sources[-1] if session.sources else []) or "the last reply has no sources")
-        elif name == "stats":
-            say(self._stats())
-        elif name == "help":
-            say(_HELP)
+            action_on, done = with_file[name]
+            action_on(argument)
+        elif name in plain:
+            action, done = plain[name]
+            action()
         else:
             raise ValueError(f"unknown command /{name}; see /help")
+        if done:
+            note(done)
+
+    def _sources(self) -> str:
+        turns = self._session.sources
+        return describe(turns[-1]) if turns and turns[-1] else "the last reply has no sources"
 
     def _stats(self) -> str:
         conversation = self._session.conversation
@@ -153,6 +158,24 @@ class ChatLoop:
             f"last turn: read {conversation.tokens_read:,} tokens and wrote {conversation.tokens_generated:,}, "
             f"in {self._seconds:.1f} s"
         )
+
+
+def _show(pieces: Pieces) -> bool:
+    """Returns whether Ctrl-C stopped them."""
+    is_reasoning = False
+    with _deferred_interrupt() as interrupted, closing(pieces):
+        for piece in pieces:
+            if piece.reasoning:
+                say(piece.reasoning, end="", dim=True)
+                is_reasoning = True
+            if piece.text and is_reasoning:
+                say(end="\n\n", dim=True)
+                is_reasoning = False
+            say(piece.text, end="")
+            if interrupted.is_set():
+                break
+    say()
+    return interrupted.is_set()
 
 
 @contextmanager

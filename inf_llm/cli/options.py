@@ -89,7 +89,8 @@ def skimming_if_long(
 
     if args.method != "attention" or args.skim is not None or "memory" in config.settings:
         return config
-    settings, text = resolve_settings(config), "".join(file.text for file in files)
+    settings = resolve_settings(config)
+    text = "".join(file.text for file in files)
     if not (settings.reread and settings.lookup == "mass" and has_more_tokens(tokenizer, text, SKIM_ABOVE_TOKENS, 1)):
         return config
     note(

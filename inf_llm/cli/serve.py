@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import socket
-from typing import Any
 
 from ..system.extras import require
 from .options import add_model_arguments, at_least, run_config
@@ -15,7 +14,7 @@ _DEFAULT_LIMITS = {"full": (2**17, 32), "index": (2**21, 32), "skim": (2**24, 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add: Any = parser.add_argument
+    add = parser.add_argument
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=at_least(0), default=8000, metavar="N", help="0 picks a free one (default: %(default)s)")
     add("--api-key", default=os.environ.get("INF_LLM_API_KEY"), metavar="KEY", help="(default: $INF_LLM_API_KEY)")

@@ -55,7 +55,7 @@ class ProgressBar:
     _bar: tqdm | None = field(default=None, init=False)
 
     def __call__(self, done: int, total: int) -> None:
-        if self._bar is not None and done < self._bar.n:  # Other work has begun.
+        if self.transient and self._bar is not None and done < self._bar.n:  # Other work has begun.
             self.close()
         if self._bar is None:
             self._bar = self._open()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -20,6 +20,7 @@ from ..hf.heads.fingerprint import Fingerprint
 from ..hf.text.chat_template import Arguments
 from ..storage.files import StrPath
 from ..storage.formats import CHAT
+from ..storage.json_files import Json
 from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
 from ..storage.text_files import TextFile
 from .document import restore_document
@@ -63,13 +64,14 @@ class ChatSession:
 
     @property
     def num_files(self) -> int:
-        return sum(
-            len(files.entries) for files in [*self._attached.values(), *([self.library.files] if self.library else ())]
-        )
+        return len(self._entries())
 
     def changed_files(self) -> list[Entry]:
-        held = [*self._attached.values(), *([self.library.files] if self.library else ())]
-        return [entry for files in held for entry in files.entries if entry.has_changed]
+        return [entry for entry in self._entries() if entry.has_changed]
+
+    def _entries(self) -> list[Entry]:
+        attached = [entry for files in self._attached.values() for entry in files.entries]
+        return [*attached, *self.library.files.entries] if self.library else attached
 
     def read(self, files: Sequence[TextFile], keep: bool, skim: bool | None = None) -> None:
         self.library = Librarian(self._model, self._tokenizer, self._reporter, keep, skim).index(files, self.library)
@@ -97,7 +99,8 @@ class ChatSession:
         """For a message that is about to be sent."""
         if not self.library:
             return None
-        document, question = self.library.document, text.strip()[-MAX_QUESTION_CHARS:]
+        document = self.library.document
+        question = text.strip()[-MAX_QUESTION_CHARS:]
         wordings = [question]
         if self.sources:  # A follow-up leans on the turn before it.
             earlier = [message["content"][-_EARLIER_CHARS:] for message in self.conversation.messages[-2:]]
@@ -118,7 +121,8 @@ class ChatSession:
         self, text: str, material: Material | None, max_new_tokens: int, picker: Picker, progress: Progress
     ) -> Pieces:
         """As `Conversation.reply`. The material does not stay in the chat, where it would outlive its source."""
-        conversation, before = self.conversation, len(self.conversation.messages)
+        conversation = self.conversation
+        before = len(self.conversation.messages)
         attached = self._attached[before].text if before in self._attached else ""
         shown = attached + (material.message if material else text)
         try:
@@ -131,7 +135,8 @@ class ChatSession:
 
     def _places(self, source: Citation) -> list[Place]:
         number = source.message or 0
-        content, files = self.conversation.messages[number]["content"], self._attached.get(number, Files("", ()))
+        content = self.conversation.messages[number]["content"]
+        files = self._attached.get(number, Files("", ()))
         own = Entry(f"message {number + 1}", len(content) - len(files.text), is_pdf=False)
         return Files(content, [*files.entries, own]).places([source])
 
@@ -141,20 +146,23 @@ class ChatSession:
             raise ValueError("there is nothing to undo")
         self.conversation.undo()
         self.sources.pop()
-        if later := self._attached.pop((number := len(self.conversation.messages)) + 2, None):
+        number = len(self.conversation.messages)
+        if later := self._attached.pop(number + 2, None):
             self._add_attached(number, later)
 
     def reset(self) -> None:
         """Only the system prompt stays."""
         self.conversation.restart([message for message in self.conversation.messages if message["role"] == "system"])
-        self.library, self.sources, self._attached = None, [], {}
+        self.library = None
+        self.sources = []
+        self._attached = {}
 
     def _add_attached(self, number: int, new: Files) -> None:
         self._attached[number] = self._attached.get(number, Files("", ())) + new
 
     def save(self, path: StrPath) -> None:
         context, tensors = export_context(self.conversation.context)
-        fields: dict[str, Any] = {"model": Fingerprint.of(self._model, self._tokenizer).fields, "context": context}
+        fields: Json = {"model": Fingerprint.of(self._model, self._tokenizer).fields, "context": context}
         attached = {number: asdict(files) for number, files in self._attached.items()}
         transcript = json.dumps({"messages": self.conversation.messages, "sources": self.sources, "attached": attached})
         tensors = nest("context", tensors) | {"transcript": from_text(transcript)}
@@ -168,11 +176,10 @@ class ChatSession:
         """After an error the chat is as it was."""
         with loading_tensors(path, CHAT) as (fields, tensors):
             Fingerprint.of(self._model, self._tokenizer).require_same(fields["model"])
-            transcript, library = json.loads(to_text(tensors["transcript"])), None
-            messages, sources = (
-                list(transcript["messages"] and check_messages(transcript["messages"])),
-                list(transcript["sources"]),
-            )
+            transcript = json.loads(to_text(tensors["transcript"]))
+            messages = check_messages(transcript["messages"]) if transcript["messages"] else []
+            sources = list(transcript["sources"])
+            library = None
             if len(sources) != sum(message["role"] == "user" for message in messages):
                 raise ValueError("its sources do not fit its messages")
             for citations in sources:
@@ -192,4 +199,6 @@ class ChatSession:
                 self._reporter.note(f"{path}: {error}, so the next turn reads the conversation again")
                 context = Context(self.conversation.runner.new_history())
         self.conversation.restart(messages, context)
-        self.library, self.sources, self._attached = library, sources, attached
+        self.library = library
+        self.sources = sources
+        self._attached = attached

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,7 +13,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..config import require_count
 from ..display.progress import Progress
 from ..generation.bulk import Bulk
-from ..generation.prompts import encode_chat
 from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
 from ..hf.heads.fingerprint import Fingerprint
@@ -109,13 +108,10 @@ class Document:
         return found
 
     def with_passages(self, sources: Sequence[Source], question: str) -> str:
-        """The best passage comes last, next to the question, where a small model is least likely to mistake it."""
-        passages = []
-        for source in sorted(sources, key=lambda source: source.score):
-            part = bisect_right(self.index.breaks, source.start) - 1
-            heading = f"[{self._names.short[part]}]\n" if self._names else ""
-            passages.append(heading + self.text[source.start : source.end])
-        return "\n\n".join([*passages, question])
+        return "\n\n".join([quote(self.text, sources, self._heading), question] if sources else [question])
+
+    def _heading(self, source: Source) -> str:
+        return f"[{self._names.short[bisect_right(self.index.breaks, source.start) - 1]}]\n" if self._names else ""
 
     def share_of(self, sources: Sequence[Source]) -> float:
         """Passages that leave out nothing but white space hold all of the text."""
@@ -175,16 +171,16 @@ class Document:
         require_chat_template(self._tokenizer)
         found = self.find(questions, max_source_chars=max_source_chars)
         contents = map(self.with_passages, found, questions)
-        prompts = (encode_chat(self._tokenizer, [{"role": "user", "content": x}], True, arguments) for x in contents)
-        return found, [Request(prompt=ids, max_new_tokens=max_new_tokens, is_chat=True) for ids in prompts]
+        return found, [Request.to_answer(each, self._tokenizer, arguments, max_new_tokens) for each in contents]
 
     def _answerer(self) -> Runner:
         return Runner(self._model, {"onednn": True})
 
 
-def quote(text: str, sources: Sequence[Source]) -> str:
-    """The best last, as in a Document's own prompts."""
-    return "\n\n".join(text[source.start : source.end] for source in sorted(sources, key=lambda source: source.score))
+def quote(text: str, sources: Sequence[Source], heading: Callable[[Source], str] = lambda _: "") -> str:
+    """The best passage comes last, next to the question, where a small model is least likely to mistake it."""
+    ordered = sorted(sources, key=lambda source: source.score)
+    return "\n\n".join(heading(source) + text[source.start : source.end] for source in ordered)
 
 
 def load_document(
@@ -196,10 +192,12 @@ def load_document(
 
 
 def restore_document(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, contents: Contents) -> Document:
-    (fields, tensors), layers = contents, Runner(model, {}).layers
+    fields, tensors = contents
+    layers = Runner(model, {}).layers
     heads = check_heads(fields["heads"], layers)
     if layers[heads[0].layer].is_latent and not fields.get("latents"):  # It has each head's keys, so we read it again.
-        text, indexer = to_text(tensors["text"]), Indexer(model, tokenizer)
+        text = to_text(tensors["text"])
+        indexer = Indexer(model, tokenizer)
         return Document(
             model, tokenizer, TextIndex.join([indexer.read(text[a:b]) for a, b in pairwise(tensors["breaks"].tolist())])
         )

@@ -25,7 +25,8 @@ class PassageFinder:
 
     def __init__(self, lower: LowerLayers, index: TextIndex, names: Names | None) -> None:
         self.index = index
-        self._lower, self._names = lower, names
+        self._lower = lower
+        self._names = names
         self._ranker: Ranker | None = None
 
     def find(self, questions: Sequence[Sequence[str]], budget: int) -> list[tuple[Source, ...]]:

@@ -20,7 +20,8 @@ from ..search.index import TextIndex
 from ..storage.text_files import MAX_TEXT_CHARS
 
 _TRIAL_TOKENS = 1024
-_SAMPLES, _SAMPLE_CHARS = 64, 2048
+_SAMPLES = 64
+_SAMPLE_CHARS = 2048
 
 
 class Indexer:
@@ -58,7 +59,8 @@ class Indexer:
     def estimate_cost(self, text: str, tokens: int) -> tuple[float, int]:
         """About how many seconds and bytes `read` will take, from a trial on a part of the text."""
         ids = encode_text(self._lower.tokenizer, text[len(text) // 3 :][: 8 * _TRIAL_TOKENS])[:_TRIAL_TOKENS]
-        heads, start = self.heads, time.perf_counter()
+        heads = self.heads
+        start = time.perf_counter()
         self._lower.index(ids, heads)
         return (time.perf_counter() - start) * tokens / max(len(ids), 1), self._bytes(tokens)
 

@@ -78,7 +78,9 @@ class Librarian:
         return False
 
     def _read(self, files: Sequence[TextFile], indexer: Indexer) -> list[TextIndex]:
-        indexes, done, total = [], 0, sum(len(file.text) for file in files)
+        indexes = []
+        done = 0
+        total = sum(len(file.text) for file in files)
         with self.reporter.progress() as progress:
             for file in files:
                 # Later files are not yet tokenized, so their size is judged by this one's.

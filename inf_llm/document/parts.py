@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
 from ..generation.bulk import Bulk
-from ..generation.prompts import encode_chat
 from ..generation.request import Request
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
@@ -29,7 +28,8 @@ _ON_NOTES = (
 )
 _BATCH_SIZE = 8
 _NOTE_TOKENS = 128
-_TRIAL_CHARS, _TRIAL_TOKENS = 800, 4
+_TRIAL_CHARS = 800
+_TRIAL_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class NoteTaker:
 
     def _parts(self, files: Files) -> list[Source]:
         """They cover the text, and none spans two files."""
-        parts, start, stop = [], 0, 0
+        parts = []
+        start = 0
+        stop = 0
         for entry in files.entries:
             stop += entry.length
             while start < stop:
@@ -99,15 +101,15 @@ class NoteTaker:
         return [reply.strip() for reply in replies]
 
     def _request(self, content: str, max_new_tokens: int) -> Request:
-        ids = encode_chat(self.tokenizer, [{"role": "user", "content": content}], arguments=self.arguments)
-        return Request(prompt=ids, max_new_tokens=max_new_tokens, is_chat=True)
+        return Request.to_answer(content, self.tokenizer, self.arguments, max_new_tokens)
 
     def _seconds_for(self, texts: Sequence[str], question: str) -> float:
         """From a trial: reading a short prompt, and a few steps of a whole batch."""
         sample = _ON_A_PART.format(text=max(texts, key=len)[:_TRIAL_CHARS], question=question)
         rows = min(len(texts), _BATCH_SIZE)
         reading = self._timed([self._request(sample, 1)]) / len(sample)
-        step = self._timed([Request(prompt=[0], max_new_tokens=_TRIAL_TOKENS, ignores_eos=True)] * rows) / _TRIAL_TOKENS
+        trial = replace(Request.to_continue([0], _TRIAL_TOKENS), ignores_eos=True)
+        step = self._timed([trial] * rows) / _TRIAL_TOKENS
         characters = sum(len(text) + len(_ON_A_PART) + len(question) for text in texts)
         return reading * characters + step * _NOTE_TOKENS * -(-len(texts) // rows)
 

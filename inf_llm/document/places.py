@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from ..generation.citations import Citation
 from ..search.passages import Source
+from ..storage.json_files import Json
 from ..storage.text_files import TextFile, stamp_of
 
-Place = dict[str, Any]  # As `inf-llm ask --json` prints it.
+Place = Json  # As `inf-llm ask --json` prints it.
 
 _EXCERPT = 160
 
@@ -81,8 +81,10 @@ class Files:
 
     def _places(self, source: Source | Citation) -> Iterator[Place]:
         for number in range(bisect_right(self._offsets, source.start) - 1, bisect_left(self._offsets, source.end)):
-            file, offset = self.entries[number], self._offsets[number]
-            start, end = max(source.start, offset), min(source.end, offset + file.length)
+            file = self.entries[number]
+            offset = self._offsets[number]
+            start = max(source.start, offset)
+            end = min(source.end, offset + file.length)
             if text := self.text[start:end].rstrip():
                 pages = self.text[offset:start].split("\f") if file.is_pdf else [self.text[offset:start]]
                 yield {
@@ -113,7 +115,8 @@ def describe(places: Sequence[Place]) -> str:
     """A line for each, best first."""
     lines = []
     for place in sorted(places, key=lambda each: -each["score"]):
-        page, words = f" (page {place['page']})" if "page" in place else "", " ".join(place["text"].split())
+        page = f" (page {place['page']})" if "page" in place else ""
+        words = " ".join(place["text"].split())
         excerpt = words if len(words) <= _EXCERPT else words[: _EXCERPT - 3] + "..."
         lines.append(f"  {place['file']}{page}:{place['line']}: {excerpt}")
     return "\n".join(lines)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.steps import closing_length
 from ..display.progress import Progress
-from ..generation.prompts import common_start, encode_chat
+from ..generation.prompts import common_start
 from ..generation.request import Piece, Request
 from ..generation.running_batch import RunningBatch
 from ..hf.text.chat_template import Arguments
@@ -28,17 +29,13 @@ def ask_whole(
     The text is read once, but for its last tokens, which go with each question.
     """
 
-    def encode(question: str) -> list[int]:
-        return encode_chat(tokenizer, [{"role": "user", "content": text + question}], arguments=arguments)
+    def asking(question: str) -> Request:
+        return replace(Request.to_answer(text + question, tokenizer, arguments, max_new_tokens), given=text)
 
-    first = encode(questions[0])
-    shared = max(common_start(first, encode("")) - closing_length(batch.runner.config), 1)
-    (row,) = batch.add([Request(prompt=first[:shared], is_background=True)])
+    first = asking(questions[0]).prompt
+    shared = max(common_start(first, asking("").prompt) - closing_length(batch.runner.config), 1)
+    (row,) = batch.add([Request.to_read(first[:shared], is_background=True)])
     list(batch.run(progress))
-    for question in questions:
-        context = row.context().start_for(ids := encode(question))
-        prompt = ids[len(context) :]
-        (asked,) = batch.add(
-            [Request(context=context, prompt=prompt, max_new_tokens=max_new_tokens, is_chat=True, given=text)]
-        )
+    for request in map(asking, questions):
+        (asked,) = batch.add([request.after(row.context().start_for(request.prompt))])
         yield list(batch.run()), asked.history.share_in_view

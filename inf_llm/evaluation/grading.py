@@ -183,7 +183,8 @@ def _seconds(manifest: Json, task: str) -> float | None:
 def _foreign_task(file: Path, records: list[Record], metric: str | None) -> Task:
     if not records:
         raise ValueError(f"{file} has no predictions")
-    name, fields = file.name.split(".")[0].removeprefix("preds_"), records[0].fields
+    name = file.name.split(".")[0].removeprefix("preds_")
+    fields = records[0].fields
     if "response" in fields and "choice_A" in fields:  # LongBench v2 names its file after the model.
         return replace(TASKS["longbench_v2"], name=file.stem)
     if name not in TASKS and "outputs" in fields:  # RULER

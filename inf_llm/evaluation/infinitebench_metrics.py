@@ -30,7 +30,8 @@ def first_number(prediction: str, label: Label) -> float:
 
 
 def last_word(prediction: str, label: Label) -> float:
-    words, expected = _blank(prediction, "\n.`'\":").split(), int(label[0])
+    words = _blank(prediction, "\n.`'\":").split()
+    expected = int(label[0])
     try:
         return float(bool(words) and int(words[-1]) == expected)
     except ValueError:

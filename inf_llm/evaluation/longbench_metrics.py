@@ -44,7 +44,8 @@ def rouge_l_chinese(prediction: str, reference: str) -> float:
 
 
 def classification(prediction: str, reference: str, classes: Sequence[str]) -> float:
-    named, i = [label for label in classes if label in prediction], 0
+    named = [label for label in classes if label in prediction]
+    i = 0
     while i < len(named):  # The original removes while it iterates, and so skips the label after each removal.
         if named[i] in reference and named[i] != reference:
             named.remove(named[i])
@@ -111,7 +112,9 @@ def _common_subsequence(gold: list[str], predicted: list[str]) -> list[str]:
         for j, other in enumerate(predicted):
             row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
         lengths.append(row)
-    taken, i, j = [], len(gold), len(predicted)
+    taken = []
+    i = len(gold)
+    j = len(predicted)
     while i and j:
         if gold[i - 1] == predicted[j - 1]:
             taken.append(gold[i - 1])

@@ -49,6 +49,8 @@ def score_by_task(report: Report, paths: Sequence[Path]) -> bool:
     with panels(paths, [""], size=(6.5, 0.8 + len(tasks) * (0.2 + 0.2 * len(report.runs)))) as (axes,):
         for number, (run, results) in enumerate(report.runs.items()):
             scores = {place: results[task].estimate for place, task in enumerate(tasks) if task in results}
+            style = line_style(number)
+            style["linestyle"] = "none"
             if scores:
                 axes.errorbar(
                     [score.value or 0 for score in scores.values()],
@@ -56,7 +58,7 @@ def score_by_task(report: Report, paths: Sequence[Path]) -> bool:
                     xerr=list(zip(*(score.margins for score in scores.values()), strict=True)),
                     label=report.label(run),
                     capsize=3,
-                    **dict(line_style(number), linestyle="none"),
+                    **style,
                 )
         for place in range(1, len(tasks), 2):
             axes.axhspan(place - 0.5, place + 0.5, color="0.95", zorder=0)

@@ -63,7 +63,8 @@ class Predictor:
             progress(sum(sizes[: first + len(group)]), sum(sizes))
 
     def _find(self, work: Assignment, sample: Sample, tokens: int) -> Sequence[Source]:
-        text, question = sample.slots["context"], sample.slots["input"].strip()[-MAX_QUESTION_CHARS:]
+        text = sample.slots["context"]
+        question = sample.slots["input"].strip()[-MAX_QUESTION_CHARS:]
         if not text.strip():
             return ()
         document = Document.read(self.model, self.tokenizer, text) if self.arm.method == "document" else None
@@ -108,7 +109,8 @@ class Predictor:
             yield number, fields
 
     def _perplexity(self, samples: Sequence[Sample], progress: Progress) -> Predictions:
-        searcher, chunk_size = GreedySearch(self.model, self.tokenizer), self.arm.run.chunk_size
+        searcher = GreedySearch(self.model, self.tokenizer)
+        chunk_size = self.arm.run.chunk_size
         for i, sample in enumerate(samples):
             ids = opening_ids(self.tokenizer) + encode_text(self.tokenizer, sample.slots["context"])
             ids = ids[: sample.labels["length"]]
@@ -159,18 +161,14 @@ def make_request(
             encode_sample(tokenizer, work, sample.slots | {"context": x}, run.chat_template_kwargs) for x in (kept, "")
         )
         # The ids of the template and the question are those that an empty context leaves.
-        before, after = common_start(whole, frame), common_start(whole[::-1], frame[::-1])
+        before = common_start(whole, frame)
+        after = common_start(whole[::-1], frame[::-1])
         spare = max(before, len(frame) - after), max(after, len(frame) - before)
         ids = fit_prompt(whole, run, work.task.max_new_tokens, spare)
     except ValueError as error:
         return error.with_traceback(None), 0
-    request = Request(
-        prompt=array("i", ids),
-        max_new_tokens=work.task.max_new_tokens,
-        given=context,
-        is_chat=work.task.chat,
-        stands_alone=True,
-    )
+    make = Request.to_reply if work.task.chat else Request.to_continue
+    request = replace(make(array("i", ids), work.task.max_new_tokens, context), stands_alone=True)
     if work.task.name == "samsum":  # As the official harness does, or the model would invent further dialogues.
         request = replace(request, stop_tokens=encode_text(tokenizer, "\n")[-1:], min_new_tokens=1)
     unread = (len(context) - len(kept)) * (len(whole) - len(frame)) // max(len(kept), 1)

@@ -35,12 +35,14 @@ def make_samples(
     for length in lengths:
         for i in range(per_length):
             rng = random.Random(f"{seed}/{task}/{length}/{i}")
-            puzzle, depth = _PUZZLES[task](rng), i / (per_length - 1) if per_length > 1 else 0.5
+            puzzle = _PUZZLES[task](rng)
+            depth = i / (per_length - 1) if per_length > 1 else 0.5
             room = length - _FRAME - count_tokens(" ".join([*puzzle.needles, puzzle.question]))
             if room < 0:
                 raise ValueError(f"{task} needs a length of at least {length - room} tokens")
             sentences = take_tokens(sentences_of(haystack, rng), room, count_tokens)
-            others = sorted(rng.uniform(depth * puzzle.in_order, 1) for _ in puzzle.needles[1:])
+            earliest = depth if puzzle.in_order else 0
+            others = sorted(rng.uniform(earliest, 1) for _ in puzzle.needles[1:])
             places = [(round(at * len(sentences)), order) for order, at in enumerate([depth, *others])]
             for place, order in sorted(places, reverse=True):
                 sentences.insert(place, puzzle.needles[order])
@@ -90,13 +92,15 @@ def _keyed(rng: random.Random, keys: int) -> _Puzzle:
 
 
 def _multivalue(rng: random.Random) -> _Puzzle:
-    name, values = f"{rng.choice(ADJECTIVES)} {rng.choice(NOUNS)}", [_number(rng) for _ in range(4)]
+    name = f"{rng.choice(ADJECTIVES)} {rng.choice(NOUNS)}"
+    values = [_number(rng) for _ in range(4)]
     needles = [f"One label on the {name} reads {value}." for value in values]
     return _Puzzle(needles, f"List the numbers on all four labels of the {name}.", values)
 
 
 def _variables(rng: random.Random) -> _Puzzle:
-    names, value = ["".join(rng.sample(string.ascii_uppercase, 5)) for _ in range(5)], _number(rng, 5)
+    names = ["".join(rng.sample(string.ascii_uppercase, 5)) for _ in range(5)]
+    value = _number(rng, 5)
     needles = [f"Let {name} = {source}." for source, name in pairwise([value, *names])]
     return _Puzzle(needles, f"List all five variables that end up equal to {value}.", names, in_order=True)
 

@@ -100,7 +100,8 @@ def _comparable(task: str, runs: Runs, notes: list[str]) -> dict[str, Graded]:
         if len(graded.lines) < graded.expected:
             fate = "unfinished" if run in kept else "left out"
             notes.append(f"{task}: {run} is {fate}, with {len(graded.lines)} of {graded.expected} records")
-    if len(metrics := {graded.task.metric for graded in kept.values()}) > 1:
+    metrics = {graded.task.metric for graded in kept.values()}
+    if len(metrics) > 1:
         raise ValueError(f"{task} was graded by different metrics: {', '.join(sorted(metrics))}")
     return kept
 

@@ -100,7 +100,8 @@ def _longbench_v2(fields: Json, task: Task) -> Sample:
 def _infinitebench(fields: Json, task: Task) -> Sample:
     context = _text(fields, "content" if "content" in fields and "context" not in fields else "context")
     question = "" if fields.get("input") is None else _text(fields, "input")
-    slots, answers = {"context": context, "input": question, "question": question}, as_answers(_field(fields, "answer"))
+    slots = {"context": context, "input": question, "question": question}
+    answers = as_answers(_field(fields, "answer"))
     if task.metric in ("choice", "debug"):
         options = as_answers(_field(fields, "options"))
         if len(options) != 4 or not answers or answers[0] not in options:

@@ -21,7 +21,7 @@ _HUB = {
 
 def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
     path = data or _download(task)
-    if saved := next(filter(is_arrow, (path, path / (task.name + "_e" * e_split))), None):
+    if saved := next(filter(is_arrow, (path, path / _stem(task, e_split))), None):
         return _arrow_records(saved)
     if path.is_dir() or path.suffix.lower() == ".zip":
         wanted = _file_names(task, e_split)
@@ -33,7 +33,8 @@ def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
         name = f"{path}/{found[0]}"
         text = read_text(name) if path.is_dir() else decode(_unzip(path, found[0]), name)
     else:
-        name, text = str(path), read_text(path)
+        name = str(path)
+        text = read_text(path)
     records = require_valid(parse_records(text, name))
     if not records:
         raise ValueError(f"{name} has no records")
@@ -53,7 +54,8 @@ def is_arrow(path: Path) -> bool:
 
 
 def _arrow_records(folder: Path) -> list[Record]:
-    arrow, files = require("pyarrow", "eval"), sorted(folder.glob("data*.arrow"))
+    arrow = require("pyarrow", "eval")
+    files = sorted(folder.glob("data*.arrow"))
     if (size := sum(file.stat().st_size for file in files)) > MAX_FILE_BYTES:
         raise ValueError(f"{folder} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
     try:
@@ -77,8 +79,12 @@ def list_files(path: Path) -> list[str]:
         raise ValueError(f"{path} is not a whole zip file") from error
 
 
+def _stem(task: Task, e_split: bool) -> str:
+    return f"{task.name}_e" if e_split else task.name
+
+
 def _file_names(task: Task, e_split: bool) -> list[str]:
-    stem = task.name + "_e" * e_split
+    stem = _stem(task, e_split)
     return [f"{stem}.jsonl", f"{stem}.json", *(["data.json"] if task.suite == "longbench_v2" else [])]
 
 

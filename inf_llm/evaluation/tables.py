@@ -32,8 +32,8 @@ def markdown(report: Report) -> str:
         scores = [len(line.graded.scores), line.graded.estimate.written(), line.difference.written(sign="+")]
         rows.append([line.task, line.run, *scores, line.evidence_seen, *line.graded.cost])
     tables = [scores_table(report.runs), as_markdown(rows)]
-    if len(settings := _settings_rows(report)) > 1:
-        tables.append(as_markdown(settings))
+    if report.differing_settings():
+        tables.append(as_markdown(_settings_rows(report)))
     if report.notes:
         tables.append(as_markdown([["note"], *([note] for note in report.notes)]))
     return "\n".join(tables)

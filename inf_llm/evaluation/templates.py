@@ -64,7 +64,8 @@ def require_slots(used: Iterable[str], known: Collection[str], task: str) -> Non
 
 
 def _download(name: str) -> Path:
-    path, url = cache_folder() / "prompts" / name, f"{_HOST}/{name}"
+    path = cache_folder() / "prompts" / name
+    url = f"{_HOST}/{name}"
     if not path.exists():
         try:
             with urllib.request.urlopen(url, timeout=30) as response:

@@ -7,16 +7,18 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
+from ..storage.json_files import Json
 from .reply_formats import Field, ToolCall
 
-Tool = Mapping[str, Any]  # A JSON schema of a function, in OpenAI's shape.
+Schema = Mapping[str, Any]  # A JSON schema.
+Tool = Schema  # Of a function, in OpenAI's shape.
 
 NO_ANCHOR = "\ufdd0"  # A noncharacter: what is parsed is the reply alone.
 _MAX_REFERENCES = 16  # In a row. A schema may refer to itself.
 
 
-def function_of(tool: Tool) -> Mapping[str, Any]:
-    function: Mapping[str, Any] = tool.get("function", tool)
+def function_of(tool: Tool) -> Schema:
+    function: Schema = tool.get("function", tool)
     return function
 
 
@@ -32,16 +34,18 @@ def parse_calls(text: str, field: Field, tools: Sequence[Tool]) -> tuple[ToolCal
     return calls if all(call.name in offered for call in calls) else ()
 
 
-def resolved(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Any:
+def resolved(schema: Any, root: Schema, depth: int = 0) -> Any:
     """A value's schema with the references at its top followed, so that its type can be seen."""
     if not isinstance(schema, Mapping) or depth > _MAX_REFERENCES:
         return schema
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+    reference = schema.get("$ref")
+    if isinstance(reference, str) and reference.startswith("#"):
         target: Any = root
         for key in reference.split("/")[1:]:
             target = target.get(key.replace("~1", "/").replace("~0", "~"), {}) if isinstance(target, Mapping) else {}
         return resolved(target, root, depth + 1)
-    if len(parts := list(schema.get("allOf") or ())) == 1:
+    parts = list(schema.get("allOf") or ())
+    if len(parts) == 1:
         return resolved(parts[0], root, depth + 1)
     unions = (name for name in ("anyOf", "oneOf") if name in schema)
     return {**schema, **{name: [resolved(each, root, depth + 1) for each in schema[name]] for name in unions}}
@@ -55,9 +59,10 @@ def _with_plain_types(tool: Tool) -> Tool:
     return {"function": {"name": function.get("name"), "parameters": {"properties": properties}}}
 
 
-def _call(parsed: Mapping[str, Any]) -> ToolCall:
+def _call(parsed: Json) -> ToolCall:
     call = parsed.get("function", parsed)
-    name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+    name = call["name"]
+    arguments = call.get("arguments", call.get("parameters", {}))
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
     return ToolCall(name, arguments)

@@ -31,22 +31,34 @@ def cite(
     """`given` is the raw prompt, the messages' contents, or None for the row's text. What it lacks is left out."""
     if not (history.ids and history.sources):
         return ()
-    ids, index, sources = history.ids.all(), history.index, history.sources
+    ids = history.ids.all()
+    index = history.index
+    sources = history.sources
     if given is None:
         given = index.text + spell(tokenizer, ids, index.num_blocks * BLOCK_SIZE, len(ids))
     texts = [given] if isinstance(given, str) else given
-    offsets, markers = list(accumulate(map(len, texts), initial=0)), set(marker_tokens(tokenizer).values())
+    markers = set(marker_tokens(tokenizer).values())
     citations = []
     for source in sources:
         for is_marker, run in groupby(range(source.start, source.end), lambda at: ids[at] in markers):
-            places = list(run)
-            passage, near = spell(tokenizer, ids, places[0], places[-1] + 1), offsets[-1] * places[0] / len(ids)
-            # A template may put a role's name on the line before a message.
-            for text in () if is_marker else filter(None, map(str.strip, (passage, passage.partition("\n")[2]))):
-                found = [(i, hit.start()) for i, own in enumerate(texts) for hit in re.finditer(re.escape(text), own)]
-                if found:
-                    i, start = min(found, key=lambda hit: abs(offsets[hit[0]] + hit[1] - near))
-                    message = None if given is None or isinstance(given, str) else i
-                    citations.append(Citation(start, start + len(text), source.score, text, message))
-                    break
+            tokens = list(run)
+            passage = spell(tokenizer, ids, tokens[0], tokens[-1] + 1)
+            if not is_marker and (found := _locate(passage, texts, tokens[0] / len(ids))):
+                number, start, text = found
+                message = None if isinstance(given, str) else number
+                citations.append(Citation(start, start + len(text), source.score, text, message))
     return tuple(sorted(citations, key=lambda citation: (citation.message or 0, citation.start)))
+
+
+def _locate(passage: str, texts: Sequence[str], depth: float) -> tuple[int, int, str] | None:
+    """Which text holds it, where, and how much of it. Of several places, that nearest to this `depth` in them all."""
+    offsets = list(accumulate(map(len, texts), initial=0))
+    # A template may put a role's name on the line before a message.
+    for part in filter(None, (passage.strip(), passage.partition("\n")[2].strip())):
+        hits = [
+            (number, hit.start()) for number, text in enumerate(texts) for hit in re.finditer(re.escape(part), text)
+        ]
+        if hits:
+            number, start = min(hits, key=lambda hit: abs(offsets[hit[0]] + hit[1] - depth * offsets[-1]))
+            return number, start, part
+    return None

@@ -37,7 +37,7 @@ class Context:
         history = self.history.head(length)
         return Context(history, self.ids[: history.num_tokens])
 
-    def start_for(self, ids: list[int]) -> Context:
+    def start_for(self, ids: Sequence[int]) -> Context:
         """The part to go on from so as to continue `ids`. Unless it knows what follows, it leaves a token to read."""
         shared = common_start(self.ids, ids)
         is_ready = shared == len(self) and self.logits is not None

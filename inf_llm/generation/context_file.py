@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,12 +19,12 @@ from ..rows.history import History, View
 from ..search.heads import BLOCK_SIZE, HeadKeys, check_heads
 from ..search.index import TextIndex
 from ..search.passages import Source
+from ..storage.json_files import Json
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context
 from .messages import check_messages
 from .running_batch import check_ids
 
-Fields = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
 
 # The settings that give stored keys their meaning. The others may change between saving and loading.
@@ -74,8 +73,9 @@ def export_context(context: Context) -> Contents:
     return fields, tensors
 
 
-def restore_context(runner: Runner, fields: Fields, tensors: Tensors) -> Context:
-    history, ids = runner.new_history(), check_ids(tensors["ids"].tolist(), runner.vocab_size)
+def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
+    history = runner.new_history()
+    ids = check_ids(tensors["ids"].tolist(), runner.vocab_size)
     if "search" not in fields and "transcript" not in fields:  # It goes on as if reread were 0.
         history.ids = None
     if not ids and not fields["layers"]:
@@ -89,6 +89,15 @@ def restore_context(runner: Runner, fields: Fields, tensors: Tensors) -> Context
     if "transcript" in fields:
         fields, tensors = _from_version_2(fields, tensors, history.store.config)
 
+    _restore_history(history, runner, ids, (fields, tensors))
+    context = Context(history, tuple(ids), _restored_logits(tensors, trial))
+    if "messages" in tensors:
+        context.messages = check_messages(json.loads(to_text(tensors["messages"])))
+    return context
+
+
+def _restore_history(history: History, runner: Runner, ids: Sequence[int], stored: tuple[Json, Tensors]) -> None:
+    fields, tensors = stored
     _restore_cache(history.body, fields["layers"], unnest("layers", tensors))
     if history.ids:
         history.ids.extend(ids)
@@ -98,12 +107,13 @@ def restore_context(runner: Runner, fields: Fields, tensors: Tensors) -> Context
     if "view" in fields:
         _restore_view(history, fields["view"], unnest("view", tensors))
 
-    logits = tensors.get("logits")
-    if logits is not None and (logits.shape, logits.dtype) != (trial.shape, trial.dtype):
+
+def _restored_logits(tensors: Tensors, like: Tensor) -> Tensor | None:
+    if "logits" not in tensors:
+        return None
+    if (tensors["logits"].shape, tensors["logits"].dtype) != (like.shape, like.dtype):
         raise ValueError("its logits do not fit the model")
-    context = Context(history, tuple(ids), None if logits is None else logits.to(trial.device))
-    context.messages = check_messages(json.loads(to_text(tensors["messages"]))) if "messages" in tensors else ()
-    return context
+    return tensors["logits"].to(like.device)
 
 
 def _export_cache(cache: KVCache) -> tuple[list[dict[str, int]], dict[str, Tensor]]:
@@ -114,16 +124,21 @@ def _export_cache(cache: KVCache) -> tuple[list[dict[str, int]], dict[str, Tenso
 
 def _restore_cache(cache: KVCache, numbers: Sequence[dict[str, int]], tensors: Tensors) -> None:
     layers = [(unnest(str(i), tensors), own) for i, own in enumerate(numbers)]
-    for state in cache.states if layers else ():
+    if not layers:
+        return
+    for state in cache.states:
         state.restore(layers)
     if len({state.num_tokens for state in cache.states}) > 1:
         raise ValueError("its layers hold different numbers of tokens")
 
 
-def _restore_search(history: History, runner: Runner, fields: Fields, tensors: Tensors) -> None:
+def _restore_search(history: History, runner: Runner, fields: Json, tensors: Tensors) -> None:
     """The words are indexed now, once, for all that go on from this context."""
-    assert history.ids and runner.finder
-    blocks, layers, ids = fields["blocks"], history.store.layout.layers, history.ids.all()
+    assert history.ids
+    assert runner.finder
+    blocks = fields["blocks"]
+    layers = history.store.layout.layers
+    ids = history.ids.all()
     require_count("the number of its blocks", blocks, 0)
     _ranges([(0, blocks * BLOCK_SIZE), (0, fields["asked"]), *(source[:2] for source in fields["sources"])], history)
     history.asked = fields["asked"]
@@ -136,9 +151,11 @@ def _restore_search(history: History, runner: Runner, fields: Fields, tensors: T
     history.index = TextIndex(keys=keys).with_blocks(texts)
 
 
-def _restore_view(history: History, fields: Fields, tensors: Tensors) -> None:
-    config, cache = history.store.config, KVCache(history.store)
-    seen, pinned = _ranges(fields["seen"], history), _ranges(fields["pinned"], history)
+def _restore_view(history: History, fields: Json, tensors: Tensors) -> None:
+    config = history.store.config
+    cache = KVCache(history.store)
+    seen = _ranges(fields["seen"], history)
+    pinned = _ranges(fields["pinned"], history)
     blocks = fields.get("blocks", config.blocks_beside_view)
     require_count("the number of blocks beside its view", blocks, 0)
     if blocks:
@@ -152,9 +169,10 @@ def _restore_view(history: History, fields: Fields, tensors: Tensors) -> None:
     history.view = View(cache, fields["until"], seen, pinned, [_ranges(each, history) for each in fields["queries"]])
 
 
-def _from_version_2(fields: Fields, tensors: Tensors, config: AttentionConfig) -> tuple[Fields, Tensors]:
+def _from_version_2(fields: Json, tensors: Tensors, config: AttentionConfig) -> tuple[Json, Tensors]:
     """Its passages lay among its pages. They are left out, and its next token gets a view."""
-    transcript, length = fields["transcript"], len(tensors["ids"])
+    transcript = fields["transcript"]
+    length = len(tensors["ids"])
     search = {"heads": transcript["heads"], "blocks": 0, "asked": length, "sources": transcript["sources"]}
     kept = {name: x for name, x in tensors.items() if not name.startswith("index.")}
     layers = fields["layers"]
@@ -169,7 +187,7 @@ def _from_version_2(fields: Fields, tensors: Tensors, config: AttentionConfig) -
     return {"layers": layers, "search": search}, kept
 
 
-def _require_same_settings(fields: Fields, store: Store) -> None:
+def _require_same_settings(fields: Json, store: Store) -> None:
     current = _settings(store)
     stored = {"memory": "full", **fields["settings"]}
     # Only a stored view depends on how much is read again.

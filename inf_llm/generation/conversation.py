@@ -46,7 +46,9 @@ class Conversation:
         self.tokens_read = self.tokens_generated = 0  # In the latest turn.
         self.sources: tuple[Citation, ...] = ()
         self.share_seen = 1.0  # Of the conversation, by the last reply.
-        self._tokenizer, self._chunk_size, self._arguments = tokenizer, chunk_size, arguments
+        self._tokenizer = tokenizer
+        self._chunk_size = chunk_size
+        self._arguments = arguments
         self._encoded: tuple[str, list[int]] = "", []
         self.restart([])
 
@@ -56,7 +58,8 @@ class Conversation:
         return self._cut is not None
 
     def restart(self, messages: Sequence[Message], context: Context | None = None) -> None:
-        self.messages, self.context = list(messages), Context(self.runner.new_history()) if context is None else context
+        self.messages = list(messages)
+        self.context = Context(self.runner.new_history()) if context is None else context
         self._before: Context | None = None  # The last turn. Not every cache can be truncated to there.
         self._cut: _CutReply | None = None
 
@@ -73,7 +76,8 @@ class Conversation:
         Closed during the reply, it keeps what was said so far. Closed before, or after an error, it changes nothing.
         For this reply alone, the model is `shown` other text in the message's place.
         """
-        messages, before = [*self.messages, {"role": "user", "content": text}], self.context
+        messages = [*self.messages, {"role": "user", "content": text}]
+        before = self.context
         asking = [*self.messages, {"role": "user", "content": text if shown is None else shown}]
         batch, row = self._start_reading(self._encode(asking, reply=True), [before])
         total = row.unread
@@ -83,8 +87,10 @@ class Conversation:
                 progress(total - row.unread, total)
             yield Piece(0, "", None)
         messages.append({"role": "assistant", "content": ""})
-        yield from self._answer(messages, _CutReply(asked := row.context(), asked, []), max_new_tokens, picker)
-        self.tokens_read, self._before = self.tokens_read + total, before
+        asked = row.context()
+        yield from self._answer(messages, _CutReply(asked, asked, []), max_new_tokens, picker)
+        self.tokens_read = self.tokens_read + total
+        self._before = before
 
     def go_on(self, max_new_tokens: int, picker: Picker = greedy) -> Pieces:
         if self._cut is None:
@@ -100,38 +106,43 @@ class Conversation:
     def _answer(self, messages: Sequence[Message], so_far: _CutReply, max_new_tokens: int, picker: Picker) -> Pieces:
         """Adds to the last of the messages."""
         batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size, so_far.context)
-        request = Request(
-            prompt=so_far.tokens[-1:],
-            said=so_far.tokens,
-            max_new_tokens=max_new_tokens,
-            picker=picker,
-            is_chat=True,
-            given=given_texts(messages[:-1]),
-        )
-        (row,) = batch.add([request])
-        text, reasoning = ("".join(getattr(parts, name) for parts in row.said) for name in ("text", "reasoning"))
+        request = Request.to_reply(so_far.tokens[-1:], max_new_tokens, given_texts(messages[:-1]))
+        (row,) = batch.add([replace(request, said=so_far.tokens, picker=picker)])
+        text = "".join(parts.text for parts in row.said)
+        reasoning = "".join(parts.reasoning for parts in row.said)
         # A reply that was cut gave up what it had held back. That comes again, and is not shown twice.
-        shown, reasoned = len(messages[-1]["content"]), len(messages[-1].get("reasoning_content", ""))
+        shown = len(messages[-1]["content"])
+        reasoned = len(messages[-1].get("reasoning_content", ""))
         with suppress(GeneratorExit):
             for piece in require_sound(batch.run()):
-                text, reasoning = text + piece.text, reasoning + piece.reasoning
+                text += piece.text
+                reasoning += piece.reasoning
                 yield replace(piece, text=text[shown:], reasoning=reasoning[reasoned:])
-                shown, reasoned = max(shown, len(text)), max(reasoned, len(reasoning))
+                shown = max(shown, len(text))
+                reasoned = max(reasoned, len(reasoning))
         reply = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
-        # The template, or tokenizing the reply afresh, may give other ids than those that were generated.
-        messages, known = [*messages[:-1], reply], [row.context(), so_far.asked, self.context]
+        self._keep([*messages[:-1], reply], row, so_far)
+
+    def _keep(self, messages: list[Message], row: Row, so_far: _CutReply) -> None:
+        """The template, or tokenizing the reply afresh, may give other ids than those that the `row` generated."""
+        generated = row.context()
+        known = [generated, so_far.asked, self.context]
         batch, last = self._start_reading(self._encode(messages, reply=False), known, is_background=True)
-        self.tokens_read, self.tokens_generated = last.unread, len(row.reply)
+        self.tokens_read = last.unread
+        self.tokens_generated = len(row.reply)
         list(batch.run())
-        self.messages, self.context, self.sources = messages, last.context(), row.sources()
+        self.messages = messages
+        self.context = last.context()
+        self.sources = row.sources()
         self.share_seen = row.history.share_in_view
-        self._cut = (
-            _CutReply(so_far.asked, known[0], so_far.tokens + row.reply) if row.finish_reason == "length" else None
-        )
+        self._cut = None
+        if row.finish_reason == "length":
+            self._cut = _CutReply(so_far.asked, generated, so_far.tokens + row.reply)
 
     def _encode(self, messages: Sequence[Message], reply: bool) -> list[int]:
         """Tokenizes only from the last marker that the text shares with the one before. No token spans a marker."""
-        text, (old_text, old_ids) = render_shielded(self._tokenizer, messages, reply, self._arguments), self._encoded
+        text = render_shielded(self._tokenizer, messages, reply, self._arguments)
+        old_text, old_ids = self._encoded
         shared = len(old_text) if text.startswith(old_text) else common_start(text, old_text)
         markers = marker_tokens(self._tokenizer)
         at, marker = max(((old_text.rfind(marker, 0, shared), marker) for marker in markers), default=(-1, ""))
@@ -147,4 +158,5 @@ class Conversation:
     ) -> tuple[RunningBatch, Row]:
         context = max((each.start_for(ids) for each in known), key=len)
         batch = RunningBatch(self.runner, self._tokenizer, self._chunk_size, context)
-        return batch, batch.add([Request(prompt=ids[len(context) :], is_background=is_background)])[0]
+        (row,) = batch.add([Request.to_read(ids, is_background).after(context)])
+        return batch, row

@@ -23,7 +23,9 @@ class Detokenizer:
         stop: Sequence[str] = (),
         parser: ReplyParser | None = None,
     ) -> None:
-        self._tokenizer, self._stop, self._parser = tokenizer, stop, parser
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._parser = parser
         self._ids = list(prompt[lead_in(tokenizer, prompt, len(prompt))[0] :])
         if self._decode(self._ids).endswith("\ufffd"):
             self._ids = []
@@ -34,11 +36,11 @@ class Detokenizer:
     def push(self, token: int | None, is_last: bool = False) -> Parts:
         """With no token, the reply ends. With one that `is_last`, it is cut short."""
         marker = self._parser.markers.get(token, "") if self._parser and token is not None else ""
-        self._ids += [] if token is None or marker else [token]
-        new, is_last = (
-            self._decode(self._ids)[len(self._decode(self._ids[: self._settled])) :],
-            is_last or token is None,
-        )
+        if token is None:
+            is_last = True
+        elif not marker:
+            self._ids.append(token)
+        new = self._decode(self._ids)[len(self._decode(self._ids[: self._settled])) :]
         if not (is_last or marker) and (not new or new.endswith("\ufffd")):  # Perhaps part of a character.
             if self._parser or not any(stop in self._held + new.rstrip("\ufffd") for stop in self._stop):
                 return Parts()

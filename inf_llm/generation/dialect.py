@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,7 +17,8 @@ _CALL = ToolCall("inf_llm_tool", {"city": "Oslo", "days": 3})
 _PROPERTIES = {"city": {"type": "string", "description": "."}, "days": {"type": "integer", "description": "."}}
 _FUNCTION = {"name": _CALL.name, "parameters": {"type": "object", "properties": _PROPERTIES, "required": ["city"]}}
 _TOOL = {"type": "function", "function": _FUNCTION | {"description": "."}}
-_ASKED, _THOUGHT = "inf_llm_asked", "inf_llm_thought"
+_ASKED = "inf_llm_asked"
+_THOUGHT = "inf_llm_thought"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -35,10 +35,12 @@ class Dialect:
 
     def message(self, message: Message) -> Message:
         """In the shape that the template takes."""
-        own, calls = dict(message), message.get("tool_calls")
+        own = dict(message)
+        calls = message.get("tool_calls")
         if reasoning := own.pop("reasoning_content", None):
             if calls and own["content"] and not self.takes_preamble:
-                reasoning, own["content"] = f"{reasoning}\n\n{own['content']}", ""
+                reasoning = f"{reasoning}\n\n{own['content']}"
+                own["content"] = ""
             own[self.reasoning_key] = reasoning
         if calls and self.calls and not self.renders_calls:
             written = self.calls.write([ToolCall(**call["function"]) for call in own.pop("tool_calls")])
@@ -60,12 +62,13 @@ def dialect_of(tokenizer: PreTrainedTokenizerBase) -> Dialect:
         except ValueError:
             return ""
 
-    def calling(**fields: Any) -> Message:
+    def calling(**fields: object) -> Message:
         function = {"name": _CALL.name, "arguments": dict(_CALL.arguments)}
         call = {"type": "function", "id": "call00001", "function": function}
         return {"role": "assistant", "content": "", "tool_calls": [call], **fields}
 
-    prompt, with_call = rendered(), rendered(calling())
+    prompt = rendered()
+    with_call = rendered(calling())
     renders_calls = with_call.count(_CALL.name) > prompt.count(_CALL.name)
     if renders_calls:
         calls = _format_in(with_call.partition(_ASKED)[2], tokenizer)
@@ -106,7 +109,8 @@ def _format_in(text: str, tokenizer: PreTrainedTokenizerBase) -> CallFormat | No
 
 def _format_hinted_at(prompt: str, tokenizer: PreTrainedTokenizerBase) -> CallFormat | None:
     """For a template that leaves calls to a reply's text: the format that it shows, or has tokens for."""
-    hermes, lfm2 = CALL_FORMATS["Hermes"], CALL_FORMATS["LFM2"]
+    hermes = CALL_FORMATS["Hermes"]
+    lfm2 = CALL_FORMATS["LFM2"]
     if hermes.mark in prompt and '"arguments"' in prompt:
         return hermes
     can_parse = parse_calls(lfm2.write([_CALL]), lfm2.field, [_TOOL])  # Older releases of transformers cannot.

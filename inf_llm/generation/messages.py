@@ -31,7 +31,8 @@ def _calls(message: Message, number: int) -> list[Message]:
     calls: list[Message] = []
     try:
         for call in message["tool_calls"]:
-            name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+            name = call["function"]["name"]
+            arguments = call["function"].get("arguments") or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             calls.append({"type": "function", **call, "function": {"name": str(name), "arguments": arguments}})
     except (LookupError, TypeError, AttributeError, ValueError) as error:

@@ -27,7 +27,11 @@ def models_own_sampling(model: object) -> dict[str, Any]:
     config = getattr(model, "generation_config", None)
     named = {name: value for name in _MODELS_OWN if (value := getattr(config, name, None)) is not None}
     do_sample = getattr(config, "do_sample", None)
-    return named if do_sample is None else {"temperature": 1.0} | named if do_sample else named | {"temperature": 0.0}
+    if do_sample is None:
+        return named
+    if do_sample:
+        return {"temperature": 1.0} | named
+    return named | {"temperature": 0.0}
 
 
 @dataclass
@@ -62,7 +66,7 @@ class Sampler:
         ranked, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
         probabilities = (ranked / self.temperature).softmax(-1).nan_to_num(1.0)  # NaN fails the row, not the batch.
         if self.min_p:
-            probabilities = probabilities * (probabilities >= self.min_p * probabilities[0])
+            probabilities = probabilities.masked_fill(probabilities < self.min_p * probabilities[0], 0)
             probabilities = probabilities / probabilities.sum()
         if self.top_p < 1:
             probabilities[1:].masked_fill_(probabilities.cumsum(-1)[:-1] >= self.top_p, 0)

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.text.chat_template import Arguments, check_arguments, render_chat
-from ..hf.text.tokens import encode_raw, encode_text, marker_tokens
+from ..hf.text.tokens import decode, encode_raw, encode_text, marker_tokens
 from .dialect import dialect_of
 from .messages import Message, check_messages
 
@@ -45,7 +45,8 @@ def render_shielded(
 ) -> str:
     """For `encode_rendered`. The reasoning in an earlier reply is left for the template to find."""
     markers = _shielded_markers(tokenizer)
-    pattern, numbers = re.compile("|".join(map(re.escape, markers))), {text: i for i, text in enumerate(markers)}
+    pattern = re.compile("|".join(map(re.escape, markers)))
+    numbers = {text: i for i, text in enumerate(markers)}
 
     def shield(text: str, spared: Sequence[str] = ()) -> str:
         return pattern.sub(lambda found: found[0] if found[0] in spared else f"{_MARK}{numbers[found[0]]}{_MARK}", text)
@@ -67,14 +68,15 @@ def encode_rendered(tokenizer: PreTrainedTokenizerBase, rendered: str, after: Se
         return ids
 
     # Only the stretches between the template's own markers that hold a shielded one are encoded again.
-    markers, marker_ids = _shielded_markers(tokenizer), set(marker_tokens(tokenizer).values())
+    markers = _shielded_markers(tokenizer)
+    marker_ids = set(marker_tokens(tokenizer).values())
     result: list[int] = []
     stretch: list[int] = []
     for token in [*ids, None]:
         if token is not None and token not in marker_ids:
             stretch.append(token)
             continue
-        text = tokenizer.decode(stretch, clean_up_tokenization_spaces=False)
+        text = decode(tokenizer, stretch)
         restored = _SHIELDED.sub(lambda found: markers[int(found[1])], text)
         result += stretch if restored == text else encode_text(tokenizer, restored)
         result += [] if token is None else [token]
@@ -98,15 +100,18 @@ def _require_shown(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], reply: bool, arguments: Arguments
 ) -> None:
     """A template that does not know a role, a later system message or tool calls seldom says so."""
-    traced, doubtful = [{**message, "content": message["content"] and "."} for message in messages], {}
-    for i, (message, role) in enumerate((message, message["role"]) for message in messages):
+    traced = [{**message, "content": message["content"] and "."} for message in messages]
+    doubtful = {}
+    for i, message in enumerate(messages):
+        role = message["role"]
         if role not in _ROLES and (meant := unicodedata.normalize("NFKC", role).lower().strip(" .")) in _ROLES:
             raise ValueError(f"message {i} has the role {role!r}; did you mean {meant!r}?")
         if calls := message.get("tool_calls"):
             traced[i]["tool_calls"] = [{**c, "function": c["function"] | {"name": f"inf_llm_{i}_"}} for c in calls]
             doubtful[i] = f"the tool calls of message {i}"
         elif role not in _ROLES or (role == "system" and i):
-            traced[i]["content"], doubtful[i] = f"inf_llm_{i}_", f"message {i}, whose role is {role!r}"
+            traced[i]["content"] = f"inf_llm_{i}_"
+            doubtful[i] = f"message {i}, whose role is {role!r}"
     shown = set(re.findall(r"inf_llm_(\d+)_", render_chat(tokenizer, traced, reply, arguments))) if doubtful else ()
     for i, what in doubtful.items():
         if str(i) not in shown:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.text.chat_template import require_chat_template
 from ..hf.text.tokens import encode_raw
 from ..run_config import RunConfig
-from ..storage.json_files import Record
+from ..storage.json_files import Json, Record
 from .bulk import Outcome
 from .messages import check_messages, given_texts
 from .pickers import sampler_for
@@ -38,23 +37,22 @@ def requests_for(
     records: Mapping[int, Record], tokenizer: PreTrainedTokenizerBase, run: RunConfig, options: RecordOptions
 ) -> list[Request | ValueError]:
     """For records by their number, which also seeds them. An error stands in for a request that cannot be made."""
-    stops, sample = check_stops(options.stop), sampler_for(options.temperature, options.top_p, options.seed)
+    stops = check_stops(options.stop)
+    sample = sampler_for(options.temperature, options.top_p, options.seed)
     if any("messages" in record.fields for record in records.values()):
         require_chat_template(tokenizer)
     requests: list[Request | ValueError] = []
     for number, record in records.items():
         try:
-            request = _request(record, tokenizer, run)
+            request = _request(record, tokenizer, run, options.max_new_tokens)
             ids = array("i", fit_prompt(list(request.prompt), run, options.max_new_tokens))
-            requests.append(
-                replace(request, prompt=ids, max_new_tokens=options.max_new_tokens, stop=stops, picker=sample(number))
-            )
+            requests.append(replace(request, prompt=ids, stop=stops, picker=sample(number)))
         except ValueError as error:
             requests.append(error.with_traceback(None))
     return requests
 
 
-def output_line(record: Record, outcome: Outcome) -> dict[str, Any]:
+def output_line(record: Record, outcome: Outcome) -> Json:
     fields = record.fields
     line = {_free(name, "input_", fields) if name in _RESERVED else name: value for name, value in fields.items()}
     line |= {"text": outcome.text, "finish_reason": outcome.finish_reason}
@@ -63,7 +61,7 @@ def output_line(record: Record, outcome: Outcome) -> dict[str, Any]:
     return line | ({"error": f"{record.where}: {outcome.error}"} if outcome.error else {})
 
 
-def answers(line: Mapping[str, Any], record: Record) -> bool:
+def answers(line: Json, record: Record) -> bool:
     """Whether an output line is this record's."""
     fields = record.fields
     ours = {*_RESERVED, *(_free(name, "_", fields) for name in _OPTIONAL)}
@@ -72,7 +70,7 @@ def answers(line: Mapping[str, Any], record: Record) -> bool:
     return "finish_reason" in line and repr(repeated) == repr(given)
 
 
-def _request(record: Record, tokenizer: PreTrainedTokenizerBase, run: RunConfig) -> Request:
+def _request(record: Record, tokenizer: PreTrainedTokenizerBase, run: RunConfig, max_new_tokens: int) -> Request:
     prompt, messages, tools, own = map(record.fields.get, ("prompt", "messages", "tools", "chat_template_kwargs"))
     if record.problem:
         raise ValueError(record.problem)
@@ -83,13 +81,13 @@ def _request(record: Record, tokenizer: PreTrainedTokenizerBase, run: RunConfig)
             raise ValueError("`prompt` must be a string that is not empty")
         if own:
             raise ValueError("`chat_template_kwargs` needs `messages`")
-        return Request(prompt=encode_raw(tokenizer, shorten(tokenizer, prompt, run)), given=prompt)
+        return Request.to_continue(encode_raw(tokenizer, shorten(tokenizer, prompt, run)), max_new_tokens, prompt)
     if not isinstance(own or {}, dict):
         raise ValueError("`chat_template_kwargs` must be an object")
     arguments = {**run.chat_template_kwargs, "tools": tools, **(own or {})}
     shortened = [{**m, "content": shorten(tokenizer, m["content"], run)} for m in check_messages(messages)]
     ids = encode_chat(tokenizer, shortened, arguments=arguments)
-    return Request(prompt=ids, is_chat=True, tools=arguments["tools"] or (), given=given_texts(messages))
+    return replace(Request.to_reply(ids, max_new_tokens, given_texts(messages)), tools=arguments["tools"] or ())
 
 
 def _free(name: str, prefix: str, taken: Mapping[str, object]) -> str:

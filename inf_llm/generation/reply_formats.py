@@ -14,7 +14,7 @@ Field = dict[str, Any]  # Of a response template, as transformers defines those.
 @dataclass(frozen=True)
 class ToolCall:
     name: str
-    arguments: Mapping[str, Any]
+    arguments: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class CallFormat:
         each = (self.before.replace("NAME", call.name) + self._arguments(call.arguments) + self.after for call in calls)
         return self.around[0] + (self.between or "").join(each) + self.around[1]
 
-    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+    def _arguments(self, arguments: Mapping[str, object]) -> str:
         style = self.keywords
         if style is None:
             return json.dumps(arguments, ensure_ascii=False)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import regex
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_parsing import ResponseParser
 
-from ..hf.text.tokens import special_tokens
+from ..hf.text.tokens import decode, special_tokens
+from ..storage.json_files import Json
 from .call_parser import NO_ANCHOR, Tool, parse_calls
 from .dialect import dialect_of
 from .reply_formats import REASONING_OPENS, Field, ToolCall, usual_fields
 
-Event = Mapping[str, Any]
+Event = Json
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 PROMPT_TAIL = 64  # Tokens. A template may open the reasoning itself.
@@ -49,15 +49,17 @@ class ReplyParser:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], tools: Sequence[Tool]) -> None:
         if tools:
             require_call_format(tokenizer)
-        before = tokenizer.decode(list(prompt[-PROMPT_TAIL:]))
+        before = decode(tokenizer, prompt[-PROMPT_TAIL:])
         calls = dialect_of(tokenizer).calls if tools else None
         if (template := getattr(tokenizer, "response_template", None)) is None:
             opened = re.search(rf"{REASONING_OPENS}\s*$", before)
-            template, before = {"start_anchor": NO_ANCHOR, "fields": usual_fields(calls)}, opened[0] if opened else ""
+            template = {"start_anchor": NO_ANCHOR, "fields": usual_fields(calls)}
+            before = opened[0] if opened else ""
         fields = {name: field for name, field in template["fields"].items() if tools or name != "tool_calls"}
         patterns = repr(fields).replace("\\", "") + (calls.before if calls else "")
         self.markers = {token: text for text, token in special_tokens(tokenizer).items() if text in patterns}
-        self._tools, self._call_field = tools, fields.get("tool_calls", {})
+        self._tools = tools
+        self._call_field = fields.get("tool_calls", {})
         self._needs_close = bool(calls and calls.needs_close)
         if self._call_field:
             fields["tool_calls"] = _as_text(self._call_field)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from transformers import PreTrainedTokenizerBase
+
+from ..hf.text.chat_template import Arguments
+from .call_parser import Tool
 from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
+from .prompts import encode_chat
 from .reply_formats import ToolCall
 
 
@@ -38,7 +42,7 @@ class Request:
     ignores_eos: bool = False
     is_chat: bool = False
     stands_alone: bool = False
-    tools: Sequence[Mapping[str, Any]] = ()
+    tools: Sequence[Tool] = ()
     max_calls: int | None = None
     said: Sequence[int] = ()
     picker: Picker = greedy
@@ -47,6 +51,36 @@ class Request:
     on_prompt: Callable[[Context], None] | None = None
     given: str | Sequence[str] | None = None
     is_background: bool = False
+
+    @classmethod
+    def to_read(cls, ids: Sequence[int], is_background: bool = False) -> Request:
+        return cls(prompt=ids, is_background=is_background)
+
+    @classmethod
+    def to_score(cls, prompt: Sequence[int], scored: Sequence[int], top: int | None) -> Request:
+        return cls(prompt=prompt, scored=scored, top=top)
+
+    @classmethod
+    def to_continue(cls, ids: Sequence[int], max_new_tokens: int, given: str | None = None) -> Request:
+        """A raw prompt."""
+        return cls(prompt=ids, max_new_tokens=max_new_tokens, given=given)
+
+    @classmethod
+    def to_reply(cls, ids: Sequence[int], max_new_tokens: int, given: str | Sequence[str] | None = None) -> Request:
+        """A chat, in its template."""
+        return cls(prompt=ids, max_new_tokens=max_new_tokens, given=given, is_chat=True)
+
+    @classmethod
+    def to_answer(
+        cls, message: str, tokenizer: PreTrainedTokenizerBase, arguments: Arguments | None, max_new_tokens: int
+    ) -> Request:
+        """A chat of one message."""
+        ids = encode_chat(tokenizer, [{"role": "user", "content": message}], arguments=arguments)
+        return cls.to_reply(ids, max_new_tokens)
+
+    def after(self, context: Context) -> Request:
+        """The same request, for which a `context` has read the start of the prompt."""
+        return replace(self, context=context, prompt=self.prompt[len(context) :])
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.scheduler import Chunk
 from ..kernels.pages import to_device
 from ..rows.driver import Backlog
+from ..rows.finder import Finder
 from ..rows.history import History
-from ..rows.view import Finder, Scripts
+from ..rows.view import Scripts
 from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
@@ -41,10 +42,12 @@ class Row:
         self.history = context.history.fork()
         self.backlog = Backlog(self.history.num_tokens)
         self._scripts = Scripts(self.history, finder, chunk_size)
-        self._calls, self._has_bad_score = 0, False
+        self._calls = 0
+        self._has_bad_score = False
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
-        self._earlier, self._ids = context.ids, [*request.prompt, *scored]
+        self._earlier = context.ids
+        self._ids = [*request.prompt, *scored]
         if request.prompt and request.is_background:
             self.backlog.add(len(request.prompt), partial(self._scripts.background, request.prompt))
         elif request.prompt:
@@ -57,7 +60,8 @@ class Row:
             self._score(self.logits[None])
 
     def prepare_reply(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Collection[int]) -> None:
-        request, self._tokenizer = self.request, tokenizer
+        request = self.request
+        self._tokenizer = tokenizer
         self._end_tokens = {*(() if request.ignores_eos else end_tokens), *request.stop_tokens}
         before = [*self._earlier[-len(request.said) - _LEAD_IN :], *self._ids[-len(request.said) - _LEAD_IN :]]
         if request.is_chat:
@@ -83,11 +87,13 @@ class Row:
 
     def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
         """A chunk's tokens, and how many of the last need logits."""
-        given, prompt_length = chunk.given, len(self.request.prompt)
+        given = chunk.given
+        prompt_length = len(self.request.prompt)
         tokens = [*chunk.lead, *self._ids[given.start : given.stop]]
         if given.start >= prompt_length:
             return tokens, len(given)
-        return tokens, int(bool(given) and given.stop == prompt_length and not self.request.is_background)
+        ends_the_prompt = bool(given) and given.stop == prompt_length
+        return tokens, 1 if ends_the_prompt and not self.request.is_background else 0
 
     def advance(self, chunk: Chunk, logits: Tensor) -> None:
         """Take the logits that `input_for` asked for."""
@@ -122,7 +128,8 @@ class Row:
         self._ids.append(token)
         if request.top is not None and self.logits is not None:
             self.scores += _scores(self.logits[None], [token], request.top)
-        is_end, is_full = token in self._end_tokens, len(self.reply) == request.max_new_tokens
+        is_end = token in self._end_tokens
+        is_full = len(self.reply) == request.max_new_tokens
         parts = self._detokenizer.push(None if is_end else token, is_full)
         calls = parts.tool_calls[: None if request.max_calls is None else request.max_calls - self._calls]
         self._calls += len(calls)
@@ -140,7 +147,8 @@ class Row:
 
     def _score(self, logits: Tensor) -> None:
         if tokens := self.request.scored[len(self.scores) : len(self.scores) + len(logits)]:
-            self.scores += (scores := _scores(logits[: len(tokens)], tokens, self.request.top or 0))
+            scores = _scores(logits[: len(tokens)], tokens, self.request.top or 0)
+            self.scores += scores
             self._has_bad_score |= any(math.isnan(score.logprob) for score in scores)
 
 
@@ -153,5 +161,7 @@ def _tell_of_body(
 def _scores(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:
     logprobs = logits.log_softmax(-1)
     chosen = logprobs.gather(1, to_device(tokens, logits.device)[:, None])[:, 0].tolist()
-    values, ids = (x.tolist() for x in logprobs.topk(min(top, logprobs.shape[-1]))) if top else [[()] * len(tokens)] * 2
+    if not top:
+        return list(map(TokenScore, tokens, chosen))
+    values, ids = (x.tolist() for x in logprobs.topk(min(top, logprobs.shape[-1])))
     return [TokenScore(token, chosen[i], tuple(zip(ids[i], values[i], strict=True))) for i, token in enumerate(tokens)]

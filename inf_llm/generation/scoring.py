@@ -28,7 +28,8 @@ def split_at_starts(rows: list[list[int]], start: int | Iterable[int] | None, ha
 
 def split_pairs(tokenizer: PreTrainedTokenizerBase, pairs: Pairs, after: Sequence[int]) -> list[Split]:
     """The two texts are tokenized as one, as the model would meet them. A token that spans the seam is scored."""
-    splits, has_context = [], bool(after)
+    splits = []
+    has_context = bool(after)
     for i, pair in enumerate([pairs] if isinstance(pairs, str) else pairs):
         texts = ("", pair) if isinstance(pair, str) and has_context else pair
         if not isinstance(texts, tuple | list) or [type(text) for text in texts] != [str, str]:

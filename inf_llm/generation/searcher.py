@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from functools import partial
+from typing import overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -17,6 +18,7 @@ from ..hf.text.tokens import encode_raw, with_backend
 from ..storage.files import StrPath
 from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors
+from .call_parser import Tool
 from .context import Context
 from .context_file import ExpandedLatentsError, export_context, restore_context
 from .messages import Message, check_messages, given_texts
@@ -57,7 +59,7 @@ class GreedySearch:
         top_p: float = 1.0,
         seed: int | None = None,
         chat_template_kwargs: Arguments | None = None,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Tool] = (),
     ) -> list[str]:
         """The continuation of each prompt, without its stop string or end token, or a chat's reasoning and calls."""
         pieces = self.stream(
@@ -92,18 +94,19 @@ class GreedySearch:
         top_p: float = 1.0,
         seed: int | None = None,
         chat_template_kwargs: Arguments | None = None,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Tool] = (),
     ) -> Iterator[Piece]:
         """A piece for each token of each row. `progress(done, total)` counts prompt tokens, after each chunk."""
         require_count("max_new_tokens", max_new_tokens, 0)
         stops = check_stops(stop)
         batch = self._batch(context, chunk_size)
         ends = check_ids(stop_token_ids, batch.runner.vocab_size)
-        prompts = None if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
+        if prompts is not None:
+            prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         requests = self._requests(prompts, input_ids, batch, {"tools": tools, **(chat_template_kwargs or {})})
-        common: dict[str, Any] = {"max_new_tokens": max_new_tokens, "stop": stops, "stop_tokens": ends, "tools": tools}
+        replying = partial(replace, max_new_tokens=max_new_tokens, stop=stops, stop_tokens=ends, tools=tools)
         sample = sampler_for(temperature, top_p, seed)
-        batch.add([replace(request, picker=sample(i), **common) for i, request in enumerate(requests)])
+        batch.add([replying(request, picker=sample(i)) for i, request in enumerate(requests)])
         return batch.run(progress)
 
     def prefill(
@@ -115,11 +118,13 @@ class GreedySearch:
         chunk_size: int = CHUNK_SIZE,
         progress: Progress | None = None,
         chat_template_kwargs: Arguments | None = None,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Tool] = (),
     ) -> Context:
         """Read one prompt, after `context` if given, for later calls to continue."""
-        batch, arguments = self._batch(context, chunk_size), {"tools": tools, **(chat_template_kwargs or {})}
-        prompts, rows = None if prompt is None else [prompt], None if input_ids is None else [input_ids]
+        batch = self._batch(context, chunk_size)
+        arguments = {"tools": tools, **(chat_template_kwargs or {})}
+        prompts = None if prompt is None else [prompt]
+        rows = None if input_ids is None else [input_ids]
         (row,) = batch.add(self._requests(prompts, rows, batch, arguments))
         _collect(batch.run(progress))
         result = row.context()
@@ -128,10 +133,10 @@ class GreedySearch:
         return result
 
     @overload
-    def score(self, pairs: Pairs | None = None, *, top: None = None, **options: Any) -> list[list[float]]: ...
+    def score(self, pairs: Pairs | None = None, *, top: None = None, **options: object) -> list[list[float]]: ...
 
     @overload
-    def score(self, pairs: Pairs | None = None, *, top: int, **options: Any) -> list[list[TokenScore]]: ...
+    def score(self, pairs: Pairs | None = None, *, top: int, **options: object) -> list[list[TokenScore]]: ...
 
     def score(  # type: ignore[misc]
         self,
@@ -159,7 +164,7 @@ class GreedySearch:
             rows = split_at_starts(ids, start, bool(batch.origin.ids))
         else:
             rows = split_pairs(self.tokenizer, pairs, batch.origin.ids)
-        requests = [Request(prompt=prompt, scored=scored, top=top) for prompt, scored in rows]
+        requests = [Request.to_score(prompt, scored, top) for prompt, scored in rows]
         scores = [row.scores for row in batch.add(requests)]
         _collect(batch.run(progress))
         return scores if top is not None else [[score.logprob for score in row] for row in scores]
@@ -200,7 +205,7 @@ class GreedySearch:
             raise ValueError("tools and chat_template_kwargs need a prompt that is a list of messages")
         if input_ids is not None:
             rows = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
-            return [Request(prompt=check_ids(ids, batch.runner.vocab_size)) for ids in rows]
+            return [Request.to_read(check_ids(ids, batch.runner.vocab_size)) for ids in rows]
         requests, context = [], batch.origin
         for i, prompt in enumerate(prompts or ()):
             if not isinstance(prompt, str | list | tuple):
@@ -209,7 +214,7 @@ class GreedySearch:
                 raise ValueError(f"prompt {i} is empty")
             if isinstance(prompt, str):
                 ids = encode_raw(self.tokenizer, prompt, context.ids)
-                requests.append(Request(prompt=ids, given=None if context.ids else prompt))
+                requests.append(Request.to_continue(ids, 0, None if context.ids else prompt))
             else:
                 requests.append(self._chat_request(prompt, context, arguments))
         return requests
@@ -220,14 +225,14 @@ class GreedySearch:
         ids = encode_chat(self.tokenizer, messages, arguments=arguments)
         shared = common_start(context.ids, ids)
         if context.ids and not context.messages and shared < max(len(context) - _REPLY_OPENING, len(context) / 2):
-            return Request(prompt=ids, is_chat=True)
-        start = context.start_for(ids)
-        return Request(context=start, prompt=ids[len(start) :], is_chat=True, given=given_texts(messages))
+            return Request.to_reply(ids, 0)
+        return Request.to_reply(ids, 0, given_texts(messages)).after(context.start_for(ids))
 
 
 def _whole_chat(messages: Sequence[Message], context: Context) -> list[Message]:
     """The messages may repeat those of the context, or go on from them."""
-    earlier, given = list(context.messages), check_messages(messages)
+    earlier = list(context.messages)
+    given = check_messages(messages)
     return given if given[: len(earlier)] == earlier else earlier + given
 
 

@@ -10,7 +10,8 @@ from ..hf.text.tokens import encode_raw
 from ..run_config import RunConfig
 
 _SUFFIX_HEAD = 128  # What thunlp/InfLLM keeps of the start in its `suffix` mode.
-_CHARACTERS_PER_TOKEN, _PIECE = 4, 2**16
+_CHARACTERS_PER_TOKEN = 4
+_PIECE = 2**16
 _SEAM = 8  # Tokens that a cut in a text may add.
 
 

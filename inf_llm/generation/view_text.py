@@ -9,7 +9,7 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.text.markup import markup_of
-from ..hf.text.tokens import spell
+from ..hf.text.tokens import decode, spell
 from ..search.turns import Turns
 from .context import Context
 from .explanation import Explanation
@@ -40,7 +40,9 @@ class ViewText:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, context: Context, evidence: Sequence[str]) -> ViewText:
-        ids, view, seen = context.ids, context.history.view, context.explain()
+        ids = context.ids
+        view = context.history.view
+        seen = context.explain()
         if evidence:
             whole = spell(tokenizer, ids, 0, len(ids))
             if absent := [quotation for quotation in evidence if not quotation.strip() or quotation not in whole]:
@@ -75,6 +77,8 @@ def _excerpts(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], seen: Expl
         tokens = [token for token in run if token in turn.body]
         if kind and tokens:
             header = [ids[at] for at in turn.header]
-            role = tokenizer.decode([token for token in header if token not in turns.markup.markers]).strip()
+            role = decode(tokenizer, [token for token in header if token not in turns.markup.markers]).strip()
             start, end = tokens[0], tokens[-1] + 1
-            yield Excerpt(kind, number, role or tokenizer.decode(header), start, end, spell(tokenizer, ids, start, end))
+            yield Excerpt(
+                kind, number, role or decode(tokenizer, header), start, end, spell(tokenizer, ids, start, end)
+            )

@@ -142,7 +142,8 @@ def _unshare_configs(model: nn.Module) -> None:
 
 
 def _report_idle_settings(given: Settings, patch: Patch) -> None:
-    config, device = patch.config, input_device(patch.decoder)
+    config = patch.config
+    device = input_device(patch.decoder)
     has_device_cache = is_offloaded(config, device) or may_overflow(config, device)
     # Of two reasons for one setting, the later is given.
     rules: list[tuple[bool, Sequence[str], str]] = [
@@ -162,7 +163,8 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
 
 def _report_unused_window(given: Settings, patch: Patch) -> None:
     """Default sizes stop growing with the trained window, which a user of a long one would not expect."""
-    window, budget = trained_window(patch.decoder.config), patch.config.budget
+    window = trained_window(patch.decoder.config)
+    budget = patch.config.budget
     if patch.config.type != "origin" and not given.keys() & {"budget", "n_local", "topk"} and window > 2 * budget:
         logger.warning(
             f"this model was trained on {window:,} tokens; patched, it is exact up to {budget:,} and approximated from "

@@ -139,7 +139,8 @@ def describe_run(run: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str
 
 def describe_weights(run: RunConfig) -> dict[str, str]:
     """A checksum of their files; nothing if those have not been downloaded."""
-    checksum, paths = 0, sorted(Path(cached_file(run.path, "config.json")).parent.glob("*.safetensors"))
+    checksum = 0
+    paths = sorted(Path(cached_file(run.path, "config.json")).parent.glob("*.safetensors"))
     for path in paths:
         with path.open("rb") as file:
             while piece := file.read(2**24):

@@ -26,7 +26,8 @@ class CompactKeys(Planes):
     def write(self, slots: Tensor, keys: Tensor) -> None:
         """Index whole pages of keys, [G, P * S, D]."""
         keys = keys.detach().float().unflatten(1, (-1, self.page_size))
-        low, high = keys.amin(2, keepdim=True), keys.amax(2, keepdim=True)
+        low = keys.amin(2, keepdim=True)
+        high = keys.amax(2, keepdim=True)
         step = ((high - low) / (2**self.bits - 1)).clamp_min(1e-6)
         codes = ((keys - low) / step).round().to(torch.uint8).unflatten(-1, (8 // self.bits, -1))
         packed = (codes << self._shifts()).sum(-2, dtype=torch.uint8)

@@ -30,7 +30,8 @@ class Inputs:
         x = to_device(numbers, self.device)
         if self._buffers is None:
             return x
-        self.keys.append(key := (len(self.keys), x.shape, x.dtype))
+        key = (len(self.keys), x.shape, x.dtype)
+        self.keys.append(key)
         if key not in self._buffers:
             self._buffers[key] = torch.empty_like(x, memory_format=torch.contiguous_format)
         return self._buffers[key].copy_(x)

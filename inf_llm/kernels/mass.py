@@ -16,12 +16,14 @@ def block_mass(q: Tensor, source: Pages | CompactKeys, blocks: Blocks, softcap: 
     Past a row's count of blocks the result is undefined.
     """
     rows, heads, num_queries, head_dim = q.shape
-    slots, size = blocks.slots.to(q.device), source.page_size
+    slots = blocks.slots.to(q.device)
+    size = source.page_size
     per_tile = max(tile_elements(q.device) // (heads * max(num_queries, head_dim // 4) * size), 1)
     together = max(per_tile // slots.shape[1], 1)
     out = q.new_empty((rows, heads, num_queries, slots.shape[1]), dtype=torch.float32)
     for first in range(0, rows, together):
-        some, count = slice(first, first + together), max(blocks.bounds[first : first + together])
+        some = slice(first, first + together)
+        count = max(blocks.bounds[first : first + together])
         for start in range(0, count, per_tile):
             part = slice(start, min(start + per_tile, count))
             z = cap(q[some].float() @ source.keys_in(_as_slice(slots[some, part]), torch.float32).mT, softcap)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -41,9 +39,11 @@ def mass_kernel(
     CAPPED: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
-    i_first, i_pair = tl.program_id(0) * per_program, tl.program_id(2).to(tl.int64)
+    i_first = tl.program_id(0) * per_program
+    i_pair = tl.program_id(2).to(tl.int64)
     i_row, i_group = i_pair // G, i_pair % G
-    o_q, o_d = tl.program_id(1) * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, TILE_D)
+    o_q = tl.program_id(1) * TILE_Q + tl.arange(0, TILE_Q)
+    o_d = tl.arange(0, TILE_D)
     m_q, m_d = o_q < num_queries, o_d < D
     o_row = i_pair * num_queries + o_q
     b_q = tl.load(q + o_row[:, None] * D + o_d[None, :], mask=m_q[:, None] & m_d[None, :], other=0.0).to(DOT)
@@ -79,7 +79,7 @@ def mass_kernel(
 
 def mass_options(
     page_size: int, head_dim: int, dtype: torch.dtype, bits: int, scaled: bool, capped: bool, few: bool
-) -> dict[str, Any]:
+) -> dict[str, int]:
     is_wide = dtype == torch.float32
     return {
         "S": page_size,
@@ -98,10 +98,13 @@ def mass_options(
 
 def block_mass(q: Tensor, source: Pages | CompactKeys, blocks: Blocks, softcap: float | None) -> Tensor:
     """log sum exp(q.k) over the keys of each block: scaled q [R, G, Q, D] -> fp32 [R, G, Q, N]."""
-    (rows, heads, num_queries, head_dim), num_blocks = q.shape, blocks.slots.shape[1]
+    rows, heads, num_queries, head_dim = q.shape
+    num_blocks = blocks.slots.shape[1]
     out = q.new_empty((rows, heads, num_queries, num_blocks), dtype=torch.float32)
     if isinstance(source, CompactKeys):
-        bits, scaled, planes = source.bits, False, source.planes
+        bits = source.bits
+        scaled = False
+        planes = source.planes
     else:
         bits, scaled = 0, source.dtype == torch.int8
         planes = [source.planes[0], out, source.operands[2] if scaled else out]

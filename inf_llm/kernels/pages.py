@@ -83,7 +83,8 @@ class Pages(Planes):
     @property
     def operands(self) -> list[Tensor]:
         """For a kernel: keys, values and their scales, which only int8 pages have."""
-        keys, values = self.planes[:: self._kinds], self.planes[self._kinds - 1 :: self._kinds]
+        keys = self.planes[:: self._kinds]
+        values = self.planes[self._kinds - 1 :: self._kinds]
         return [keys[0], values[0], *keys[1:], *values[1:]]
 
     def encode(self, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -11,7 +11,9 @@ Angles = tuple[Tensor, Tensor]  # Cosines and signed sines.
 
 
 def turn(x: Tensor, angles: Angles) -> Tensor:
-    out, half, sin = x * angles[0], x.shape[-1] // 2, angles[1]
+    out = x * angles[0]
+    half = x.shape[-1] // 2
+    sin = angles[1]
     out[..., :half].addcmul_(x[..., half:], sin[..., :half])
     out[..., half:].addcmul_(x[..., :half], sin[..., half:])
     return out

@@ -90,7 +90,9 @@ def _rotated(
 def _tiles(spans: Spans, geometry: Geometry, q: Tensor) -> Iterator[_Tile]:
     first = done = 0
     while first < len(spans.sizes):
-        size, stop, longest = spans.sizes[first], first + 1, spans.lengths[first]
+        size = spans.sizes[first]
+        stop = first + 1
+        longest = spans.lengths[first]
         room = tile_elements(q.device) // 2 // max(geometry.kv_heads * geometry.head_dim, geometry.heads * size)
         while stop < len(spans.sizes) and spans.sizes[stop] == size <= _MAX_JOINED_QUERIES:
             if (stop + 1 - first) * max(longest, spans.lengths[stop]) > room:
@@ -101,15 +103,16 @@ def _tiles(spans: Spans, geometry: Geometry, q: Tensor) -> Iterator[_Tile]:
         bias = unwritten = None
         if shortest < longest:
             lengths = spans.extents[first:stop, 2, None, None].to(q.device)
-            positions, keys = lengths + torch.arange(-size, 0, device=q.device), torch.arange(longest, device=q.device)
+            positions = lengths + torch.arange(-size, 0, device=q.device)
+            keys = torch.arange(longest, device=q.device)
             distance = positions[..., None] - keys
             hidden = (distance < 0) | (distance >= (geometry.window or longest))
             bias = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
             unwritten = (keys[shortest:] >= lengths)[..., None]
         angles = (geometry.rope.angles(each, longest, q) for each in (positions, slice(longest)))
-        queries = slice(done, done := done + size * (stop - first))
+        queries = slice(done, done + size * (stop - first))
         yield _Tile(slice(first, stop), queries, longest, next(angles), next(angles), bias, unwritten)
-        first = stop
+        first, done = stop, queries.stop
 
 
 def _end_to_end(parts: list[Tensor]) -> Tensor:

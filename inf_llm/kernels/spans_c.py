@@ -37,21 +37,25 @@ def _launch(
     q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, mixes: bool
 ) -> tuple[Tensor, Tensor] | None:
     """The output and the log of its normaliser, for each split of the keys; None for what the kernel does not serve."""
-    group, size, longest = geometry.heads // geometry.kv_heads, max(spans.sizes), max(spans.lengths)
+    group = geometry.heads // geometry.kv_heads
+    size = max(spans.sizes)
+    longest = max(spans.lengths)
     # For many queries in half precision, a processor's matrix units beat fp32 arithmetic.
     is_served = geometry.softcap is None and geometry.head_dim % 8 == 0 and (size == 1 or q.dtype == torch.float32)
     sizes = {"G": geometry.kv_heads, "GROUP": group, "S": pages.page_size, "D": geometry.head_dim}
-    if not (
-        kernel := is_served and pages.dtype in _STORED and compiled("spans.c", **sizes, BYTES=pages.dtype.itemsize)
-    ):
+    if not (is_served and pages.dtype in _STORED):
+        return None
+    kernel = compiled("spans.c", **sizes, BYTES=pages.dtype.itemsize)
+    if kernel is None:
         return None
     split_size = _KEYS_PER_SPLIT if size == 1 else longest
-    splits, q = -(-longest // split_size), q.float().contiguous()
+    splits = -(-longest // split_size)
+    q = q.float().contiguous()
     lse = q.new_empty((splits, *q.shape[:2]))
     out = q.new_empty((splits, *q.shape)) if mixes else lse
     tensors = *(pages.operands * 2)[:4], q, *geometry.rope.tables(longest, q), table, spans.extents
-    pointers = *map(Tensor.data_ptr, tensors), out.data_ptr() * mixes, lse.data_ptr()
-    strides = table.stride(0), table.stride(1) * (table.shape[1] > 1)
+    pointers = *map(Tensor.data_ptr, tensors), out.data_ptr() if mixes else 0, lse.data_ptr()
+    strides = table.stride(0), table.stride(1) if table.shape[1] > 1 else 0  # One table may serve all KV heads.
     counts = table.shape[0], q.shape[0], size * group, pages.capacity, table.shape[-1], *strides
     keys = spans.skip, geometry.window or longest, splits, split_size
     call = struct.pack("11P12qd", *pointers, *counts, *keys, torch.get_num_threads(), geometry.scale)

@@ -5,8 +5,6 @@ Prefixes: i_ an index, o_ offsets, m_ a mask, p_ pointers, b_ a tile.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -76,8 +74,10 @@ def attention_kernel(
     DOT: tl.constexpr,
 ) -> None:
     """A program serves a tile of (query, head) pairs of one KV head, so the heads of a group share each key load."""
-    i_tile, i_split = tl.program_id(0), tl.program_id(2)
-    i_span, i_group = tl.program_id(1) // G, (tl.program_id(1) % G).to(tl.int64)
+    i_tile = tl.program_id(0)
+    i_split = tl.program_id(2)
+    i_span = tl.program_id(1) // G
+    i_group = (tl.program_id(1) % G).to(tl.int64)
     num_queries = tl.load(extents + 3 * i_span + 1).to(tl.int32)
     num_keys = tl.load(extents + 3 * i_span + 2).to(tl.int32)
     if i_tile * TILE_Q >= num_queries * GROUP:
@@ -88,12 +88,16 @@ def attention_kernel(
     o_pair = i_tile * TILE_Q + tl.arange(0, TILE_Q)
     o_position = past + o_pair // GROUP
     o_q = ((tl.load(extents + 3 * i_span) + o_pair // GROUP) * G + i_group) * GROUP + o_pair % GROUP
-    o_half, o_d = tl.arange(0, TILE_D // 2), tl.arange(0, TILE_D)
-    m_q, m_half, m_d = o_position < num_keys, o_half < D // 2, o_d < D
+    o_half = tl.arange(0, TILE_D // 2)
+    o_d = tl.arange(0, TILE_D)
+    m_q = o_position < num_keys
+    m_half = o_half < D // 2
+    m_d = o_d < D
     o_angle = o_position.to(tl.int64)[:, None] * D + o_half[None, :]
     p_q = q + o_q[:, None] * D + o_half[None, :]
     b_q1, b_q2 = _rotated(p_q, cos + o_angle, sin + o_angle, m_q[:, None] & m_half[None, :], D // 2)
-    b_q1, b_q2 = b_q1.to(DOT), b_q2.to(DOT)
+    b_q1 = b_q1.to(DOT)
+    b_q2 = b_q2.to(DOT)
 
     b_peak = tl.full([TILE_Q], -1e30, tl.float32)  # Finite, so that a tile with no visible key gives 0 and not NaN.
     b_total = tl.zeros([TILE_Q], tl.float32)
@@ -118,8 +122,10 @@ def attention_kernel(
         b_z = tl.where(m_key[None, :] & (b_distance >= 0) & (b_distance < window), b_z, float("-inf"))
 
         b_next = tl.maximum(b_peak, tl.max(b_z, 1))
-        b_fade, b_weight = tl.exp(b_peak - b_next), tl.exp(b_z - b_next[:, None])
-        b_peak, b_total = b_next, b_total * b_fade + tl.sum(b_weight, 1)
+        b_fade = tl.exp(b_peak - b_next)
+        b_weight = tl.exp(b_z - b_next[:, None])
+        b_peak = b_next
+        b_total = b_total * b_fade + tl.sum(b_weight, 1)
         if MIXES:
             b_v = tl.load(values + o_token[:, None] * D + o_d[None, :], mask=m_key[:, None] & m_d[None, :], other=0.0)
             if SCALED:
@@ -134,7 +140,7 @@ def attention_kernel(
     tl.store(lse + o_out, b_peak + tl.log(b_total), mask=m_q)
 
 
-def dot_type(dtype: torch.dtype) -> Any:
+def dot_type(dtype: torch.dtype) -> tl.dtype:
     """Triton's interpreter miscomputes in bf16, so it gets fp32."""
     if dtype == torch.bfloat16 and not triton.knobs.runtime.interpret:
         return tl.bfloat16
@@ -147,11 +153,13 @@ def tile_channels(head_dim: int) -> int:
 
 def attention_options(
     geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, mixes: bool, arch: int
-) -> dict[str, Any]:
+) -> dict[str, int]:
     """Tiles that neither spill registers nor pass 99 KB of shared memory."""
     channels = tile_channels(geometry.head_dim)
     if decoding or dtype == torch.float32:
-        tile_q, tile_k, warps = 16, 32 if channels <= 128 and dtype != torch.float32 else 16, 4
+        tile_q = 16
+        tile_k = 32 if channels <= 128 and dtype != torch.float32 else 16
+        warps = 4
     else:
         tile_q, tile_k, warps = *_PREFILL_TILES[90 if arch // 10 == 9 else 80][max(channels, 64)], 8
     return {
@@ -187,7 +195,8 @@ def _launch(
     q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, mixes: bool
 ) -> tuple[Tensor, Tensor]:
     """The output and the log of its normaliser, for each split of the keys."""
-    pairs, longest = max(spans.sizes) * geometry.heads // geometry.kv_heads, max(spans.lengths)
+    pairs = max(spans.sizes) * geometry.heads // geometry.kv_heads
+    longest = max(spans.lengths)
     split_size = _KEYS_PER_SPLIT if pairs <= 16 else longest
     splits = triton.cdiv(longest, split_size)
     lse = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)

@@ -57,7 +57,8 @@ def _for_few(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernel = compiled("linear.c") if fits else None
     if kernel is None:
         return _in_slices(x, weight, bias)
-    x, out = x.contiguous(), x.new_empty((*x.shape[:-1], outputs))
+    x = x.contiguous()
+    out = x.new_empty((*x.shape[:-1], outputs))
     counts = x.numel() // inputs, inputs, outputs, torch.get_num_threads()
     if kernel(struct.pack("3P4q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *counts)):  # A Call.
         return _in_slices(x, weight, bias)

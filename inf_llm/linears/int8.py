@@ -21,7 +21,8 @@ def is_int8(weight: Tensor) -> bool:
 
 
 def int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    integers, scales = vars(weight)["qdata"], vars(weight)["scale"].flatten()
+    integers = vars(weight)["qdata"]
+    scales = vars(weight)["scale"].flatten()
     tokens = x.reshape(-1, x.shape[-1])
     if _has_integer_products():
         out = _in_integers(tokens, integers, scales)

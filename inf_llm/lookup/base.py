@@ -18,7 +18,7 @@ from ..kernels.inputs import Inputs
 from ..kernels.pages import Spans
 
 # What a lookup keeps for a row between passes: by name, a tensor for each layer. They are replaced, never changed.
-Notes = Mapping[str, Tensor | Sequence[Tensor]]
+Carried = Mapping[str, Tensor | Sequence[Tensor]]
 
 
 class Role(Enum):
@@ -43,8 +43,8 @@ class Scope:
 class Span:
     """`size` tokens of one of a pass's rows, from its token `start` and the pass's query `column` on, with one scope.
 
-    If it has `voters`, its queries at those offsets elect the scope's blocks. `age` counts the tokens from the last
-    voter of the election before to its own last; None means that earlier votes are forgotten.
+    If it has `probes`, its queries at those offsets look up the scope's blocks. `age` counts the tokens from the last
+    probe of the lookup before to its own last; None means that earlier scores are forgotten.
     """
 
     row: int
@@ -53,7 +53,7 @@ class Span:
     start: int
     size: int
     scope: Scope
-    voters: Sequence[int] = ()
+    probes: Sequence[int] = ()
     age: int | None = None
 
     def keys(self, offset: int, gap: int) -> tuple[list[int], int]:
@@ -61,25 +61,25 @@ class Span:
         return self.table.visible(self.scope.first_block, gap, self.start + offset + 1)
 
 
-Ballot = Sequence[Sequence[Span]]  # [R][M]: some rows' next elections, in order, with the same voters and count.
+Grid = Sequence[Sequence[Span]]  # [R][M]: the next M lookups of R rows, in order, with the same probes and count.
 
 
 class Lookup(ABC):
-    """Serves one pass, in which it holds `ballots` for all layers in turn. `notes` are its rows' notes so far."""
+    """Serves one pass, in which each layer runs the `grids` of lookups. Each row brings what it has `carried`."""
 
     @abstractmethod
-    def __init__(self, notes: Sequence[Notes], ballots: Sequence[Ballot], inputs: Inputs) -> None: ...
+    def __init__(self, carried: Sequence[Carried], grids: Sequence[Grid], inputs: Inputs) -> None: ...
 
     @staticmethod
-    def voters(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
-        """Which queries of a step elect; none if the step retrieves nothing."""
+    def probes(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
+        """Which queries of a step choose its blocks; none if the step retrieves nothing."""
         if role is Role.BULK and config.bulk_probes < size:
             return tuple((i + 1) * size // config.bulk_probes - 1 for i in range(config.bulk_probes))
         return range(1 if role is Role.CAUSAL else size)
 
     @abstractmethod
-    def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
-        """Score blocks with the pass's un-rotated queries [B * L, H, D]. Returns the winners' slots, [R * M, G, K]."""
+    def top_blocks(self, layer: PagedLayer, grid: int, q: Tensor) -> Tensor:
+        """Score blocks with the pass's un-rotated queries [B * L, H, D]. Returns the best slots, [R * M, G, K]."""
 
     def attend(self, layer: PagedLayer, q: Tensor, table: Tensor, spans: Spans, members: Sequence[Span]) -> Tensor:
         """A lookup that indexes new blocks by the attention that they get does that here."""
@@ -87,7 +87,7 @@ class Lookup(ABC):
         return backend.attend_spans(q, table, spans, layer.pages, layer.geometry, layer.sink_logits)
 
     @abstractmethod
-    def notes(self, row: int) -> Notes:
+    def carried(self, row: int) -> Carried:
         """After the last layer."""
 
 

@@ -12,7 +12,7 @@ from ..cache.layer import PagedLayer
 from ..config import LOOKUPS, USER_LOOKUPS
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
-from .base import Ballot, Lookup, Notes, rank_key
+from .base import Carried, Grid, Lookup, rank_key
 
 
 class BlockLookup(ABC):
@@ -22,7 +22,7 @@ class BlockLookup(ABC):
     def score(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
         """A score for each block, [G, N] or for all KV heads [N]. The best `topk` are retrieved, in the text's order.
 
-        `keys` [G, N, S, D] are one row's N blocks. `queries` [G, Q, D] are those that vote, under their KV head. They
+        `keys` [G, N, S, D] are one row's N blocks. `queries` [G, Q, D] are those that probe, under their KV head. They
         are scaled and turned so that their products with the keys are the logits at the window's edge.
         """
 
@@ -39,30 +39,32 @@ def register_lookup(name: str, lookup: type[BlockLookup]) -> None:
 class UserLookup(Lookup):
     """Serves a BlockLookup, a row at a time."""
 
-    def __init__(self, notes: Sequence[Notes], ballots: Sequence[Ballot], inputs: Inputs) -> None:
-        self._ballots = ballots
-        if ballots:
-            self._scorer: BlockLookup = USER_LOOKUPS[ballots[0][0][0].table.pool.config.lookup]()
+    def __init__(self, carried: Sequence[Carried], grids: Sequence[Grid], inputs: Inputs) -> None:
+        self._grids = grids
+        if grids:
+            self._scorer: BlockLookup = USER_LOOKUPS[grids[0][0][0].table.pool.config.lookup]()
 
-    def elect(self, layer: PagedLayer, ballot: int, q: Tensor) -> Tensor:
-        geometry, winners = layer.geometry, []
-        for span in (span for run in self._ballots[ballot] for span in run):
-            slots, voters = span.table.blocks(span.scope.first_block), q[[span.column + at for at in span.voters]]
-            queries = geometry.rope.rotate_to(voters, layer.config.n_local).float() * geometry.scale
+    def top_blocks(self, layer: PagedLayer, grid: int, q: Tensor) -> Tensor:
+        geometry, best = layer.geometry, []
+        for span in (span for run in self._grids[grid] for span in run):
+            slots = span.table.blocks(span.scope.first_block)
+            probes = q[[span.column + at for at in span.probes]]
+            queries = geometry.rope.rotate_to(probes, layer.config.n_local).float() * geometry.scale
             queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
             keys = layer.keys(slots).unflatten(1, (len(slots), -1))
             scores = self._scores(geometry.ranks.joined(queries), geometry.ranks.joined(keys), layer.place)
             blocks = rank_key(geometry.ranks.own(scores), bits=12).topk(span.scope.count).indices.sort().values
-            winners.append(to_device(slots, blocks.device)[blocks])
-        return torch.stack(winners)
+            best.append(to_device(slots, blocks.device)[blocks])
+        return torch.stack(best)
 
     def _scores(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
-        scores, shape = self._scorer.score(queries, keys, layer), tuple(keys.shape[:2])
+        scores = self._scorer.score(queries, keys, layer)
+        shape = tuple(keys.shape[:2])
         if not isinstance(scores, Tensor) or scores.shape not in (shape, shape[1:]):
             raise ValueError(f"{type(self._scorer).__name__}.score must give numbers of shape {shape} or {shape[1:]}")
         if scores.isnan().any():
             raise ValueError(f"{type(self._scorer).__name__}.score gave NaN")
         return scores.float().expand(shape)
 
-    def notes(self, row: int) -> Notes:
+    def carried(self, row: int) -> Carried:
         return {}

@@ -1,4 +1,4 @@
-"""The one loop that reads rows: under `model(...)`, the running batch and the reader."""
+"""The one loop that reads rows: under `model(...)`, the running batch and the lower layers."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ class Backlog:
         return self._next
 
     def take(self) -> Chunk:
-        chunk, self._next = self.peek(), None
+        chunk = self.peek()
+        self._next = None
         assert isinstance(chunk, Chunk)
         if chunk.given:
             self.done = chunk.given.stop
@@ -79,8 +80,10 @@ def advance(backlogs: Iterable[Backlog], chunk_size: int, run: Run) -> None:
     if isinstance(waiting[0].peek(), Pause):
         waiting[0].resume()
         return
-    ready = [(each, chunk) for each in waiting if isinstance(chunk := each.peek(), Chunk)]
-    chosen = [ready[number][0] for number in sharing_a_pass([chunk for _, chunk in ready], chunk_size)]
+    upcoming = {each: each.peek() for each in waiting}
+    ready = {each: chunk for each, chunk in upcoming.items() if isinstance(chunk, Chunk)}
+    sharing = set(sharing_a_pass(list(ready.values()), chunk_size))
+    chosen = [each for number, each in enumerate(ready) if number in sharing]
     run(chosen, pass_of(chosen, waiting))
 
 

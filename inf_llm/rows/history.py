@@ -90,7 +90,7 @@ class History:
     """The `body` holds the row's first tokens, read one after the other. A row with no `ids` has nothing else.
 
     A row with `ids` that outgrows the budget is answered from a `view`, and its body may lag behind. Its first
-    `asked` tokens are its last prompt, and `index` finds the `sources` for it. hf/view.py writes all of these.
+    `asked` tokens are its last prompt, and `index` finds the `sources` for it. view.py's scripts write all of these.
     """
 
     def __init__(self, store: Store) -> None:

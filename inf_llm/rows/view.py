@@ -1,67 +1,35 @@
-"""Decides when a row gets a new view, and has it read. These scripts are the only writers of a row's search state."""
+"""Decides when a row gets a new view, and has it read. Only these scripts change a row's search state."""
 
 from __future__ import annotations
 
 import logging
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from ..attention.kv_cache import KVCache
 from ..attention.scheduler import in_chunks
 from ..attention.steps import body_steps, closing_length, even_steps, prompt_steps
-from ..config import CHUNK_SIZE, AttentionConfig
+from ..config import AttentionConfig
 from ..lookup.base import Role
 from ..search.frame import Frame, Sizes, frame_of
-from ..search.heads import BLOCK_SIZE, Head, HeadKeys, Part, kv_heads, quantise
-from ..search.index import PIECE, PIECE_LEAD_IN
+from ..search.heads import BLOCK_SIZE
 from ..search.passages import union
 from ..search.prompt import Prompt
-from ..search.query import Parts, Probe, by_nearness
+from ..search.query import Parts, by_nearness
 from ..search.selection import Search
 from ..search.turns import Markup
-from .driver import Pause, Script
+from .driver import Script
+from .finder import Finder
 from .history import History, View
+from .indexing import Indexing
 
 logger = logging.getLogger("inf_llm")
 
 Tokens = Sequence[int] | Tensor
-
-_SPELLED_AT_ONCE = 2**18  # Tokens. Their words take about as long to index as a pass does to run.
-_LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
-_PIECES_AT_ONCE = 12  # They fill a pass.
-_PARTS_IN_A_COPY = 128
-
-
-class Finder(Protocol):
-    """What a view needs from the model and its tokenizer."""
-
-    has_warned: bool
-
-    @property
-    def heads(self) -> Sequence[Head]: ...
-
-    def calibrating(self) -> Iterator[None]:
-        """Yields before each pass that `heads` and `probe` would otherwise have to wait for."""
-
-    @property
-    def markup(self) -> Markup: ...
-
-    def spell(self, ids: Sequence[int], start: int, stop: int) -> str:
-        """The text that ids[start:stop] add to those before."""
-
-    def read_keys(self, texts: Sequence[Sequence[int]], lead_in: int, heads: Sequence[Head]) -> list[Part]:
-        """From the lower layers alone, for all but the first `lead_in` tokens of each text."""
-
-    def idle_queries(self, heads: Sequence[Head]) -> Tensor: ...
-
-    def probe(self, ids: Sequence[int], heads: Sequence[Head]) -> Probe: ...
 
 
 @dataclass(frozen=True)
@@ -121,7 +89,9 @@ class Scripts:
     def embeddings_follow(self) -> Script:
         """They cannot be read again, so from here on the body reads everything."""
         yield from self._catch_up()
-        self.history.ids, self.history.view, self.history.sources = None, None, ()
+        self.history.ids = None
+        self.history.view = None
+        self.history.sources = ()
 
     def _needs_view(self, length: int) -> bool:
         return bool(self.finder and self.history.ids) and not self._config.fits(length)
@@ -159,7 +129,9 @@ class Scripts:
 
     def _new_view(self, given: range, on_body: Callable[[History], None] | None = None) -> Script:
         """The `given` tokens are the row's last."""
-        history, config, finder = self.history, self._config, self.finder
+        history = self.history
+        config = self._config
+        finder = self.finder
         assert finder
         request = history.view.queries[0] if history.view and history.view.queries and history.asked else ()
         # Most replies are short, so the first view leaves little room for one. Later views should not come too often.
@@ -170,8 +142,9 @@ class Scripts:
         if on_body:
             on_body(history.fork())
 
-        search, heads = self._search(prompt, frame, request), history.index.keys.heads
-        yield from self._read_pieces(search.shortlist)
+        search = self._search(prompt, frame, request)
+        heads = history.index.keys.heads
+        yield from Indexing(history, finder).pieces(search.shortlist)
         idle = finder.idle_queries(heads) if heads else None
         found = search.select(headroom + config.block_size, idle, history.index.pieces)
         ids = prompt.turns.joined(found.seen)
@@ -192,13 +165,16 @@ class Scripts:
 
     def _search(self, prompt: Prompt, frame: Frame, request: Parts) -> Search:
         # The body may have been read further, for an earlier prompt.
-        index, finder = self.history.index.head(frame.end.start // BLOCK_SIZE), self.finder
+        index = self.history.index.head(frame.end.start // BLOCK_SIZE)
+        finder = self.finder
         heads = index.keys.heads
         probe = partial(finder.probe, heads=heads) if heads and finder else by_nearness
         return Search(prompt, frame, index, probe, request, self._config.search)
 
     def _frame(self, headroom: int) -> tuple[Prompt, Frame]:
-        config, finder, asked = self._config, self.finder, self.history.asked or self.history.num_tokens
+        config = self._config
+        finder = self.finder
+        asked = self.history.asked or self.history.num_tokens
         assert finder
         sizes = Sizes(
             view=config.view_size - headroom,
@@ -228,67 +204,22 @@ class Scripts:
         elif opening:
             history.body = history.body.head(opening)
             yield from self._read_up_to(opening, range(0))
-        yield from self._index_words(stop // BLOCK_SIZE, given)
-        yield from self._index_keys(stop // BLOCK_SIZE, given)
+        assert self.finder
+        indexing = Indexing(history, self.finder)
+        yield from indexing.words(stop // BLOCK_SIZE, given)
+        yield from indexing.keys(stop // BLOCK_SIZE, given)
 
     def _catch_up(self) -> Script:
         return self._read_up_to(self.history.num_tokens, range(0))
 
     def _read_up_to(self, stop: int, given: range) -> Script:
         """Into the body. The `given` tokens are the row's last."""
-        body, first_given = self.history.body, self.history.num_tokens - len(given)
+        body = self.history.body
+        first_given = self.history.num_tokens - len(given)
         if body.num_tokens < stop:
             steps = body_steps(body.num_tokens, stop, self._config)
             lead = self._ids[body.num_tokens : min(first_given, stop)]
             yield from in_chunks(body, steps, lead, given[: max(stop - first_given, 0)], self.chunk_size)
-
-    def _index_words(self, blocks: int, given: range) -> Script:
-        history, finder = self.history, self.finder
-        assert finder
-        for number, part in enumerate(_parts(history.index.num_blocks, blocks, _SPELLED_AT_ONCE)):
-            if number:  # Where the heads are to read it all, their progress is what counts.
-                yield Pause(0 if self._config.indexes_keys else given.stop - (history.num_tokens - part.start))
-            texts = [finder.spell(self._ids, start, start + BLOCK_SIZE) for start in part[::BLOCK_SIZE]]
-            history.index = history.index.with_blocks(texts)
-
-    def _index_keys(self, blocks: int, given: range) -> Script:
-        history, finder = self.history, self.finder
-        assert finder
-        yield from (Pause() for _ in finder.calibrating())
-        if not history.index.keys.heads:
-            history.index = history.index.with_keys(HeadKeys.empty(finder.heads, history.store.layout.layers))
-        heads = history.index.keys.heads
-        if not (heads and self._config.indexes_keys):
-            return
-        parts = list(_parts(history.index.keys.num_blocks, blocks, CHUNK_SIZE - 2 * _LEAD_IN))
-        if self._config.retrieves:
-            history.index = history.index.with_keys(
-                history.index.keys.with_parts(*_stored_keys(history.body, parts, heads))
-            )
-            return
-        for part in parts:
-            yield Pause(given.stop - (history.num_tokens - part.start))
-            lead_in = min(part.start, _LEAD_IN)
-            (keys,) = finder.read_keys([self._ids[part.start - lead_in : part.stop]], lead_in, heads)
-            history.index = history.index.with_keys(history.index.keys.with_parts(keys))
-
-    def _read_pieces(self, numbers: Sequence[int]) -> Script:
-        """Those of a skimmed text that no earlier query has needed."""
-        history, finder = self.history, self.finder
-        assert finder
-        missing = [number for number in numbers if number not in history.index.pieces]
-        for first in range(0, len(missing), _PIECES_AT_ONCE):
-            yield Pause()
-            some = missing[first : first + _PIECES_AT_ONCE]
-            texts = [self._piece(number) for number in some]
-            keys = finder.read_keys(texts, PIECE_LEAD_IN, history.index.keys.heads)
-            history.index = history.index.with_pieces(dict(zip(some, keys, strict=True)))
-
-    def _piece(self, number: int) -> array[int]:
-        """With its lead-in. The first piece has nothing before it, so its own start leads in."""
-        start = number * PIECE * BLOCK_SIZE
-        first = max(start - PIECE_LEAD_IN, 0)
-        return self._ids[first : first + PIECE_LEAD_IN] + self._ids[start : start + PIECE * BLOCK_SIZE]
 
     @property
     def _ids(self) -> array[int]:
@@ -298,24 +229,6 @@ class Scripts:
 
 def end_prompt(history: History) -> None:
     """All that the row has is now its prompt, for which nothing has been found yet."""
-    history.asked, history.view, history.sources = history.num_tokens, None, ()
-
-
-def _parts(first_block: int, stop_block: int, size: int) -> Iterator[range]:
-    """These blocks' tokens, `size` at a time."""
-    stop = stop_block * BLOCK_SIZE
-    return (range(start, min(start + size, stop)) for start in range(first_block * BLOCK_SIZE, stop, size))
-
-
-def _stored_keys(body: KVCache, parts: Sequence[range], heads: Sequence[Head]) -> Iterator[Part]:
-    """They are rounded where they lie, and many parts come to the host together, since each copy waits for a GPU."""
-    layout = body.store.layout
-    stored = kv_heads(heads, layout.layers)
-
-    def rounded(tokens: range) -> Part:
-        keys = [body.keys(layer, tokens.start, tokens.stop)[head].to(layout.devices[0]) for layer, head in stored]
-        return quantise(torch.stack(keys))
-
-    for first in range(0, len(parts), _PARTS_IN_A_COPY):
-        keys, scales = zip(*map(rounded, parts[first : first + _PARTS_IN_A_COPY]), strict=True)
-        yield torch.cat(keys, 1).cpu(), torch.cat(scales, 1).cpu()
+    history.asked = history.num_tokens
+    history.view = None
+    history.sources = ()

@@ -8,7 +8,8 @@ from .prompt import Prompt
 
 # Of the room that whole messages leave, the end may take a third and each other piece a sixth. There are at most
 # three of those, so passages always get some.
-_END_SHARE, _PIECE_SHARE = 3, 6
+_END_SHARE = 3
+_PIECE_SHARE = 6
 _LEAST_FREE = 8  # However long whole messages are, one part in this many of a view is left for the rest.
 
 
@@ -41,8 +42,10 @@ class Frame:
 
 def frame_of(prompt: Prompt, asked: int, sizes: Sizes) -> Frame:
     """The first `asked` tokens are the prompt, and any others its reply. Plain text counts as one message."""
-    turns, whole = prompt.turns, range(len(prompt.ids))
-    first, last = turns.first_user, turns.user_before(len(turns))
+    turns = prompt.turns
+    whole = range(len(prompt.ids))
+    first = turns.first_user
+    last = turns.user_before(len(turns))
     opener = range(asked) if first is None else turns[first].body
     message = range(asked) if last is None else turns[last].body
     system = range(opener.start)

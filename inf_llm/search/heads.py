@@ -12,7 +12,8 @@ from torch import Tensor
 from ..kernels.attention import Geometry
 
 BLOCK_SIZE = 32  # Tokens. Stored keys depend on it, so it is part of the file formats.
-_KEYS_AT_ONCE, _QUERIES_AT_ONCE = 2**12, 32
+_KEYS_AT_ONCE = 2**12
+_QUERIES_AT_ONCE = 32
 
 Part = tuple[Tensor, Tensor]  # Keys [K, T, D] as int8, and their scales [K, T].
 
@@ -71,16 +72,20 @@ class HeadKeys:
         for keys, scales in added:
             if parts and parts[-1][0].shape[1] + keys.shape[1] <= _KEYS_AT_ONCE:
                 earlier_keys, earlier_scales = parts.pop()
-                keys, scales = torch.cat([earlier_keys, keys], 1), torch.cat([earlier_scales, scales], 1)
+                keys = torch.cat([earlier_keys, keys], 1)
+                scales = torch.cat([earlier_scales, scales], 1)
             parts.append((keys, scales))
         return replace(self, parts=tuple(parts))
 
     def blocks(self, start: int, stop: int) -> HeadKeys:
-        parts, first, last = [], start * BLOCK_SIZE, stop * BLOCK_SIZE
+        parts = []
+        first = start * BLOCK_SIZE
+        last = stop * BLOCK_SIZE
         for keys, scales in self.parts:
             if first < keys.shape[1] and last > 0:
                 parts.append((keys[:, max(first, 0) : last], scales[:, max(first, 0) : last]))
-            first, last = first - keys.shape[1], last - keys.shape[1]
+            first = first - keys.shape[1]
+            last = last - keys.shape[1]
         return replace(self, parts=tuple(parts))
 
     def export(self) -> dict[str, Tensor]:
@@ -100,7 +105,8 @@ class HeadKeys:
         masses = []
         for part in self.parts:
             for keys, scales in zip(*(x.split(_KEYS_AT_ONCE, 1) for x in part), strict=True):
-                own_keys, own_scales = keys[list(self.rows)].float(), scales[list(self.rows), None].float()
+                own_keys = keys[list(self.rows)].float()
+                own_scales = scales[list(self.rows), None].float()
                 z = (queries @ own_keys.mT).mul_(own_scales).masked_fill_(own_scales == 0, -torch.inf)
                 masses.append(z.unflatten(-1, (-1, BLOCK_SIZE)).logsumexp(-1))
         return torch.cat(masses, -1)

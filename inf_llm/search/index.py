@@ -77,7 +77,8 @@ class TextIndex:
         """The texts that were joined."""
         parts = []
         for start, stop in pairwise(self.breaks):
-            first, last = bisect_left(self.edges, start), bisect_left(self.edges, stop)
+            first = bisect_left(self.edges, start)
+            last = bisect_left(self.edges, stop)
             last = self.num_blocks if stop == len(self.text) else last
             edges = [edge - start for edge in self.edges[first : last + 1]]
             parts.append(TextIndex(self.text[start:stop], edges, [0, stop - start], self.keys.blocks(first, last)))

@@ -35,7 +35,8 @@ class Names:
 
     def added_to(self, match: Match, query: str) -> Match:
         """A word of a name counts as in BM25, and a whole name as much as the best block does."""
-        terms, named = set(terms_of(query)), self._named_in(query)
+        terms = set(terms_of(query))
+        named = self._named_in(query)
         scores = match.scores.copy()
         for number, own in enumerate(self._terms):
             bonus = sum(math.log(len(self._paths) / self._counts[term]) for term in own & terms)

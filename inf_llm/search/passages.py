@@ -25,7 +25,9 @@ class Source:
 
 def choose_passages(index: TextIndex, scores: Scores, budget: int) -> list[Source]:
     """The best blocks, in the text's order."""
-    text, edges, breaks = index.text, index.edges, index.breaks
+    text = index.text
+    edges = index.edges
+    breaks = index.breaks
     scores = spread(scores, _NEIGHBOUR_SHARE, 1)
     chosen: list[Source] = []
     for block in best_blocks(scores, budget):

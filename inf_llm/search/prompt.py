@@ -48,7 +48,9 @@ class Prompt:
             return tokens
         start = self._edge_after(tokens.stop - size, tokens.stop - (size + 1) // 2, is_edge=False)
         start = self.turns.within_bodies(range(start, tokens.stop)).start
-        return range(min(start, tokens.stop - bool(size)), tokens.stop)
+        if size:  # At least its last token.
+            start = min(start, tokens.stop - 1)
+        return range(start, tokens.stop)
 
     def sentences(self, tokens: range) -> list[range]:
         """Cut at the end of each line too. What the template wrote is left out."""
@@ -68,7 +70,8 @@ class Prompt:
         return min(first + bisect_right(offsets, place) - 1, at)
 
     def _edge_after(self, at: int, high: int, is_edge: bool = True) -> int:
-        first, last = max(at - 2, 0), min(at + _REACH, high)
+        first = max(at - 2, 0)
+        last = min(at + _REACH, high)
         text, offsets = self._spelled(range(first, last))
         place = edge_after(text, offsets[at - first], len(text), is_edge and last == high)
         # The space after a full stop is the start of the next word's token.

@@ -18,7 +18,8 @@ from .prompt import Prompt
 from .words import Match
 
 # Tokens at a message's start and end in which a request is looked for. They bound the cost of the probe.
-_NEAR_START, _NEAR_END = 128, 256
+_NEAR_START = 128
+_NEAR_END = 256
 _LONGEST = 64  # Tokens of a sentence that count. A longer one is known by its end.
 _LATEST = 32  # Tokens that tell what a text or a reply is about just now.
 _MOST = 4  # Queries. A view at a small budget has room for about as many passages.
@@ -69,7 +70,9 @@ class Asker:
     probe: Callable[[Sequence[int]], Probe]
 
     def at_the_prompt(self, message: range) -> list[Query]:
-        prompt, turns, whole = self.prompt, self.prompt.turns, range(len(self.prompt.ids))
+        prompt = self.prompt
+        turns = self.prompt.turns
+        whole = range(len(self.prompt.ids))
         ranges = [prompt.head(message, _NEAR_START), prompt.tail(message, _NEAR_END), prompt.tail(whole, _LONGEST)]
         before = self._sentence_before(message)
         probed = _Probed(prompt, [*ranges, *before], self.probe)

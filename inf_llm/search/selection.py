@@ -19,7 +19,8 @@ from .relevance import Ranker, best_blocks, shortlist_of, spread
 from .user import user_scores
 from .words import Mask, Match, Scores
 
-_NEIGHBOUR_SHARE, _NEIGHBOURS = 0.6, 2  # A clear winner is read with the paragraph around it.
+_NEIGHBOUR_SHARE = 0.6  # A clear winner is read with the paragraph around it.
+_NEIGHBOURS = 2
 _WORDS_EQUAL_HEADS = 0.3  # A clarity. It is lower than a Document's, since a query here may be no question at all.
 _COPIED = 16  # Tokens. A reply whose last are this many of the text's is copying it.
 _MISSES = 3  # Passages that may prove too long before the view counts as full.
@@ -97,7 +98,8 @@ class Search:
 
     def _following_on(self, count: int) -> Scores:
         """If the reply is copying the text, the next `count` tokens of that come before all else."""
-        scores, ids = np.zeros(self.index.num_blocks, np.float32), self.prompt.ids
+        scores = np.zeros(self.index.num_blocks, np.float32)
+        ids = self.prompt.ids
         at = _find(ids, ids[-_COPIED:], self.index.num_blocks * BLOCK_SIZE)
         if at is not None:
             blocks = scores[at // BLOCK_SIZE : (at + _COPIED + count) // BLOCK_SIZE + 1]
@@ -105,7 +107,9 @@ class Search:
         return scores
 
     def _fill(self, scores: Scores, size: int) -> tuple[list[range], list[Source]]:
-        turns, seen, misses = self.prompt.turns, self.frame.ranges, 0
+        turns = self.prompt.turns
+        seen = self.frame.ranges
+        misses = 0
         found: list[Source] = []
         for block in best_blocks(scores, size):
             if scores[block] < 0 or misses == _MISSES:

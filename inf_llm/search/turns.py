@@ -50,7 +50,8 @@ class Turns:
     """Turns are parsed when they are asked for, so a long history costs one scan."""
 
     def __init__(self, ids: Sequence[int], markup: Markup) -> None:
-        self.ids, self.markup = ids, markup
+        self.ids = ids
+        self.markup = markup
         tokens = np.asarray(ids)
         places = np.flatnonzero(np.isin(tokens, list(markup.markers)))
         self._marker_places: list[int] = places.tolist()
@@ -86,7 +87,8 @@ class Turns:
         """Less any header or footer at either end. It may become empty."""
         if not tokens:
             return tokens
-        first, last = self.number_at(tokens.start), self.number_at(tokens.stop - 1)
+        first = self.number_at(tokens.start)
+        last = self.number_at(tokens.stop - 1)
         if tokens.start >= self[first].body.stop and first < last:
             first += 1
         if tokens.stop <= self[last].body.start and first < last:
@@ -99,7 +101,8 @@ class Turns:
         parts = []
         for number in range(self.number_at(tokens.start), self.number_at(tokens.stop - 1) + 1):
             body = self[number].body
-            start, stop = max(body.start, tokens.start), min(body.stop, tokens.stop)
+            start = max(body.start, tokens.start)
+            stop = min(body.stop, tokens.stop)
             edges = [start - 1, *self._markers_in(start, stop), stop]
             parts += [range(before + 1, after) for before, after in pairwise(edges)]
         return [part for part in parts if part]
@@ -121,7 +124,8 @@ class Turns:
 
     def joined(self, ranges: Sequence[range]) -> list[int]:
         """The ids of these ranges, which are in order. Each is still said by whoever said it."""
-        ids, stop = list[int](), 0
+        ids = list[int]()
+        stop = 0
         for tokens in ranges:
             ids += self.bridge(stop, tokens.start)
             ids += self.ids[tokens.start : tokens.stop]
@@ -135,9 +139,11 @@ class Turns:
         return self._bridges[stop, start]
 
     def _bridge(self, stop: int, start: int) -> list[int]:
-        left, entered = self.number_at(max(stop - 1, 0)), self.number_at(start)
+        left = self.number_at(max(stop - 1, 0))
+        entered = self.number_at(start)
         old, new = self[left], self[entered]
-        closing, opening = old.open_pair(stop), new.open_pair(start)
+        closing = old.open_pair(stop)
+        opening = new.open_pair(start)
         if closing == opening:
             closing = opening = ()
         before = [self.ids[at] for at in closing[1:]]
@@ -164,7 +170,8 @@ class Turns:
         return self._marker_places[bisect_left(self._marker_places, start) : bisect_left(self._marker_places, stop)]
 
     def _parse(self, start: int, stop: int) -> Turn:
-        first, last = self._header_end(start, stop), stop
+        first = self._header_end(start, stop)
+        last = stop
         at = stop
         while at > first and (self.ids[at - 1] in self.markup.closers or self.ids[at - 1] in self.markup.spaces):
             at -= 1

@@ -67,7 +67,8 @@ class Words:
         weighed = functools.cache(self._weighed)
 
         def match(query: str) -> Match:
-            scores, perfect = np.zeros(self.num_blocks, np.float32), 0.0
+            scores = np.zeros(self.num_blocks, np.float32)
+            perfect = 0.0
             for blocks, own, rarity in map(weighed, dict.fromkeys(terms_of(query))):
                 scores[blocks] += own
                 perfect += rarity
@@ -93,7 +94,8 @@ class Words:
 
 def _segment(text: str, edges: Sequence[int], first: int) -> _Segment:
     """A word belongs to the block in which it starts."""
-    terms, totals = array("q"), [0]
+    terms = array("q")
+    totals = [0]
     for start, stop in pairwise(end_of_word(text, edge) for edge in edges):
         terms.extend(terms_of(text[start:stop]))
         totals.append(len(terms))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import re
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -16,7 +15,7 @@ CLIENT_LEFT = 499
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
-async def read_json(request: Request, limits: Limits) -> Any:
+async def read_json(request: Request, limits: Limits) -> object:
     # A web page can post other types to a local server without asking; for this one the browser asks first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "the Content-Type must be application/json")
@@ -34,7 +33,7 @@ async def read_json(request: Request, limits: Limits) -> Any:
     return await asyncio.to_thread(_parse, body, limits.max_request_tokens)
 
 
-def _parse(body: bytearray, max_values: int) -> Any:
+def _parse(body: bytearray, max_values: int) -> object:
     def separators(text: bytes | bytearray) -> int:
         return sum(map(text.count, (b",", b"[", b"{")))
 

@@ -76,7 +76,9 @@ class Job:
 
 class Engine:
     def __init__(self, runner: Runner, tokenizer: PreTrainedTokenizerBase, limits: Limits, chunk_size: int) -> None:
-        self.runner, self.limits, self._chunk_size = runner, limits, chunk_size
+        self.runner = runner
+        self.limits = limits
+        self._chunk_size = chunk_size
         self._waiting: list[Job] = []
         self._running: dict[Row, Job] = {}
         self._changed = threading.Condition()
@@ -120,7 +122,8 @@ class Engine:
             for job in [*self._waiting, *self._running.copy().values()]:
                 job.emit(ApiError(503, "the server shut down before the reply was complete"))
 
-        self._is_draining, timer = True, threading.Timer(seconds, give_up)
+        self._is_draining = True
+        timer = threading.Timer(seconds, give_up)
         timer.daemon = True
         timer.start()
 
@@ -154,13 +157,18 @@ class Engine:
 
     def _admit(self, waiting: list[Job]) -> list[Row]:
         """The rows for the next step. Beside another request, one gets half of the batch, and its other rows pause."""
-        size, is_alone = self.limits.batch_size, len({job.client for job in (*waiting, *self._running.values())}) == 1
-        share, seats, seated = size if is_alone else max(size // 2, 1), Counter[_Client](), list[Row]()
-        for row, job in [*self._running.items(), *((None, job) for job in waiting)]:
-            if len(seated) < size and seats[job.client] < share and (row := row or self._start(job)):
-                seats[job.client] += 1
-                seated.append(row)
-        return [row for row in seated if self._running[row].client.rests_until <= time.monotonic()] or seated
+        size = self.limits.batch_size
+        clients = {job.client for job in (*waiting, *self._running.values())}
+        most_of_one = size if len(clients) == 1 else max(size // 2, 1)
+        admitted: list[Row] = []
+        counts: Counter[_Client] = Counter()
+        for running, job in [*self._running.items(), *((None, job) for job in waiting)]:
+            has_room = len(admitted) < size and counts[job.client] < most_of_one
+            if has_room and (row := running or self._start(job)):
+                counts[job.client] += 1
+                admitted.append(row)
+        awake = [row for row in admitted if self._running[row].client.rests_until <= time.monotonic()]
+        return awake or admitted
 
     def _start(self, job: Job) -> Row | None:
         if not (job.waits_for in self._running and job.waits_for.unread):
@@ -169,10 +177,10 @@ class Engine:
             return None
         try:
             context = self.prefixes.find(job.request.prompt)
-            rest, job.cached_tokens = job.request.prompt[len(context) :], len(context)
+            job.cached_tokens = len(context)
             keep = (lambda body: setattr(job, "body", body)) if self.limits.prefix_cache_bytes else None
             self._batch.rows = list(self._running)
-            (row,) = self._batch.add([replace(job.request, context=context, prompt=rest, on_body=keep)])
+            (row,) = self._batch.add([replace(job.request.after(context), on_body=keep)])
             self._running[row] = job
             return row
         except Exception as error:  # Whatever one request raises, the worker goes on.
@@ -184,20 +192,24 @@ class Engine:
 
     def _reader_of(self, prompt: Sequence[int]) -> Row | None:
         """A row that is reading mostly what this prompt shares with it. Waiting for that is cheaper."""
-        for row, job in self._running.items() if self.limits.prefix_cache_bytes else ():
-            if row.unread and common_start(job.request.prompt, prompt) - job.cached_tokens > max(
-                self._chunk_size, row.unread / 2
-            ):
-                return row
+        if not self.limits.prefix_cache_bytes:
+            return None
+        for row, job in self._running.items():
+            if row.unread:
+                shared = common_start(job.request.prompt, prompt) - job.cached_tokens
+                if shared > max(self._chunk_size, row.unread / 2):
+                    return row
         return None
 
-    def _step(self, seated: list[Row]) -> None:
+    def _step(self, admitted: list[Row]) -> None:
         """While there is both, reading gets a third of the time. A request's first prompt, if short, does not wait."""
-        reading, replying = [row for row in seated if row.unread], [row for row in seated if not row.unread]
+        reading = [row for row in admitted if row.unread]
+        replying = [row for row in admitted if not row.unread]
         urgent = [row for row in reading if row.unread < self._chunk_size and not self._running[row].index]
         read = bool(reading) and (not replying or self._decoding_credit <= 0 or bool(urgent))
         suspects = [row for row in reading if self._running[row].is_suspect]
-        rows = self._batch.rows = (suspects[:1] or urgent or reading) if read else replying
+        rows = (suspects[:1] or urgent or reading) if read else replying
+        self._batch.rows = rows
         start = time.monotonic()
         try:
             pieces = self._batch.step(decode=not read, read=read)
@@ -206,17 +218,19 @@ class Engine:
             self._recover(rows, may_retry=read and len(rows) > 1, cause=type(error).__name__)
             return
         seconds = time.monotonic() - start
-        self._decoding_credit = (
-            max(self._decoding_credit, 0) + _OTHERS_SHARE * seconds
-            if read and replying
-            else self._decoding_credit - seconds
-        )
+        if read and replying:
+            self._decoding_credit = max(self._decoding_credit, 0) + _OTHERS_SHARE * seconds
+        else:
+            self._decoding_credit -= seconds
         by_number = {row.number: row for row in rows}
         for piece in pieces:
             self._deliver(by_number[piece.row], piece)
 
     def _deliver(self, row: Row, piece: Piece) -> None:
-        job, picker = self._running.pop(row) if piece.finish_reason else self._running[row], row.request.picker
+        job = self._running[row]
+        picker = row.request.picker
+        if piece.finish_reason:
+            del self._running[row]
         if piece.error and job.cached_tokens and not (row.reply or job.is_suspect):
             self.prefixes.clear()  # Another's prompt may have spoilt the prefix without failing itself.
             self._try_again(job)
@@ -227,10 +241,12 @@ class Engine:
             return
         if job.body is not None:
             self.prefixes.add(job.body)
-        job.body, self._is_sound = None, True
+        job.body = None
+        self._is_sound = True
         if seconds := getattr(picker, "excess_seconds", 0):
             job.client.rests_until = max(job.client.rests_until, time.monotonic()) + _OTHERS_SHARE * seconds
-        scores, job.scores_sent = row.scores[job.scores_sent :], len(row.scores)
+        scores = row.scores[job.scores_sent :]
+        job.scores_sent = len(row.scores)
         job.emit(Event(job, piece, scores))
 
     def _recover(self, rows: Sequence[Row], may_retry: bool, cause: str) -> None:

@@ -8,5 +8,6 @@ _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind, self.status = _KINDS.get(status, "invalid_request_error"), status
+        kind = _KINDS.get(status, "invalid_request_error")
+        self.status = status
         self.body = {"error": {"message": message[:2000], "type": kind, "param": param, "code": code}}

@@ -13,9 +13,13 @@ from .errors import ApiError
 from .reply_grammar import SPACING
 from .schemas import Generation
 
-MAX_CHARS, MAX_PATTERN_CHARS, MAX_CHOICES = 2**18, 2**14, 10_000
-MAX_DEPTH, MAX_REFERENCES = 100, 500
-_CPU_SECONDS, _WALL_SECONDS = 0.5, 20
+MAX_CHARS = 2**18
+MAX_PATTERN_CHARS = 2**14
+MAX_CHOICES = 10_000
+MAX_DEPTH = 100
+MAX_REFERENCES = 500
+_CPU_SECONDS = 0.5
+_WALL_SECONDS = 20
 
 # llguidance can overflow its stack or run for minutes, and a thread survives neither. So a process tries it first.
 _TRIAL = f"""
@@ -30,10 +34,11 @@ _trying = threading.Lock()
 
 def answer_grammar(body: Generation) -> str | None:
     """For the one output format that the request may name."""
-    formats, others = body.response_format, body.structured_outputs
+    formats = body.response_format
+    others = body.structured_outputs
     if formats.type == "json_schema" and formats.json_schema is None:
         raise ApiError(400, "response_format needs a json_schema", "response_format")
-    objects = [{"type": "object"}] * ((formats.type == "json_object") + others.json_object)
+    objects = [{"type": "object"} for is_asked in (formats.type == "json_object", others.json_object) if is_asked]
     described = formats.json_schema.definition if formats.json_schema and formats.type == "json_schema" else None
     schemas = [each for each in (described, body.guided_json, others.schema_, *objects) if each is not None]
     patterns = [each for each in (body.guided_regex, others.regex) if each]
@@ -68,11 +73,15 @@ def require_safe(grammar: str) -> None:
 
 
 def check_schema(schema: object) -> None:
-    references, level, depth = set(), [schema], 0
+    references = set()
+    level = [schema]
+    depth = 0
     while level := [x for x in level if isinstance(x, dict | list)]:
-        _require_at_most(depth := depth + 1, MAX_DEPTH, "levels")
+        depth += 1
+        _require_at_most(depth, MAX_DEPTH, "levels")
         for node in (node for node in level if isinstance(node, dict)):
-            references |= {node["$ref"]} if isinstance(node.get("$ref"), str) else set()
+            if isinstance(node.get("$ref"), str):
+                references.add(node["$ref"])
             if isinstance(node.get("pattern"), str):
                 _require_at_most(len(node["pattern"]), MAX_PATTERN_CHARS, "characters in a pattern")
         level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]

@@ -6,7 +6,7 @@ import copy
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from ..system.extras import require
 from .errors import ApiError
 
 _USUAL_SECONDS = 0.002  # To find the tokens that a grammar allows.
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 
 class GuidedPicker:
@@ -36,7 +39,8 @@ class GuidedPicker:
     def around(self, picker: Picker) -> GuidedPicker:
         """A copy for one row, which lets `picker` choose."""
         twin = copy.copy(self)
-        twin._matcher, twin._picker = self._matcher.deep_copy(), picker
+        twin._matcher = self._matcher.deep_copy()
+        twin._picker = picker
         return twin
 
     def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
@@ -53,6 +57,7 @@ class GuidedPicker:
 
 
 @functools.lru_cache(maxsize=1)
-def _vocabulary(tokenizer: PreTrainedTokenizerBase, end_tokens: frozenset[int]) -> Any:
+def _vocabulary(tokenizer: PreTrainedTokenizerBase, end_tokens: frozenset[int]) -> LLTokenizer:
     known = sorted(token for token in end_tokens if token < len(tokenizer))
-    return require("llguidance.hf", "serve").from_tokenizer(tokenizer, eos_token=known or None)
+    vocabulary: LLTokenizer = require("llguidance.hf", "serve").from_tokenizer(tokenizer, eos_token=known or None)
+    return vocabulary

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -19,7 +18,8 @@ from ..generation.request import Request
 from ..generation.running_batch import check_ids
 from ..generation.truncation import has_more_tokens
 from ..hf.text.chat_template import Arguments
-from ..hf.text.tokens import encode_raw
+from ..hf.text.tokens import decode, encode_raw
+from ..storage.json_files import Json
 from .engine import Engine
 from .errors import ApiError
 from .grammars import answer_grammar, check_schema, require_safe
@@ -27,7 +27,8 @@ from .guided import GuidedPicker
 from .reply_grammar import ReplyPlan, reply_grammar
 from .schemas import SAMPLING_FIELDS, Chat, Completion, Templated, TokenizeChat, TokenizeText
 
-_DEFAULT_CHAT_TOKENS, _DEFAULT_COMPLETION_TOKENS = 4096, 16
+_DEFAULT_CHAT_TOKENS = 4096
+_DEFAULT_COMPLETION_TOKENS = 16
 _MARKER = re.compile(r"<.+>|\[.+\]")
 
 
@@ -43,8 +44,10 @@ class Intake:
     """`arguments` are the defaults for the chat template."""
 
     def __init__(self, engine: Engine, tokenizer: PreTrainedTokenizerBase, arguments: Arguments) -> None:
-        self._limits, self._vocab_size = engine.limits, engine.runner.vocab_size
-        self._tokenizer, self._arguments = tokenizer, arguments
+        self._limits = engine.limits
+        self._vocab_size = engine.runner.vocab_size
+        self._tokenizer = tokenizer
+        self._arguments = arguments
         self._end_tokens = end_token_ids(engine.runner.model, tokenizer)
         self._markers = {text: token for text, token in tokenizer.get_added_vocab().items() if _MARKER.fullmatch(text)}
         self._sampling = models_own_sampling(engine.runner.model)
@@ -53,7 +56,8 @@ class Intake:
         """`n` for each prompt."""
         with refusing():
             bases = [self._request(body, ids) for ids in self._prompts(body)]
-            sampling, grammar = self._sampling_of(body), self._grammar(body, bases[0])
+            sampling = self._sampling_of(body)
+            grammar = self._grammar(body, bases[0])
         if grammar and body.ignore_eos:
             raise ApiError(400, "ignore_eos would go on past the end of the output format", "ignore_eos")
         if grammar and body.min_tokens:
@@ -91,27 +95,31 @@ class Intake:
             raise ApiError(400, "this model's format for calls can be read, but not enforced", "tools")
         for tool in request.tools:
             check_schema(function_of(tool).get("parameters"))
-        prompt_end = self._tokenizer.decode(list(request.prompt[-PROMPT_TAIL:]))
+        prompt_end = decode(self._tokenizer, request.prompt[-PROMPT_TAIL:])
         plan = ReplyPlan(answer, prompt_end, reasoning, dialect.calls, request.tools, must_call, request.max_calls == 1)
         if request.tools:
             require_safe(reply_grammar(plan, {}))
         return reply_grammar(plan, self._markers)
 
     def _prompts(self, body: Chat | Completion) -> Iterator[list[int]]:
-        prompts: list[Any] = [body] if isinstance(body, Chat) else body.prompts
-        if len(prompts) * body.n > self._limits.max_queue:
+        prompts = [] if isinstance(body, Chat) else body.prompts
+        if max(len(prompts), 1) * body.n > self._limits.max_queue:
             raise ApiError(400, f"a request may ask for at most {self._limits.max_queue} choices", "n")
-        if len(texts := [prompt for prompt in prompts if isinstance(prompt, str)]) > 1:
+        if isinstance(body, Chat):
+            yield self._chat_ids(body, self._limits.max_tokens)
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        if len(texts) > 1:
             self._refuse_early("".join(texts), self._limits.max_request_tokens)
         for prompt in prompts:
             if isinstance(prompt, str):
                 self._refuse_early(prompt, self._limits.max_tokens)
                 yield encode_raw(self._tokenizer, prompt)
             else:
-                yield self._chat_ids(prompt, self._limits.max_tokens) if isinstance(prompt, Chat) else prompt
+                yield prompt
 
     def _chat_ids(self, body: Templated, limit: int) -> list[int]:
-        messages, arguments = [message.plain() for message in body.messages], body.template_arguments
+        messages = [message.plain() for message in body.messages]
+        arguments = body.template_arguments
         self._refuse_early("".join(message["content"] or "" for message in messages), limit)
         text = render_shielded(self._tokenizer, messages, body.opens_reply, {**self._arguments, **arguments})
         if arguments or any(message.get("tool_calls") for message in messages):
@@ -122,7 +130,7 @@ class Intake:
         if has_more_tokens(self._tokenizer, text, limit):
             raise _too_long(f"{len(text):,} characters", limit)
 
-    def _sampling_of(self, body: Chat | Completion) -> Mapping[str, Any]:
+    def _sampling_of(self, body: Chat | Completion) -> Json:
         try:
             bias = {int(token): value for token, value in body.logit_bias.items()}
         except ValueError as error:
@@ -136,17 +144,16 @@ class Intake:
     def _request(self, body: Chat | Completion, ids: list[int]) -> Request:
         if not ids:
             raise ApiError(400, "the prompt is empty", "prompt")
-        max_new_tokens, (start, top) = self._max_new_tokens(body, len(ids)), _scoring(body, len(ids))
-        request = Request(
-            prompt=check_ids(ids, self._vocab_size)[:start],
-            scored=ids[start:],
+        max_new_tokens = self._max_new_tokens(body, len(ids))
+        start, top = _scoring(body, len(ids))
+        request = replace(
+            Request.to_score(check_ids(ids, self._vocab_size)[:start], ids[start:], top),
             max_new_tokens=max_new_tokens,
             min_new_tokens=body.min_tokens,
             given=_given(body) if body.include_sources else (),
             stop=body.stop_strings,
             stop_tokens=check_ids(body.stop_token_ids, self._vocab_size),
             ignores_eos=body.ignore_eos,
-            top=top,
         )
         if not isinstance(body, Chat):
             return request
@@ -157,7 +164,8 @@ class Intake:
         return replace(request, is_chat=True, tools=tools, max_calls=1 if calls_once else None)
 
     def _max_new_tokens(self, body: Chat | Completion, length: int) -> int:
-        asked, room = body.max_tokens, self._limits.max_tokens - length
+        asked = body.max_tokens
+        room = self._limits.max_tokens - length
         if isinstance(body, Chat) and body.max_completion_tokens is not None:
             asked = body.max_completion_tokens
         if asked is None:
@@ -170,7 +178,8 @@ class Intake:
 
 
 def _callable_tools(body: Chat) -> Sequence[Tool]:
-    tools, choice = body.template_arguments.get("tools") or [], body.tool_choice
+    tools = body.template_arguments.get("tools") or []
+    choice = body.tool_choice
     if choice == "none":
         return ()
     if not isinstance(choice, str):

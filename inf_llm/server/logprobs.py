@@ -6,15 +6,13 @@ import codecs
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..generation.request import TokenScore
 from ..hf.text.tokens import special_tokens
-
-Json = dict[str, Any]
+from ..storage.json_files import Json
 
 _IMPOSSIBLE = -9999.0  # JSON has no -inf.
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -24,7 +22,8 @@ class Speller:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.special = frozenset(special_tokens(tokenizer).values())
         self.bytes_of = functools.cache(self._bytes_of)
-        self._tokenizer, self._anchor = tokenizer, tokenizer.encode("a", add_special_tokens=False)
+        self._tokenizer = tokenizer
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -56,12 +55,15 @@ class TextLogprobs:
 
     def __init__(self, speller: Speller, prompt: str, echoed: int) -> None:
         """The first `echoed` tokens are the prompt's."""
-        self._speller, self._prompt, self._echoed = speller, prompt, echoed
+        self._speller = speller
+        self._prompt = prompt
+        self._echoed = echoed
         self._offset = 0 if echoed else len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, unscored: Sequence[int], scores: Sequence[TokenScore]) -> Json:
-        tokens, nulls = [*unscored, *(score.token for score in scores)], [None] * len(unscored)
+        tokens = [*unscored, *(score.token for score in scores)]
+        nulls = [None] * len(unscored)
         alternatives = [
             {self._speller.name(token, "bytes:"): max(x, _IMPOSSIBLE) for token, x in (*s.top, (s.token, s.logprob))}
             for s in scores
@@ -75,9 +77,11 @@ class TextLogprobs:
 
     def _advance(self, token: int) -> int:
         """A prompt's text may lack its BOS and its first space, and a reply's has no special tokens."""
-        offset, text = self._offset, self._decoder.decode(self._speller.bytes_of(token))
+        offset = self._offset
+        text = self._decoder.decode(self._speller.bytes_of(token))
         if not self._echoed:
-            self._offset += len(text) * (token not in self._speller.special)
+            if token not in self._speller.special:
+                self._offset += len(text)
             return offset
         shown = (each for each in (text, text.removeprefix(" ")) if self._prompt.startswith(each, offset))
         self._echoed -= 1

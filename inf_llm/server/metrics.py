@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import psutil
 import torch
@@ -58,12 +57,13 @@ class Recorder:
     """Middleware. A route leaves its `reply` in the request's state, and the `status` of an error within a stream."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        state: dict[str, Any] = scope.setdefault("state", {})
+        state = scope.setdefault("state", {})
         state["began"] = time.monotonic()
 
         async def note_status(message: Message) -> None:
@@ -73,8 +73,10 @@ class Recorder:
         try:
             await self._app(scope, receive, note_status)
         finally:
-            route, status = getattr(scope.get("route"), "path", "(no route)"), state.get("status") or 500
-            tokens, seconds = state["reply"].tokens if "reply" in state else {}, time.monotonic() - state["began"]
+            route = getattr(scope.get("route"), "path", "(no route)")
+            status = state.get("status") or 500
+            tokens = state["reply"].tokens if "reply" in state else {}
+            seconds = time.monotonic() - state["began"]
             self._metrics.record(route, status, tokens)
             counts = "".join(f" {kind}_tokens={count}" for kind, count in tokens.items())
             request_log.info("%s %s %d %.3fs%s", scope["method"][:16], route, status, seconds, counts)

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from ..storage.json_files import Json
 from .engine import Event, Job
-from .logprobs import Json, Speller, TextLogprobs
+from .logprobs import Speller, TextLogprobs
 from .schemas import Chat, Completion
 
 
@@ -19,7 +20,9 @@ class Reply:
     """Turns each event into one choice's increments. The whole reply is the sum of these."""
 
     def __init__(self, body: Chat | Completion, jobs: Sequence[Job], model_name: str, speller: Speller) -> None:
-        self._body, self._jobs, self._speller = body, jobs, speller
+        self._body = body
+        self._jobs = jobs
+        self._speller = speller
         self._is_chat = isinstance(body, Chat)
         identifier = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._header = {"id": identifier, "created": int(time.time()), "model": model_name}
@@ -40,24 +43,23 @@ class Reply:
     def add(self, event: Event) -> list[Json]:
         """Returns the chunks that a stream sends for it."""
         index, piece = event.job.index, event.piece
-        is_first, reason = (
-            index not in self._increments,
-            "stop" if piece.finish_reason == "eos" else piece.finish_reason,
-        )
-        self._generated += piece.token is not None
+        is_first = index not in self._increments
+        reason = "stop" if piece.finish_reason == "eos" else piece.finish_reason
+        if piece.token is not None:
+            self._generated += 1
         choice = self._chat_increment(event) if self._is_chat else self._text_increment(event, is_first)
         choice |= {"index": index, "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason}
         if piece.finish_reason and self._body.include_sources:
             choice["sources"] = list(map(asdict, piece.sources))
-        self._increments.setdefault(index, []).extend([choice] * (not self._body.stream))
+        kept = self._increments.setdefault(index, [])
+        if not self._body.stream:
+            kept.append(choice)
+        if not (is_first and self._is_chat):
+            return [self._chunk([choice])]
         # OpenAI's client would count a first chunk's logprobs twice.
-        opening = {
-            "index": index,
-            "delta": {"role": "assistant", "content": ""},
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        return [self._chunk([each]) for each in [opening] * (is_first and self._is_chat) + [choice]]
+        delta = {"role": "assistant", "content": ""}
+        opening = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return [self._chunk([opening]), self._chunk([choice])]
 
     def usage_chunk(self) -> Json:
         return self._chunk([]) | {"usage": self._usage()}
@@ -109,16 +111,17 @@ class Reply:
 
     def _text_increment(self, event: Event, is_first: bool) -> Json:
         assert isinstance(self._body, Completion)
-        request, index, echoes = event.job.request, event.job.index, is_first and self._body.echo
+        request = event.job.request
+        index = event.job.index
+        echoes = is_first and self._body.echo
         prompt = self._prompt_text(event.job) if echoes or (is_first and request.top is not None) else ""
         if is_first:
-            self._logprobs[index] = TextLogprobs(
-                self._speller, prompt, echoes * (len(request.prompt) + len(request.scored))
-            )
-        logprobs = (
-            None if request.top is None else self._logprobs[index].add(request.prompt if echoes else (), event.scores)
-        )
-        return {"text": prompt * echoes + event.piece.text, "logprobs": logprobs}
+            echoed = len(request.prompt) + len(request.scored) if echoes else 0
+            self._logprobs[index] = TextLogprobs(self._speller, prompt, echoed)
+        logprobs = None
+        if request.top is not None:
+            logprobs = self._logprobs[index].add(request.prompt if echoes else (), event.scores)
+        return {"text": prompt + event.piece.text if echoes else event.piece.text, "logprobs": logprobs}
 
     def _prompt_text(self, job: Job) -> str:
         assert isinstance(self._body, Completion)

@@ -6,9 +6,8 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ..generation.call_parser import Tool, function_of, resolved
+from ..generation.call_parser import Schema, Tool, function_of, resolved
 from ..generation.reply_formats import CallFormat, Keywords, ReasoningFormat
 
 # Left free to add white space, a small model may never stop adding it.
@@ -67,13 +66,14 @@ class _Lark:
         self.rules.append(f"T{len(self.rules)}: /{_ANY}/ & ~/{_ANY}{_escaped(mark)}{_ANY}/")
         return f"T{len(self.rules) - 1}"
 
-    def json(self, schema: Any, is_strict: bool) -> str:
+    def json(self, schema: object, is_strict: bool) -> str:
         own = schema if isinstance(schema, Mapping) else {}
         return self.rule("%json " + json.dumps({**own, "x-guidance": SPACING | {"lenient": not is_strict}}))
 
 
 def reply_grammar(plan: ReplyPlan, tokens: Mapping[str, int]) -> str:
-    lark, reasoning = _Lark(tokens, bool(plan.answer)), plan.reasoning
+    lark = _Lark(tokens, bool(plan.answer))
+    reasoning = plan.reasoning
     endings = []
     if not plan.must_call:
         body = "@answer" if plan.answer else lark.without(plan.calls.mark if plan.calls else "")
@@ -91,7 +91,8 @@ def reply_grammar(plan: ReplyPlan, tokens: Mapping[str, int]) -> str:
 
 def _reasoning(lark: _Lark, plan: ReplyPlan) -> str:
     """The template may have opened it, or have opened and closed it to turn it off."""
-    reasoning, end = plan.reasoning, plan.prompt_end.rstrip()
+    reasoning = plan.reasoning
+    end = plan.prompt_end.rstrip()
     if reasoning is None or end.endswith(reasoning.close):
         return ""
     rest = f"{lark.up_to(reasoning.close)} {lark.literal(reasoning.then) or _SPACE}"
@@ -106,14 +107,15 @@ def _calls(lark: _Lark, plan: ReplyPlan, style: CallFormat) -> str:
 
     opening, first = "", style.around[0] + style.before
     if style.has_preamble and not (plan.must_call or plan.answer):
-        opening, first = lark.up_to(style.mark), first.removeprefix(style.mark)
+        opening = lark.up_to(style.mark)
+        first = first.removeprefix(style.mark)
     more = ""
     if style.between is not None and not plan.calls_once:
         more = f"({lark.literal(style.between)} {one_of(style.before)})*"
     return f"{opening} {one_of(first)} {more} {lark.literal(style.around[1])}"
 
 
-def _arguments(lark: _Lark, function: Mapping[str, Any], style: CallFormat) -> str:
+def _arguments(lark: _Lark, function: Schema, style: CallFormat) -> str:
     schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
     is_strict = bool(function.get("strict"))
     if style.keywords is None:
@@ -123,14 +125,18 @@ def _arguments(lark: _Lark, function: Mapping[str, Any], style: CallFormat) -> s
     between = lark.literal(style.keywords.between)
     for key, own in reversed(resolved(schema, schema).get("properties", {}).items()):
         argument = f"{_keyword(lark, key, own, schema, style.keywords, is_strict)} {from_some}"
-        is_optional = key not in resolved(schema, schema).get("required", ())
-        from_none = lark.rule(argument, *[from_none] * is_optional)
-        from_some = lark.rule(f"{between} {argument}", *[from_some] * is_optional)
+        if key in resolved(schema, schema).get("required", ()):
+            from_none = lark.rule(argument)
+            from_some = lark.rule(f"{between} {argument}")
+        else:
+            from_none = lark.rule(argument, from_none)
+            from_some = lark.rule(f"{between} {argument}", from_some)
     return from_none
 
 
-def _keyword(lark: _Lark, key: str, own: Any, root: Mapping[str, Any], style: Keywords, is_strict: bool) -> str:
-    before, schema = lark.literal(style.before.replace("KEY", key)), resolved(own, root)
+def _keyword(lark: _Lark, key: str, own: object, root: Schema, style: Keywords, is_strict: bool) -> str:
+    before = lark.literal(style.before.replace("KEY", key))
+    schema = resolved(own, root)
     definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
     if not (style.quotes and isinstance(schema, Mapping)):
         value = lark.json({**own, **definitions} if isinstance(own, Mapping) else {}, is_strict)
@@ -153,7 +159,7 @@ def _keyword(lark: _Lark, key: str, own: Any, root: Mapping[str, Any], style: Ke
     return lark.rule(f"{before} {lark.rule(*values)}")
 
 
-def _options(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _options(schema: Schema) -> list[Schema]:
     """Its alternatives, each of one type."""
     if union := schema.get("anyOf") or schema.get("oneOf"):
         return [option for each in union if isinstance(each, Mapping) for option in _options(each)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from ..storage.json_files import Json
 from .errors import ApiError
 
 MAX_ALTERNATIVES = 20
@@ -35,7 +36,7 @@ _HARMLESS = {
     "parallel_tool_calls",
 }
 # ...and these do not at the values given. For any other field, only an empty or false value is accepted.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+_NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "length_penalty": (1,),
     "typical_p": (1,),
@@ -58,7 +59,7 @@ class _Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _without_nulls(cls, given: object) -> object:
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
@@ -67,7 +68,7 @@ class StreamOptions(_Fields):
 
 
 class JsonSchema(_Fields):
-    definition: dict[str, Any] = Field({}, alias="schema")
+    definition: Json = Field({}, alias="schema")
 
 
 class ResponseFormat(_Fields):
@@ -79,7 +80,7 @@ class StructuredOutputs(_Fields):
     """vLLM's present name for the guided_ fields."""
 
     model_config = ConfigDict(extra="forbid")
-    schema_: dict[str, Any] | str | None = Field(None, alias="json")
+    schema_: Json | str | None = Field(None, alias="json")
     regex: str | None = None
     choice: List[str] | None = None
     json_object: bool = False
@@ -109,7 +110,7 @@ class Generation(_Fields):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=10)
     response_format: ResponseFormat = ResponseFormat(type="text")
-    guided_json: dict[str, Any] | str | None = None
+    guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: List[str] | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
@@ -128,10 +129,9 @@ class Completion(Generation):
     logprob_start_len: int = Field(-1, ge=-1)
 
     @property
-    def prompts(self) -> list[Any]:
-        """Each a string or a list of ids."""
+    def prompts(self) -> list[str | list[int]]:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_one else list(self.prompt)
+        return cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
 
 
 class TextPart(_Fields):
@@ -145,10 +145,10 @@ class ChatMessage(_Fields):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: List[dict[str, Any]] = Field([], max_length=1024)
+    tool_calls: List[Json] = Field([], max_length=1024)
     tool_call_id: str | None = None
 
-    def plain(self) -> dict[str, Any]:
+    def plain(self) -> Json:
         content = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         others = self.model_dump(exclude_defaults=True, exclude={"content", "reasoning"})
         if self.reasoning:
@@ -171,14 +171,14 @@ class Templated(_Fields):
 
     messages: List[ChatMessage] = Field(min_length=1, max_length=10_000)
     tools: List[Tool] = Field([], max_length=1024)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
     @property
-    def template_arguments(self) -> dict[str, Any]:
+    def template_arguments(self) -> Json:
         names = {"tools", "enable_thinking", "reasoning_effort", "continue_final_message"}
         flat = self.model_dump(include=names, exclude_defaults=True)
         if twice := [name for name, value in flat.items() if self.chat_template_kwargs.get(name, value) != value]:
@@ -225,7 +225,7 @@ class Detokenize(_Fields):
 Body = TypeVar("Body", bound=_Fields)
 
 
-def parse(schema: type[Body], body: Any) -> Body:
+def parse(schema: type[Body], body: object) -> Body:
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
     body = {name: value for name, value in body.items() if value or name not in _OFF_IF_EMPTY}

@@ -16,7 +16,8 @@ _LAST_WORDS = 5  # Seconds in which to send the errors of requests that did not 
 class _DrainingServer(uvicorn.Server):
     def __init__(self, app: FastAPI, engine: Engine, seconds: int) -> None:
         super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=seconds + _LAST_WORDS))
-        self._engine, self._seconds = engine, seconds
+        self._engine = engine
+        self._seconds = seconds
 
     def handle_exit(self, sig: int, frame: object) -> None:
         """A second signal waits for nothing."""

@@ -17,7 +17,8 @@ class NotTextError(ValueError):
 
 def encoding_of(data: bytes) -> str | None:
     """None for what is not text."""
-    shown, era = data.translate(_WITHOUT_TERMINAL_CODES), chardet.EncodingEra.MODERN_WEB
+    shown = data.translate(_WITHOUT_TERMINAL_CODES)
+    era = chardet.EncodingEra.MODERN_WEB
     found = chardet.detect(shown, encoding_era=era, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False)
     return found["encoding"]
 

@@ -70,7 +70,8 @@ def _docx(data: bytes, name: str, encoding: str | None) -> str:
 
 def _epub(data: bytes, name: str, encoding: str | None) -> str:
     """Its pages, in reading order."""
-    archive, etree = _archive(data), require("lxml.etree", "documents")
+    archive = _archive(data)
+    etree = require("lxml.etree", "documents")
     if "META-INF/rights.xml" in archive.namelist():
         raise ValueError("it is protected by DRM")
     path = etree.fromstring(archive.read("META-INF/container.xml")).find(".//{*}rootfile").get("full-path")

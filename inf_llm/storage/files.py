@@ -53,7 +53,8 @@ def replacing(path: StrPath) -> Iterator[Path]:
     _clear_leftovers(target.parent, prefix)
     # A folder, since a library that is given the path may put temporary files of its own beside it.
     with tempfile.TemporaryDirectory(".tmp", f"{prefix}{os.getpid()}-", target.parent) as folder:
-        yield (temporary := Path(folder) / "new")
+        temporary = Path(folder) / "new"
+        yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(target)

@@ -14,7 +14,8 @@ from .files import StrPath, read_bytes, read_text, write_text
 
 Json = dict[str, Any]  # An object, whose fields are checked where they are used.
 
-_VALUE_START, _LINE_END = re.compile(r"\S"), re.compile(r"\r\n?|\n")
+_VALUE_START = re.compile(r"\S")
+_LINE_END = re.compile(r"\r\n?|\n")
 _MAX_FAULTS = 1000
 
 
@@ -30,19 +31,24 @@ class Record:
 def parse_records(text: str, name: str) -> list[Record]:
     """JSON values, one after another. A bad one spoils the rest of its line. A lone array stands for its items."""
     values: list[tuple[int, object]] = []
-    decoder, position, line, faults = json.JSONDecoder(), 0, 1, 0
+    decoder = json.JSONDecoder()
+    position = 0
+    line = 1
+    faults = 0
     while found := _VALUE_START.search(text, position):
         try:
             value, end = decoder.raw_decode(text, found.start())
         except (ValueError, RecursionError) as error:
-            value, end = error, next((at.start() for at in _LINE_END.finditer(text, found.start())), len(text))
+            value = error
+            end = next((at.start() for at in _LINE_END.finditer(text, found.start())), len(text))
             if (faults := faults + 1) > _MAX_FAULTS:
                 raise ValueError(f"{name} has more than {_MAX_FAULTS} lines that are not valid JSON") from error
             if not values and found[0] == "[" and text[found.end() :].lstrip().startswith("{"):
                 raise ValueError(f"{name}: not a valid JSON array: {error}") from error
         line += len(_LINE_END.findall(text, position, found.start()))
         values.append((line, value))
-        line, position = line + len(_LINE_END.findall(text, found.start(), end)), end
+        line = line + len(_LINE_END.findall(text, found.start(), end))
+        position = end
     if len(values) == 1 and isinstance(items := values[0][1], list):
         return [_as_record(item, f"{name}, record {i}") for i, item in enumerate(items, 1)]
     return [_as_record(value, f"{name}, line {line}") for line, value in values]

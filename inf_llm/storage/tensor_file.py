@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,12 +15,14 @@ from torch import Tensor
 
 from .files import StrPath, replacing
 from .formats import Format
+from .json_files import Json
 
-Contents = tuple[dict[str, Any], dict[str, Tensor]]  # JSON fields, and tensors.
+Contents = tuple[Json, dict[str, Tensor]]  # JSON fields, and tensors.
 
 
 def save_tensors(path: StrPath, kind: Format, contents: Contents) -> None:
-    fields, tensors = json.dumps(contents[0]), {name: x.cpu().contiguous() for name, x in contents[1].items()}
+    fields = json.dumps(contents[0])
+    tensors = {name: x.cpu().contiguous() for name, x in contents[1].items()}
     header = {"format": kind.name, "version": str(kind.version), "fields": fields, "crc32": _checksum(fields, tensors)}
     with replacing(path) as temporary:
         try:

@@ -46,7 +46,8 @@ def read_files(names: Sequence[str], encoding: str | None) -> list[TextFile]:
     characters = 0
     for name in names:
         for file in _read(name, encoding):
-            characters += len(file.text) * (file.path not in files)
+            if file.path not in files:
+                characters += len(file.text)
             files[file.path] = file
             if characters > MAX_TEXT_CHARS:
                 raise ValueError(f"with {file.name}, the text passes the limit of {MAX_TEXT_CHARS:,} characters")
@@ -86,16 +87,22 @@ def _readable_files(folder: Path) -> list[Path]:
     rules = [rule for each in reversed(above[:root]) for rule in _rules_in(each)]
     if _is_ignored(folder, rules):  # The user has asked for it by name.
         rules = []
-    paths, readable, size = sorted(islice(_walk(folder, rules), _MAX_FILES + 1)), [], 0
+    paths = sorted(islice(_walk(folder, rules), _MAX_FILES + 1))
+    readable = []
+    size = 0
     if len(paths) > _MAX_FILES:
         raise ValueError(f"{folder} has more than the limit of {_MAX_FILES:,} files")
     for path in paths:
         if path.suffix.lower() not in EXTRACTORS and os.access(path, os.R_OK):
             with path.open("rb") as file:
-                if encoding_of(sample := file.read(_SAMPLE)) is None and not sample.startswith(b"%PDF-"):
-                    logger.warning("passing over %s: it is not a text file", path)
-                    continue
-            if (size := size + path.stat().st_size) > _MAX_BYTES:
+                sample = file.read(_SAMPLE)
+            if not sample:  # As many an __init__.py is. Nothing is lost.
+                continue
+            if encoding_of(sample) is None and not sample.startswith(b"%PDF-"):
+                logger.warning("passing over %s: it is not a text file", path)
+                continue
+            size += path.stat().st_size
+            if size > _MAX_BYTES:
                 raise ValueError(f"{folder} has more text than the limit of {_MAX_BYTES:,} bytes")
         readable.append(path)
     return readable
@@ -103,7 +110,10 @@ def _readable_files(folder: Path) -> list[Path]:
 
 def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
     rules = rules + _rules_in(folder)
-    for path in folder.iterdir() if os.access(folder, os.R_OK | os.X_OK) else ():
+    if not os.access(folder, os.R_OK | os.X_OK):
+        logger.warning("passing over %s: it cannot be read", folder)
+        return
+    for path in folder.iterdir():
         if path.name.startswith(".") or _is_ignored(path, rules):
             continue
         if path.is_file():
@@ -121,7 +131,9 @@ def _rules_in(folder: Path) -> _Rules:
 def _is_ignored(path: Path, rules: _Rules) -> bool:
     """The deepest file that has a rule for it decides."""
     for folder, spec in reversed(rules):
-        name = os.path.relpath(path.absolute().parent.resolve() / path.name, folder) + "/" * path.is_dir()
+        name = os.path.relpath(path.absolute().parent.resolve() / path.name, folder)
+        if path.is_dir():
+            name += "/"
         if (is_ignored := spec.check_file(name).include) is not None:
             return is_ignored
     return False

@@ -34,16 +34,19 @@ def peak_memory() -> dict[str, int]:
         import resource
 
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return {"peak_host_bytes": host, "peak_device_bytes": sum(map(torch.cuda.max_memory_allocated, devices))}
+    return {"peak_host_bytes": host, "peak_device_bytes": sum(map(torch.cuda.max_memory_allocated, _gpus_in_use()))}
 
 
 def reset_peak_memory() -> None:
     release_freed_memory()
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
-    for device in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+    for device in _gpus_in_use():
         torch.cuda.reset_peak_memory_stats(device)
+
+
+def _gpus_in_use() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
 def free_host_memory() -> int:

@@ -21,7 +21,8 @@ class Override:
         self._names = ("_old_forward", name) if name == "forward" else (name,)
         slot = next(candidate for candidate in self._names if hasattr(target, candidate))
         self.__wrapped__ = getattr(target, slot)
-        self._target, self._was_own = target, slot in vars(target)
+        self._target = target
+        self._was_own = slot in vars(target)
         self._around: Method | None = around
         vars(target)[slot] = self
 

@@ -111,7 +111,9 @@ def calibrate(lower: LowerLayers) -> Work[list[Head]]:
 
 def examine(lower: LowerLayers, heads: list[Head]) -> Work[tuple[Tensor, Tensor]]:
     """Each head's attention for each question, [heads, questions, N], and the blocks that hold its fact."""
-    sentences, text, places = filler_sentences(random.Random(0)), "", []
+    sentences = filler_sentences(random.Random(0))
+    text = ""
+    places = []
     for fact, *_ in FACTS:
         text += " ".join(islice(sentences, 12)) + " "
         places.append((len(text), len(text) + len(fact) - 1))
@@ -140,7 +142,8 @@ def calibrate_requests(lower: LowerLayers, last_layer: int) -> Work[list[Head]]:
         attention = lower.attention(ids, candidates)
         on_request.append(attention[:, request].sum(1))
         on_message.append(attention[:, message].sum(1))
-    right, total = torch.stack(on_request, 1), torch.stack(on_message, 1)  # [candidates, trials]
+    right = torch.stack(on_request, 1)
+    total = torch.stack(on_message, 1)  # [candidates, trials]
     chosen: list[int] = []
     for _ in range(min(_REQUEST_HEADS, len(candidates))):
         # Without the added constant, a head that all but ignores the message would win by its rounding errors.
@@ -152,14 +155,16 @@ def calibrate_requests(lower: LowerLayers, last_layer: int) -> Work[list[Head]]:
 
 def _request_trial(lower: LowerLayers, number: int) -> tuple[list[int], slice, slice]:
     """A prompt, and where its message and its request lie."""
-    tokenizer, rng = lower.tokenizer, random.Random(number)
+    tokenizer = lower.tokenizer
+    rng = random.Random(number)
     rounds, layout = divmod(number, len(LAYOUTS))
     (_, request, _), *others = rng.sample(FACTS, len(FACTS))
     if rounds % 2:
         request = f"Look up {request[0].lower()}{request[1:-1]}."
     sentences = [fact for fact, *_ in others] + list(islice(filler_sentences(rng), 8))
     rng.shuffle(sentences)
-    few, many = " ".join(sentences[: rounds + 1]), " ".join(sentences[rounds + 1 :])
+    few = " ".join(sentences[: rounds + 1])
+    many = " ".join(sentences[rounds + 1 :])
     message = LAYOUTS[layout].format(few=few, many=many, request=request)
     try:
         prompt = render_chat(tokenizer, [{"role": "user", "content": message}], reply=True)

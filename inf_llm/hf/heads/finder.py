@@ -36,7 +36,8 @@ class ModelFinder:
     """A Finder. With no tokenizer there is nothing to calibrate on, and each id counts as a word."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        self._model, self._given = model, tokenizer
+        self._model = model
+        self._given = tokenizer
         self._calibration: Work[_Calibrated] | None = None
         self._calibrated: _Calibrated | None = None
         self._idle_queries: dict[tuple[Head, ...], Tensor] = {}
@@ -48,7 +49,8 @@ class ModelFinder:
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        tokenizer, name = self._given, self._model.config.name_or_path
+        tokenizer = self._given
+        name = self._model.config.name_or_path
         if tokenizer is None and name:
             try:
                 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -74,7 +76,8 @@ class ModelFinder:
                     self._calibrate_a_little()
 
     def _calibrate_a_little(self) -> None:
-        work, self._calibration = self._calibration or self._calibrate(), None  # One that raises is begun again.
+        work = self._calibration or self._calibrate()
+        self._calibration = None  # One that raises is begun again.
         try:
             next(work)
         except StopIteration as end:

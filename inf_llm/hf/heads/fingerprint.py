@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ...storage.json_files import Json
 from ..model.anatomy import evaluating
 from ..model.rope_probe import relative_error
 from ..patching.patch import find_patch
 from ..patching.runner import Runner
 
-_PROBE_TOKENS, _SAMPLED_LOGITS = 8, 128
+_PROBE_TOKENS = 8
+_SAMPLED_LOGITS = 128
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,11 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Fingerprint:
-        stock, patch = Runner(model, {}, stock_rope=True), find_patch(model)
+        stock = Runner(model, {}, stock_rope=True)
+        patch = find_patch(model)
         vocabulary = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
-        dtype, scaled = str(stock.decoder.dtype).removeprefix("torch."), patch and patch.anatomy.layers != stock.layers
+        dtype = str(stock.decoder.dtype).removeprefix("torch.")
+        scaled = patch and patch.anatomy.layers != stock.layers
         return cls(
             model.config.name_or_path, vocabulary, dtype, _probe(stock), _probe(Runner(model, {})) if scaled else None
         )
@@ -46,7 +49,7 @@ class Fingerprint:
         """Names a cache entry. Models that share it are told apart by `require_same`."""
         return hashlib.sha256(json.dumps([self.name, self.vocabulary]).encode()).hexdigest()[:16]
 
-    def require_same(self, stored: dict[str, Any]) -> None:
+    def require_same(self, stored: Json) -> None:
         other = Fingerprint(**stored)
         tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
         comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,16 @@ _WINDOW = 128
 
 _LAST_TOKENS = 4  # Whose attention a probe reports. The very last is often only a line break.
 
+_Pick = Callable[[Tensor, Tensor], Tensor]
+
+
+def _the_queries(q: Tensor, k: Tensor) -> Tensor:
+    return q
+
+
+def _the_keys(q: Tensor, k: Tensor) -> Tensor:
+    return k
+
 
 class LowerLayers:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -45,11 +55,12 @@ class LowerLayers:
         return finish(self.indexing(ids, heads), progress)
 
     def indexing(self, ids: Sequence[int], heads: Sequence[Head]) -> Work[HeadKeys]:
-        stored, done = kv_heads(heads, self.runner.layers), 0
+        stored = kv_heads(heads, self.runner.layers)
+        done = 0
         shape = len(stored), len(ids) + -len(ids) % BLOCK_SIZE, self.runner.layers[heads[0].layer].head_dim
         keys = torch.zeros(shape, dtype=torch.int8, device="cpu")
         scales = torch.zeros(shape[:2], dtype=torch.float16, device="cpu")
-        for _, chunk in self._vectors([ids], stored, of_keys=True):
+        for _, chunk in self._vectors([ids], stored, _the_keys):
             place = slice(done, done + chunk.shape[1])
             keys[:, place], scales[:, place] = quantise(chunk)
             done = place.stop
@@ -58,11 +69,11 @@ class LowerLayers:
 
     def keys(self, texts: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
         """Each one's keys, for the heads that share them: [K, T, D]."""
-        return self._whole(texts, kv_heads(heads, self.runner.layers), of_keys=True)
+        return self._whole(texts, kv_heads(heads, self.runner.layers), _the_keys)
 
     def queries(self, questions: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
         """Each one's queries, scaled and turned as if the keys lay at the window's edge: [len(heads), L, D]."""
-        return [self._from_afar(own, heads) for own in self._whole(questions, heads, of_keys=False)]
+        return [self._from_afar(own, heads) for own in self._whole(questions, heads, _the_queries)]
 
     def attention(self, ids: Sequence[int], heads: Sequence[Head]) -> Tensor:
         """What each token of a short prompt gets from its last few: [len(heads), T]."""
@@ -81,7 +92,8 @@ class LowerLayers:
 
         def see(layer: int, q: Tensor, k: Tensor) -> None:
             geometry = self.runner.layers[layer]
-            q, k = geometry.rope.arrange(q[0]), geometry.rope.arrange(k[0])
+            q = geometry.rope.arrange(q[0])
+            k = geometry.rope.arrange(k[0])
             queries.update({head: q[head.number].cpu() for head in asking if head.layer == layer})
             if own := [head for head in looking if head.layer == layer]:
                 weights = _attention_from_the_end(q, k, geometry).cpu()
@@ -94,20 +106,21 @@ class LowerLayers:
     def _from_afar(self, queries: Tensor, heads: Sequence[Head]) -> Tensor:
         layers = [self.runner.layers[head.layer] for head in heads]
         return torch.stack(
-            [g.rope.rotate_to(q, self._distance) * g.scale for q, g in zip(queries, layers, strict=True)]
+            [layer.rope.rotate_to(q, self._distance) * layer.scale for q, layer in zip(queries, layers, strict=True)]
         )
 
-    def _whole(self, texts: Sequence[Sequence[int]], heads: Sequence[Head], of_keys: bool) -> list[Tensor]:
+    def _whole(self, texts: Sequence[Sequence[int]], heads: Sequence[Head], pick: _Pick) -> list[Tensor]:
         chunks: list[list[Tensor]] = [[] for _ in texts]
-        for i, chunk in self._vectors(texts, heads, of_keys):
+        for i, chunk in self._vectors(texts, heads, pick):
             chunks[i].append(chunk)
         return [torch.cat(own, 1) for own in chunks]
 
     def _vectors(
-        self, texts: Sequence[Sequence[int]], heads: Sequence[Head], of_keys: bool
+        self, texts: Sequence[Sequence[int]], heads: Sequence[Head], pick: _Pick
     ) -> Iterator[tuple[int, Tensor]]:
         """A text's number, and the heads' un-rotated vectors for its next chunk: [len(heads), L, D]."""
-        store, rows = self.runner.new_store(), [[*self._opening, *ids] for ids in texts]
+        store = self.runner.new_store()
+        rows = [[*self._opening, *ids] for ids in texts]
         backlogs = {self._backlog(KVCache(store), len(ids)): i for i, ids in enumerate(rows)}
         seen: dict[Head, Tensor] = {}
         results: list[tuple[int, Tensor]] = []
@@ -115,7 +128,7 @@ class LowerLayers:
         def see(layer: int, q: Tensor, k: Tensor) -> None:
             for head in heads:
                 if head.layer == layer:
-                    seen[head] = self.runner.layers[layer].rope.arrange((k if of_keys else q)[:, head.number])
+                    seen[head] = self.runner.layers[layer].rope.arrange(pick(q, k)[:, head.number])
 
         def run(chosen: Sequence[Backlog], work: Pass) -> None:
             numbers = [backlogs[backlog] for backlog in chosen]

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 
-from ...config import AttentionConfig
+from ...config import AttentionConfig, Settings
 from ...kernels.attention import Geometry
 from ...kernels.ranks import ALONE, Ranks
 from ...system.override import Keywords
@@ -54,7 +53,7 @@ class Anatomy:
     ranks: Ranks
 
 
-def fit_settings(model_config: PreTrainedConfig, settings: Mapping[str, Any]) -> AttentionConfig:
+def fit_settings(model_config: PreTrainedConfig, settings: Settings) -> AttentionConfig:
     """Complete checked settings for a model. Needs no weights."""
     config = model_config.get_text_config(decoder=True)
     if settings.get("type") == "origin" and (limit := frequency_switch(config)):
@@ -88,14 +87,17 @@ def check_architecture(model: nn.Module, decoder: PreTrainedModel) -> None:
 
 def dissect(model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig, stock_attention: str) -> Anatomy:
     """From three forward passes of one token."""
-    names, rotary = possible_states(decoder.config), rotary_of(decoder)
+    names = possible_states(decoder.config)
+    rotary = rotary_of(decoder)
     cache = cache_holding({}, names, len(decoder.layers)) if names else None
     rotated = _record(decoder, PROBE_POSITION, rotate=True, cache=cache)
     plain = _record(decoder, PROBE_POSITION, rotate=False)
     distant = _record(decoder, 2**20 + PROBE_POSITION, rotate=False)
-    stock, scaling = Frequencies(rotary), (config.base, config.distance_scale)
+    stock = Frequencies(rotary)
+    scaling = (config.base, config.distance_scale)
     wanted = stock if scaling == (None, 1) else Frequencies(rotary, *scaling)
-    windows, indices = _sliding_windows(decoder.config), [call.layer for call in plain]
+    windows = _sliding_windows(decoder.config)
+    indices = [call.layer for call in plain]
     if not plain or indices != sorted({*indices}) or not windows.keys() <= {*indices}:
         raise UnsupportedModelError(model, "its layers do not make one attention call each")
     # Where every layer slides, the slide is the trained window, and our attention takes its place.
@@ -104,7 +106,8 @@ def dissect(model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig,
     ranks = ranks_of(model)
     layers, stock_layers = [], []
     for call, turned, far in zip(plain, rotated, distant, strict=True):
-        (_, heads, _, head_dim), layer_type = call.q.shape, layer_types.get(call.layer)
+        _, heads, _, head_dim = call.q.shape
+        layer_type = layer_types.get(call.layer)
         lenders = (i for i, other in enumerate(plain) if other.layer in windows and torch.equal(other.k, call.k))
         owner = None if call.layer in windows else next(lenders, None)
         if owner is None and call.layer not in windows:
@@ -184,7 +187,9 @@ class _Recorder:
 
 
 def _record(decoder: PreTrainedModel, position: int, rotate: bool, cache: DynamicCache | None = None) -> list[_Call]:
-    recorder, device, rotary = _Recorder(), input_device(decoder), rotary_of(decoder)
+    recorder = _Recorder()
+    device = input_device(decoder)
+    rotary = rotary_of(decoder)
     handles = []
     if rotary and not rotate:
         handles = [
@@ -193,7 +198,8 @@ def _record(decoder: PreTrainedModel, position: int, rotate: bool, cache: Dynami
         ]
     try:
         with our_attention(decoder), evaluating(decoder):
-            ids, positions = probe_ids(decoder, 1), torch.tensor([[position]], device=device)
+            ids = probe_ids(decoder, 1)
+            positions = torch.tensor([[position]], device=device)
             ours = {NAME: recorder, cache_keyword(decoder): cache, **whole_queries(decoder)}
             decoder.forward(input_ids=ids, position_ids=positions, use_cache=False, **ours)
     finally:
@@ -210,7 +216,7 @@ def probe_ids(decoder: PreTrainedModel, count: int) -> Tensor:
     return torch.tensor([ids[:count]], device=input_device(decoder))
 
 
-def _at_zero(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
+def _at_zero(module: nn.Module, args: tuple[Tensor, ...], kwargs: Keywords) -> tuple[tuple[Tensor, ...], Keywords]:
     """Given a large position, a dynamic rope would rewrite its buffers."""
     if "position_ids" in kwargs:
         return args, {**kwargs, "position_ids": torch.zeros_like(kwargs["position_ids"])}

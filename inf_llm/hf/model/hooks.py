@@ -69,7 +69,8 @@ def select_attention(config: PreTrainedConfig, name: str | None) -> None:
 
 @contextmanager
 def our_attention(decoder: PreTrainedModel) -> Iterator[None]:
-    before, overrides = decoder.config._attn_implementation, keep_latents(decoder)
+    before = decoder.config._attn_implementation
+    overrides = keep_latents(decoder)
     select_attention(decoder.config, NAME)
     try:
         yield

@@ -7,7 +7,7 @@ projected instead, and only latents are stored.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,16 @@ from torch import Tensor, nn
 from ...system.override import Override
 
 
+class LatentAttention(Protocol):
+    qk_nope_head_dim: int
+    kv_b_proj: nn.Module
+
+
 def keep_latents(decoder: nn.Module) -> list[Override]:
     return [Override(module, "expand_kv", _joined) for module in decoder.modules() if hasattr(module, "expand_kv")]
 
 
-def attend_latents(module: Any, q: Tensor, latents: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+def attend_latents(module: LatentAttention, q: Tensor, latents: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
     """q is [B, H, L, D] and `latents` [B, 1, L, rank + rotated]. `attend` gives [B, L, H, rank + rotated]."""
     plain = module.qk_nope_head_dim
     rank = latents.shape[-1] - (q.shape[-1] - plain)
@@ -33,7 +38,7 @@ def _joined(expand: object, latents: Tensor, rotated: Tensor) -> tuple[Tensor, T
     return joined, joined
 
 
-def _expansion(module: Any, rank: int, like: Tensor) -> Tensor:
+def _expansion(module: LatentAttention, rank: int, like: Tensor) -> Tensor:
     """[H * (D + V), rank]. A layer that is adapted, quantised or offloaded shows its matrix only by running."""
     layer = module.kv_b_proj
     if type(layer) is nn.Linear and not layer.weight.is_meta:

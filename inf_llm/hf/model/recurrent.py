@@ -38,7 +38,9 @@ def cache_holding(states: Mapping[str, Tensor], names: Iterable[str], num_layers
     counts = Counter(layer_of(name) for name in names if ".conv." in name)
     cache.layers[:] = [_StatesOnly(counts[i]) if i in counts else _NoKeys() for i in range(num_layers)]
     for name, x in states.items():
-        layer, kind, number = cache.layers[layer_of(name)], name.split(".")[1], int(name.split(".")[2])
+        layer = cache.layers[layer_of(name)]
+        kind = name.split(".")[1]
+        number = int(name.split(".")[2])
         getattr(layer, f"{kind}_states")[number] = x
         getattr(layer, f"is_{kind}_states_initialized")[number] = layer.has_previous_state[number] = True
         if kind == "conv":

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ...kernels.rope import Rope
+from ...storage.json_files import Json
 
 PROBE_POSITION = 7
 
@@ -25,7 +25,8 @@ class Frequencies:
     """A rotary embedding's frequencies by layer type, computed afresh: casting a model rounds its own."""
 
     def __init__(self, rotary: nn.Module | None, base: float | None = None, distance_scale: float = 1.0) -> None:
-        self._distance_scale, self._ropes = distance_scale, dict[tuple[str, int, Layout], Rope]()
+        self._distance_scale = distance_scale
+        self._ropes = dict[tuple[str, int, Layout], Rope]()
         self._rotary: object = SimpleNamespace(inv_freq=torch.zeros(0, dtype=torch.float32, device="cpu"))
         if rotary is None:
             return
@@ -55,7 +56,7 @@ class Frequencies:
         return best if errors[best] < _TOLERANCE else None
 
 
-def rope_parameters(config: PreTrainedConfig) -> list[dict[str, Any]]:
+def rope_parameters(config: PreTrainedConfig) -> list[Json]:
     """One set, or one for each layer type."""
     parameters = getattr(config, "rope_parameters", None) or {}
     return [entry for entry in parameters.values() if isinstance(entry, dict)] or [parameters]
@@ -75,7 +76,8 @@ def _layouts() -> Iterator[Layout]:
 
 def _build(frequencies: Tensor, gain: float, head_dim: int, layout: Layout) -> Rope:
     interleaved, trailing, direction = layout
-    pairs, channels = len(frequencies), torch.arange(head_dim, device="cpu")
+    pairs = len(frequencies)
+    channels = torch.arange(head_dim, device="cpu")
     turned, fixed = channels.roll(2 * pairs if trailing else 0).split([2 * pairs, head_dim - 2 * pairs])
     first, second = (turned[0::2], turned[1::2]) if interleaved else turned.chunk(2)
     half = len(fixed) // 2

@@ -18,7 +18,9 @@ class Columns:
     def __init__(
         self, inputs: Tensor, mask: Tensor | None, backlogs: Sequence[Backlog], keep: int, embed: nn.Module
     ) -> None:
-        self._inputs, self._width, self._embed = inputs, inputs.shape[1], embed
+        self._inputs = inputs
+        self._width = inputs.shape[1]
+        self._embed = embed
         real = [range(self._width)] * len(inputs) if mask is None else [own.nonzero()[:, 0].tolist() for own in mask]
         self._real = dict(zip(backlogs, enumerate(real), strict=True))
         self._keep = min(keep or self._width, self._width)
@@ -35,7 +37,8 @@ class Columns:
         piece = self._inputs[self._taken[0], self._taken[1]]
         for i, chunk in enumerate(work.chunks):
             if chunk.lead:  # It has no columns.
-                ids, first = to_device(list(chunk.lead), piece.device), work.width - chunk.size
+                ids = to_device(list(chunk.lead), piece.device)
+                first = work.width - chunk.size
                 piece[i, first : first + len(ids)] = ids if piece.ndim == 2 else self._embed(ids)
         return piece
 

@@ -19,8 +19,9 @@ from ...config import AttentionConfig
 from ...display.progress import Progress
 from ...kernels.inputs import Inputs
 from ...rows.driver import Backlog, Run, advance
+from ...rows.finder import Finder
 from ...rows.history import History
-from ...rows.view import Finder, Scripts, Tokens, end_prompt
+from ...rows.view import Scripts, Tokens, end_prompt
 from ...system.override import Keywords
 from ..model.hooks import NAME, cache_keyword
 from . import generate
@@ -60,14 +61,17 @@ class DecoderCall:
 
     def __init__(self, patch: Patched, forward: Callable[..., ModelOutput], kwargs: Keywords) -> None:
         decoder, config = patch.decoder, patch.config
-        self._patch, self._forward, self._kwargs = patch, forward, kwargs
+        self._patch = patch
+        self._forward = forward
+        self._kwargs = kwargs
         self._graphs = generate.graphs.get()
         self._pass_tokens = generate.pass_tokens.get() or MAX_PASS_TOKENS
         wanted: OutputsWanted = kwargs.pop(NAME, None) or OutputsWanted()
         self._input_name, self._inputs, self._ids = _take_inputs(kwargs, wanted)
         if kwargs.get("output_attentions") or decoder.config.output_attentions:
             raise ValueError("inf_llm does not support output_attentions: fused attention has no weights to return")
-        self._width = width = self._inputs.shape[1]
+        width = self._inputs.shape[1]
+        self._width = width
         self._keep = wanted.keep
         self._wants_all = not wanted.keep or _wants_inner_outputs(decoder, kwargs)
         self._as_tuple = kwargs.pop("return_dict", decoder.config.return_dict) is False
@@ -108,18 +112,23 @@ class DecoderCall:
             output = self._read(state, None if is_full else mask, lengths, is_left_padded)
         except BaseException:
             if before is not None:
-                state.rows, state.is_reading = before, False
+                state.rows = before
+                state.is_reading = False
             raise
         if self._is_new and self._causal == width:  # If decoding follows, this was a prompt after all.
             for row in state.rows:
                 end_prompt(row)
         state.is_reading = False
         state.columns += width
-        state.unpadded_tail = state.unpadded_tail + width if is_full else min(lengths) * is_left_padded
+        if is_full:
+            state.unpadded_tail += width
+        else:
+            state.unpadded_tail = min(lengths) if is_left_padded else 0
         return output.to_tuple() if self._as_tuple else output
 
     def _new_rows(self) -> list[History]:
-        layout, config = self._patch.layout(), self._patch.config
+        layout = self._patch.layout()
+        config = self._patch.config
         if self._graphs and self._cache is not None:
             store = self._patch.store_for_decoding(layout, config)
         else:
@@ -200,7 +209,9 @@ class DecoderCall:
         return not (has_tensors or self._wants_all)
 
     def _replay(self, graphs: Graphs, work: Pass) -> ModelOutput:
-        decoder, store, rows = self._patch.decoder, work.chunks[0].row.store, len(self._inputs)
+        decoder = self._patch.decoder
+        store = work.chunks[0].row.store
+        rows = len(self._inputs)
         inputs = graphs.inputs(store, self._inputs.device)
 
         def forward() -> ModelOutput:
@@ -239,7 +250,8 @@ def _wants_inner_outputs(decoder: PreTrainedModel, kwargs: Keywords) -> bool:
 
 def _take_inputs(kwargs: Keywords, wanted: OutputsWanted) -> tuple[str, Tensor, Tensor | None]:
     """Their keyword, the inputs, and their ids if those are known."""
-    given, embeddings = kwargs.pop("input_ids", None), kwargs.pop("inputs_embeds", None)
+    given = kwargs.pop("input_ids", None)
+    embeddings = kwargs.pop("inputs_embeds", None)
     inputs, ids = (embeddings, wanted.ids) if given is None else (given, given)
     if inputs is None or not inputs.numel():
         raise ValueError("the input is empty; give input_ids or inputs_embeds with at least one token")

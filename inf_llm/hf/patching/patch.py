@@ -14,7 +14,7 @@ from ...attention.store import Layout, Store
 from ...config import AttentionConfig, Settings
 from ...display.progress import Progress
 from ...linears.faster import FasterLinears
-from ...rows.view import Finder
+from ...rows.finder import Finder
 from ...system.override import Keywords, Method, Override, by_name
 from ..model.anatomy import (
     check_architecture,
@@ -209,7 +209,8 @@ class Patch:
                 outputs = [self.decoder(input_ids=piece, **cache)[0] for piece in ids.split([12, 7, 1], 1)]
             finally:
                 self.remove()
-        self.config, self.anatomy = config, anatomy
+        self.config = config
+        self.anatomy = anatomy
         error = relative_error(torch.cat(outputs, 1), expected)
         if not error < (1e-3 if expected.dtype == torch.float32 else 0.1):
             raise UnsupportedModelError(self._model, f"its output would differ from the stock model's by {error:.1%}")

@@ -53,7 +53,8 @@ class PlannedCall:
     def _run_with_states(
         self, states: dict[str, Tensor], decoder: PreTrainedModel, forward: Callable[..., ModelOutput], kwargs: Keywords
     ) -> ModelOutput:
-        keyword, cache = cache_keyword(decoder), cache_holding(states, self.plan.layout.recurrent, len(decoder.layers))
+        keyword = cache_keyword(decoder)
+        cache = cache_holding(states, self.plan.layout.recurrent, len(decoder.layers))
         try:
             output = forward(**kwargs | {keyword: cache})
         finally:  # An observer stops the pass early.

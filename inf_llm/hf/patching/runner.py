@@ -43,7 +43,9 @@ class Runner:
         self.model = model
         self._patch = installed or Patch(model, None if settings is None else {})
         self._is_borrowed = installed is None
-        self.decoder, self.layers, self.config = self._patch.decoder, self._patch.anatomy.layers, self._patch.config
+        self.decoder = self._patch.decoder
+        self.layers = self._patch.anatomy.layers
+        self.config = self._patch.config
         if stock_rope:
             self.layers = self._patch.anatomy.stock_layers
         if settings is not None:

@@ -17,7 +17,7 @@ _OURS = {"messages", "add_generation_prompt", "chat_template", "tokenize", "conv
 
 def render_chat(
     tokenizer: PreTrainedTokenizerBase,
-    messages: Sequence[Mapping[str, Any]],
+    messages: Sequence[Mapping[str, object]],
     reply: bool,
     arguments: Arguments | None = None,
 ) -> str:
@@ -35,13 +35,15 @@ def require_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
         raise ValueError("the tokenizer has no chat template; pass --chat-template FILE or set tokenizer.chat_template")
 
 
-def check_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Arguments) -> dict[str, Any]:
+def check_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Arguments) -> Arguments:
     """Those that are set. The template must read each, but a model that never reasons may be told not to."""
     if not isinstance(arguments, Mapping):
         raise ValueError(f"chat_template_kwargs must be a mapping, not a {type(arguments).__name__}")
-    given, source = {name: x for name, x in arguments.items() if x not in (None, [], ())}, str(tokenizer.chat_template)
+    given = {name: x for name, x in arguments.items() if x not in (None, [], ())}
+    source = str(tokenizer.chat_template)
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", source, re.DOTALL)) if given else ""
-    if not (isinstance(tools := given.get("tools", []), list | tuple) and all(isinstance(x, Mapping) for x in tools)):
+    tools = given.get("tools", [])
+    if not (isinstance(tools, list | tuple) and all(isinstance(x, Mapping) for x in tools)):
         raise ValueError("tools must be a list of JSON schemas of functions")
     if "reasoning_effort" in given and not _reads(code, "reasoning_effort"):  # Such a model only thinks or does not.
         thinks = given["reasoning_effort"] != "none"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -16,7 +15,7 @@ _CONTENT = "\ufdd1"  # A noncharacter, which no template writes.
 _SPACES = (" ", "\n", "\n\n", "\n\n\n", "\r\n")
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {}}}
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": _CONTENT} for role in ("system", "user", "assistant"))
-_TOOL_ROUND: list[dict[str, Any]] = [
+_TOOL_ROUND: list[Mapping[str, object]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _CONTENT, "tool_call_id": _CALL["id"], "name": "f"},
 ]
@@ -56,7 +55,7 @@ def markup_of(tokenizer: PreTrainedTokenizerBase) -> Markup:
     )
 
 
-def _glues(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, Any]]) -> list[list[int]]:
+def _glues(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, object]]) -> list[list[int]]:
     """The ids between each content and the next; none if the template refuses these messages."""
     try:
         between = render_chat(tokenizer, messages, reply=True).split(_CONTENT)[1:-1]

@@ -19,7 +19,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 Learnt = TypeVar("Learnt")
 
 _PIECE = 2**13  # Characters, at least. A whole text at once would cost the tokenizer hundreds of bytes a token.
-_PIECES_AT_ONCE, _PIECES_REMEMBERED = 32, 2**13
+_PIECES_AT_ONCE = 32
+_PIECES_REMEMBERED = 2**13
 _SEAM = re.compile(r"(?<=[^\W_])(?: (?=[^\W_])|[\n，。])")  # Where a word ends, in scripts with and without spaces.
 _STAND_IN = "a"
 _CHARACTER = 4  # The most tokens that one can span.
@@ -58,6 +59,11 @@ def with_backend(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     return _converted[tokenizer]
 
 
+def decode(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
+    """With special tokens, and with its spaces as they are."""
+    return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+
 def spell(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], start: int, stop: int) -> str:
     """The text that ids[start:stop] add to those before. A character that spans tokens goes with its last."""
     first, before = lead_in(tokenizer, ids, start)
@@ -78,9 +84,10 @@ def lead_in(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], start: int) 
 
 
 def _whole_characters(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
-    decode, texts = getattr(tokenizer, "backend_tokenizer", tokenizer).decode, []
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    texts = []
     for cut in range(_CHARACTER):
-        text: str = decode(ids[: max(len(ids) - cut, 0)], skip_special_tokens=False)
+        text: str = backend.decode(ids[: max(len(ids) - cut, 0)], skip_special_tokens=False)
         texts.append(text.rstrip("\ufffd"))
         if texts[-1] == text:
             break
@@ -89,7 +96,9 @@ def _whole_characters(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, block_size: int) -> tuple[Sequence[int], list[int]]:
     """The text's ids, and the character at which each block starts."""
-    backend, ids, starts = plain_tokenizer(tokenizer), array("i"), list[int]()
+    backend = plain_tokenizer(tokenizer)
+    ids = array("i")
+    starts = list[int]()
     for group in _groups(text):
         encodings = backend.encode_batch([text[piece] for piece in group], add_special_tokens=False)
         for piece, encoding in zip(group, encodings, strict=True):
@@ -114,7 +123,8 @@ def _groups(text: str) -> Iterator[list[slice]]:
 
 def _encode_long(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """A piece that was met lately is not tokenized again, so a long chat costs only what is new in it."""
-    remembered, ids = _study(tokenizer).pieces, list[int]()
+    remembered = _study(tokenizer).pieces
+    ids = list[int]()
     stand_in = len(tokenizer.encode(_STAND_IN, add_special_tokens=False))
     for group in _groups(text):
         # After a word that stands in for the text before it, SentencePiece gives a piece no space of its own.
@@ -145,11 +155,14 @@ def encode_raw(tokenizer: PreTrainedTokenizerBase, text: str, after: Sequence[in
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     require_unicode(text)
-    for before in (tokenizer.decode(list(after[-_CHARACTER:])), "\n") if after else ():
-        known, whole = encode(before), encode(before + text)
-        if whole[: len(known)] == known:
-            return whole[len(known) :]
-    ids, start = encode(text), [] if after or after is None else opening_ids(tokenizer)
+    if after:
+        for before in (decode(tokenizer, after[-_CHARACTER:]), "\n"):
+            known = encode(before)
+            whole = encode(before + text)
+            if whole[: len(known)] == known:
+                return whole[len(known) :]
+    ids = encode(text)
+    start = [] if after or after is None else opening_ids(tokenizer)
     return ids if ids[: len(start)] == start else start + ids
 
 
@@ -161,7 +174,8 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before a text."""
-    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    whole = tokenizer.encode("a")
     return list(whole[: whole.index(bare[0])]) if bare else []
 
 
@@ -206,7 +220,8 @@ def plain_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
 
 def _study(tokenizer: PreTrainedTokenizerBase) -> _Known:
     added = tokenizer.added_tokens_decoder  # len(tokenizer) would build the whole vocabulary.
-    state, known = (len(added), tokenizer.chat_template), _known.get(tokenizer)
+    state = (len(added), tokenizer.chat_template)
+    known = _known.get(tokenizer)
     if known is None or known.state != state:
         written = str(tokenizer.chat_template or "")
         for exchange in (_EXCHANGE, _EXCHANGE[1:]):  # It may put a marker together from parts.

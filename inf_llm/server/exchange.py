@@ -1,0 +1,100 @@
+"""One request's time in the engine, and the stream that tells its client."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+
+from fastapi import Request
+
+from ..generation.request import Request as Generation
+from ..storage.json_files import Json
+from .bodies import CLIENT_LEFT
+from .engine import Engine, Event, Job
+from .errors import ApiError
+from .replies import Reply
+
+KEEP_ALIVE_SECONDS = 5.0
+
+
+class Exchange:
+    """One request's jobs in the engine. They are cancelled when the client leaves or one of them fails."""
+
+    def __init__(
+        self, request: Request, rows: Sequence[Generation], engine: Engine, on_first: Callable[[float], None]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._state = request.state
+        self._on_first = on_first
+        self._events: asyncio.Queue[Event | ApiError] = asyncio.Queue()
+        self.jobs = [Job(index, row, self._emit) for index, row in enumerate(rows)]
+        engine.submit(self.jobs)
+        self._watcher = asyncio.create_task(self._watch(request))
+
+    async def chunks(self, reply: Reply) -> AsyncIterator[Json]:
+        try:
+            unfinished = len(self.jobs)
+            is_first = True
+            while unfinished:
+                event = await self._events.get()
+                if isinstance(event, ApiError):
+                    self._state.status = event.status
+                    raise event
+                if is_first:
+                    self._on_first(time.monotonic() - self._state.began)
+                is_first = False
+                if event.piece.finish_reason:
+                    unfinished -= 1
+                # A scored prompt brings all its tokens in one event, and spelling them would hold up other clients.
+                chunks = reply.add(event) if len(event.scores) <= 1 else await asyncio.to_thread(reply.add, event)
+                for chunk in chunks:
+                    yield chunk
+        finally:
+            self._watcher.cancel()
+            self._cancel()
+
+    def _emit(self, event: Event | ApiError) -> None:
+        with suppress(RuntimeError):  # The loop is closed: the server is shutting down.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def _watch(self, request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self._cancel()
+        self._events.put_nowait(ApiError(CLIENT_LEFT, "the client left"))
+
+    def _cancel(self) -> None:
+        for job in self.jobs:
+            job.is_cancelled = True
+            # So that no cycle keeps them.
+            job.emit = lambda _: None
+            job.body = None
+            job.waits_for = None
+
+
+async def server_sent(chunks: AsyncIterator[Json], reply: Reply, include_usage: bool) -> AsyncIterator[str]:
+    try:
+        async for chunk in chunks:
+            yield f"data: {json.dumps(chunk)}\n\n"
+        if include_usage:
+            yield f"data: {json.dumps(reply.usage_chunk())}\n\n"
+    except ApiError as error:
+        yield f"data: {json.dumps(error.body)}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+async def kept_alive(lines: AsyncIterator[str]) -> AsyncIterator[str]:
+    """While a long prompt is read, comments tell clients and proxies that the stream is alive."""
+    while True:
+        line = asyncio.ensure_future(anext(lines, None))
+        try:
+            while not (await asyncio.wait([line], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield ": reading\n\n"
+        finally:
+            line.cancel()
+        if (text := line.result()) is None:
+            return
+        yield text

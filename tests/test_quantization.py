@@ -38,3 +38,10 @@ def test_a_large_model_stays_in_bf16_where_that_is_quicker(tmp_path, monkeypatch
     config.hidden_size, config.dtype = width, torch.bfloat16
     config.save_pretrained(tmp_path)
     assert loading.resolve_dtype(RunConfig(path=str(tmp_path), device="cpu")) == dtype
+
+
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 768, 36), (1, 72, 8), (1, 72, 7), (3, 256, 8)])
+def test_products_of_integers_are_exact(tokens, inputs, outputs):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = (torch.randint(-128, 128, (rows, inputs), generator=generator) for rows in (tokens, outputs))
+    assert torch.equal(int8._products(x.to(torch.int8), weights.to(torch.int8)), (x @ weights.T).int())

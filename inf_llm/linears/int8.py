@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import struct
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+
+from ..kernels.compiler import compiled
 
 FEW_TOKENS = 8
 
@@ -38,7 +41,20 @@ def _in_integers(tokens: Tensor, integers: Tensor, scales: Tensor) -> Tensor:
     """Each token is rounded with a scale of its own, so that no row of a batch affects another."""
     own_scales = tokens.abs().amax(-1, keepdim=True).float().clamp_min(1e-8) / 127
     rounded = (tokens / own_scales).round_().to(torch.int8)
-    return (torch._int_mm(rounded, integers.T) * scales).mul_(own_scales)
+    return (_products(rounded, integers) * scales).mul_(own_scales)
+
+
+def _products(tokens: Tensor, weights: Tensor) -> Tensor:
+    """int8 [T, inputs] and [outputs, inputs] -> int32 [T, outputs]. A lone token has a kernel of ours."""
+    outputs, inputs = weights.shape
+    fits = tokens.shape == (1, inputs) and weights.is_contiguous()
+    if fits and (kernel := compiled("linear_int8.c", INPUTS=inputs)):
+        token = tokens.contiguous()
+        out = torch.empty(1, outputs, dtype=torch.int32, device="cpu")
+        pointers = (token.data_ptr(), weights.data_ptr(), out.data_ptr())
+        if not kernel(struct.pack("3P3q", *pointers, inputs, outputs, torch.get_num_threads())):  # A Call.
+            return out
+    return torch._int_mm(tokens, weights.T)
 
 
 @functools.cache

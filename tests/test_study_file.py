@@ -94,8 +94,8 @@ def test_a_study_runs_is_reported_and_knows_its_plugin(study, capsys):
         "probe_passkey": "0.0",
     }
     header, _, own, *_ = Path("report/report.tex").read_text().splitlines()[2:]
-    assert header == r"Method & My\_quiz & probe\_passkey & Mean & vs. Window \\"
-    assert re.findall(r"^.*?%|(?<=\{)[\d.]+|\+[\d.]+", own) == [r"Mine \& 100\%", "62.5", "0.0", "31.2", "+0.0"]
+    assert header == r"Method & My\_quiz & probe\_passkey & Mean & Difference \\"
+    assert re.findall(r"^.*?%|\+?\d+\.\d", own) == [r"Mine \& 100\%", "62.5", "0.0", "31.2", "+0.0"]
     assert re.search(r"\| lookup +\| earliest +\| mass", Path("report/report.md").read_text())
 
     forget_plugins()

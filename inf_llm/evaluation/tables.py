@@ -92,7 +92,7 @@ def _summary_cells(report: Report) -> dict[str, dict[str, Latex]]:
     summary = {heading: _cells({run: estimate(*own) for run, own in scores.items()})}
     if (base := scores.pop(report.baseline, None)) and scores:
         differences = {run: _cell(estimate_difference(own, base), sign="+") for run, own in scores.items()}
-        summary[f"vs. {report.label(report.baseline)}"] = differences
+        summary["Difference"] = differences
     return summary
 
 
@@ -109,7 +109,9 @@ def _cell(score: Estimate, sign: str = "", is_bold: bool = False) -> Latex:
     value = rf"$\mathbf{{{value}}}$" if is_bold else f"${value}$"
     if score.low is None or score.high is None:
         return Latex(value)
-    return Latex(rf"{value}\,{{\scriptsize$[{round(score.low)},{round(score.high)}]$}}")
+    # Under the value, so that it does not widen the table.
+    interval = rf"{{\scriptsize$[{round(score.low)},{round(score.high)}]$}}"
+    return Latex(rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{value}\\[-3pt]{interval}\end{{tabular}}")
 
 
 def _score_cell(graded: Graded | None) -> str:

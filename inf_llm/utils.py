@@ -59,6 +59,6 @@ class GreedySearch:
         self._context = row.context()
         if row.reply and row.finish_reason == "length":  # The next call continues the whole reply.
             (row,) = batch.add([replace(Request.to_read(row.reply[-1:]), context=self._context)])
-            batch.step()
+            batch.read()
             self._context = row.context()
         return [reply]

@@ -266,16 +266,16 @@ def test_a_reply_can_carry_its_sources(api, stream):
 def test_a_long_read_keeps_its_stream_alive_and_outlives_its_client(serve, monkeypatch, memory):
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
     api, prompt = serve({"memory": memory, "tokenizer": make_tokenizer()}, prefix_cache_bytes=2**26), "word " * 1200
-    batch, step = api.engine._batch, api.engine._batch.step
+    batch, read = api.engine._batch, api.engine._batch.read
 
-    def stall(**options):
+    def stall():
         """Halfway, until the client has left."""
         while any(row.history.num_read > 2000 and not api.engine._running[row].is_cancelled for row in batch.rows):
             stalled.append(time.sleep(0.01))
-        return step(**options)
+        return read()
 
     stalled = []
-    monkeypatch.setattr(batch, "step", stall)
+    monkeypatch.setattr(batch, "read", stall)
     connection = send(api.port, {"prompt": prompt, "stream": True})
     response = connection.getresponse()
     assert response.readline() == b": reading\n"
@@ -283,5 +283,5 @@ def test_a_long_read_keeps_its_stream_alive_and_outlives_its_client(serve, monke
     response.close()
     connection.close()
     wait_until(lambda: not api.engine.load["running"])
-    monkeypatch.setattr(batch, "step", step)
+    monkeypatch.setattr(batch, "read", read)
     assert api.complete(prompt).usage.prompt_tokens_details.cached_tokens > 2000

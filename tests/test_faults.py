@@ -124,13 +124,13 @@ def test_a_failure_anywhere_leaves_older_contexts_as_they_were(monkeypatch, tmp_
 def test_a_read_that_fails_leaves_the_servers_other_rows_as_they_were(monkeypatch, tier):
     active = failing_allocations(monkeypatch)
     tokenizer, model = make_tokenizer(), make_model(num_hidden_layers=1)
-    runner, step = Runner(patch_hf(model, **SMALL, **TIERS[tier], tokenizer=tokenizer)), RunningBatch.step
+    runner, read = Runner(patch_hf(model, **SMALL, **TIERS[tier], tokenizer=tokenizer)), RunningBatch.read
 
-    def step_with_faults(batch, **options):
+    def read_with_faults(batch):
         if all(row.request.top is not None for row in batch.rows):
-            return step(batch, **options)
+            return read(batch)
         with running(active, faults):
-            return step(batch, **options)
+            return read(batch)
 
     def bystanders_scores():
         """It is replying while the other's prompt grows the pool."""
@@ -148,7 +148,7 @@ def test_a_read_that_fails_leaves_the_servers_other_rows_as_they_were(monkeypatc
         engine.stop()
         return [event.scores for event in received if getattr(event, "job", None) is bystander], len(faults.names)
 
-    monkeypatch.setattr(RunningBatch, "step", step_with_faults)
+    monkeypatch.setattr(RunningBatch, "read", read_with_faults)
     for _ in range(2):  # The first calibrates.
         faults = Faults(error=MemoryError)
         expected, _ = bystanders_scores()

@@ -113,7 +113,7 @@ def test_rows_join_between_steps(model, tokenizer):
     batch, pieces = RunningBatch(runner, tokenizer, 32), []
     for ids in rows:
         batch.add([Request(prompt=ids, max_new_tokens=25)])
-        pieces += [piece for _ in range(6) for piece in batch.step()]
+        pieces += [piece for _ in range(6) for piece in [*batch.decode(), *batch.read()]]
     assert tokens_of([*pieces, *batch.run()]) == [stock_generate(model, ids, 25) for ids in rows]
 
 

@@ -51,10 +51,11 @@ def decode(model, tokenizer, picker=lambda: greedy, on_step=lambda: None, new_to
     for ids, count in zip(ROWS, new_tokens, strict=True):
         batch.add([Request(prompt=ids, max_new_tokens=count, min_new_tokens=count, picker=picker())])
         for _ in range(3):
-            batch.step()
+            batch.decode()
+            batch.read()
     while batch.rows:
         rows = batch.rows
-        batch.step()
+        batch.decode()
         on_step()
         logits += [row.logits for row in rows]
     return torch.stack(logits).cpu()

@@ -93,7 +93,8 @@ def test_a_calibration_lets_other_rows_go_on(monkeypatch):
     steps = []
     while not short.finish_reason:
         before = counts[0]
-        batch.step()
+        batch.decode()
+        batch.read()
         steps.append(counts[0] - before)
     assert (long.unread > 0, max(steps) < 2100, sum(steps) > 10_000) == (True, True, True)
 

@@ -82,7 +82,7 @@ class Conversation:
         batch, row = self._start_reading(self._encode(asking, reply=True), [before])
         total = row.unread
         while batch.rows:
-            list(require_sound(batch.step()))
+            list(require_sound(batch.read()))
             if progress:
                 progress(total - row.unread, total)
             yield Piece(0, "", None)

@@ -23,7 +23,7 @@ from .row import Row
 
 
 class RunningBatch:
-    """A step decodes one token for the rows that are replying, and reads one chunk for the others.
+    """A step either reads or decodes. After it, the rows that have read everything pick a token.
 
     Its rows share the store of `origin`, from which a request with no context of its own starts.
     """
@@ -58,14 +58,38 @@ class RunningBatch:
         self.rows += rows
         return rows
 
-    def step(self, decode: bool = True, read: bool = True) -> list[Piece]:
-        """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
-        if decode and (replying := [row.backlog for row in self.rows if row.reply]):
-            while due := [backlog for backlog in replying if not _is_at_its_token(backlog)]:
-                advance(due, self._chunk_size, self._forward)
+    def read(self) -> list[Piece]:
+        """One pass over the prompts that are still to be read."""
+        advance([row.backlog for row in self.rows if row.unread], self._chunk_size, self._forward)
+        return self._pick()
+
+    def decode(self) -> list[Piece]:
+        """One token for each row that is replying."""
+        replying = [row.backlog for row in self.rows if row.reply]
+        while due := [backlog for backlog in replying if not _is_at_its_token(backlog)]:
+            advance(due, self._chunk_size, self._forward)
+        if replying:
             self._forward(replying, pass_of(replying), self._graphs)
-        if read:
-            advance([row.backlog for row in self.rows if row.unread], self._chunk_size, self._forward)
+        return self._pick()
+
+    def run(self, progress: Progress | None = None) -> Iterator[Piece]:
+        """Step until no row is left. All prompts are read first, so that the rows decode together."""
+        total = self._unread
+        while self.rows:
+            if not self._unread:
+                yield from self.decode()
+                continue
+            pieces = self.read()
+            if progress:
+                progress(total - self._unread, total)
+            yield from pieces
+
+    @property
+    def _unread(self) -> int:
+        return sum(row.unread for row in self.rows)
+
+    def _pick(self) -> list[Piece]:
+        """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
         ready = [row for row in self.rows if not row.backlog.unread]
         picks = [row.pick() for row in ready if row.request.max_new_tokens]
         # Each rank samples from a random stream of its own.
@@ -73,16 +97,6 @@ class RunningBatch:
         pieces = [row.accept(next(tokens) if row.request.max_new_tokens else None) for row in ready]
         self.rows = [row for row in self.rows if not row.finish_reason]
         return pieces
-
-    def run(self, progress: Progress | None = None) -> Iterator[Piece]:
-        """Step until no row is left. All prompts are read first, so that the rows decode together."""
-        total = sum(row.unread for row in self.rows)
-        while self.rows:
-            is_reading = any(row.unread for row in self.rows)
-            pieces = self.step(decode=not is_reading)
-            if progress and is_reading:
-                progress(total - sum(row.unread for row in self.rows), total)
-            yield from pieces
 
     @functools.cached_property
     def _end_tokens(self) -> frozenset[int]:

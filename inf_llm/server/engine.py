@@ -212,7 +212,7 @@ class Engine:
         self._batch.rows = rows
         start = time.monotonic()
         try:
-            pieces = self._batch.step(decode=not read, read=read)
+            pieces = self._batch.read() if read else self._batch.decode()
         except Exception as error:  # These rows are in an unknown state, but the others go on.
             logger.exception("a step failed: %r", error)
             self._recover(rows, may_retry=read and len(rows) > 1, cause=type(error).__name__)

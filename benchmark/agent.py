@@ -10,17 +10,15 @@ tool from the system prompt and a value from an early record. With --turn-times,
 import argparse
 import json
 import random
-import re
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from statistics import median
 from typing import Any
 
 import torch
+from local_server import local_server
 from openai import OpenAI
 from records import add_model_arguments, numbers, write_record
 
@@ -71,17 +69,6 @@ def rounds() -> Iterator[tuple[list[Message], dict[str, str]]]:
             ],
             values,
         )
-
-
-@contextmanager
-def serving(config: str, overrides: list[str]) -> Iterator[OpenAI]:
-    command = [sys.executable, "-m", "inf_llm", "serve", "--port", "0", "--config", config, *overrides]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1\S+", line)))
-            yield OpenAI(base_url=address, api_key="none", max_retries=0, timeout=None)
-        finally:
-            server.terminate()
 
 
 def count_tokens(client: OpenAI, messages: list[Message]) -> int:
@@ -161,7 +148,8 @@ def main() -> None:
     add_model_arguments(parser, "agent")
     args = parser.parse_args()
     run = load_run_config(args.config, args.overrides)
-    with serving(args.config, args.overrides) as client:
+    with local_server(args.config, *args.overrides) as server:
+        client = OpenAI(base_url=server.address, api_key="none", max_retries=0, timeout=None)
         if args.turn_times:
             figures = turn_times(client, args.turn_times)
         else:

@@ -2,16 +2,14 @@
 
 import argparse
 import random
-import re
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import torch
+from local_server import local_server
 from openai import OpenAI
-from records import add_output_argument, write_record
+from records import add_model_arguments, write_record
 
 from inf_llm.hf.heads.filler import NOUNS, filler_sentences
 from inf_llm.hf.loading import resolve_device
@@ -42,25 +40,17 @@ def first_token(client: OpenAI, content: str) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--config", default="smollm2")
-    add_output_argument(parser, "serving")
+    add_model_arguments(parser, "serving")
     args = parser.parse_args()
     run = load_run_config(args.config, args.overrides)
-    command = [sys.executable, "-m", "inf_llm", "serve", "--port", "0", "--config", args.config, *args.overrides]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1\S+", line)))
-            client = OpenAI(base_url=address, api_key="none", max_retries=0)
-            first_token(client, "Warm up.")
-            alone, texts = throughput(client, 1)
-            together, same_texts = throughput(client, CLIENTS)
-            prefix = " ".join(islice(filler_sentences(random.Random(0)), PREFIX_SENTENCES))
-            (first, tokens), (second, _) = (
-                first_token(client, f"{prefix}\n\n{q}") for q in ("Who mended it?", "When was that?")
-            )
-        finally:
-            server.terminate()
+    with local_server(args.config, *args.overrides) as server:
+        client = OpenAI(base_url=server.address, api_key="none", max_retries=0)
+        first_token(client, "Warm up.")
+        alone, texts = throughput(client, 1)
+        together, same_texts = throughput(client, CLIENTS)
+        prefix = " ".join(islice(filler_sentences(random.Random(0)), PREFIX_SENTENCES))
+        first, tokens = first_token(client, f"{prefix}\n\nWho mended it?")
+        second, _ = first_token(client, f"{prefix}\n\nWhen was that?")
     figures = {
         "tokens_per_s_1_client": round(alone, 1),
         f"tokens_per_s_{CLIENTS}_clients": round(together, 1),

@@ -12,10 +12,6 @@ import contextlib
 import http.client
 import json
 import random
-import re
-import subprocess
-import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -23,6 +19,7 @@ from typing import Any
 
 import psutil
 import torch
+from local_server import LocalServer, local_server
 from records import add_model_arguments, write_record
 
 from inf_llm.hf.heads.filler import filler_sentences
@@ -54,10 +51,9 @@ def hostile_bodies(rng: random.Random) -> dict[str, Body]:
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen) -> None:
-        self._process = psutil.Process(process.pid)
-        self._port = next(int(found[1]) for line in process.stderr if (found := re.search(r":(\d+)/v1", line)))
-        threading.Thread(target=process.stderr.read, daemon=True).start()
+    def __init__(self, server: LocalServer) -> None:
+        self._process = psutil.Process(server.pid)
+        self._port = server.port
 
     def send(self, body: Body | bytes | None, path: str = "/v1/completions") -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)
@@ -125,17 +121,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     add_model_arguments(parser, "soak")
     args = parser.parse_args()
-    flags = ["--config", args.config, *args.overrides, "--port", "0", "--prefix-cache-mb", "0", "--drain-seconds", "0"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "inf_llm", "serve", *flags], stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            server = Server(process)
-            figures = soak(server, args) if args.requests else {}
-            for name, body in hostile_bodies(random.Random(args.seed)).items() if args.seconds else ():
-                figures[f"speed beside {name}"] = speed_beside(server, body, args.seconds)
-        finally:
-            process.terminate()
+    with local_server(args.config, *args.overrides, "--prefix-cache-mb", "0", "--drain-seconds", "0") as started:
+        server = Server(started)
+        figures = soak(server, args) if args.requests else {}
+        for name, body in hostile_bodies(random.Random(args.seed)).items() if args.seconds else ():
+            figures[f"speed beside {name}"] = speed_beside(server, body, args.seconds)
     write_record(args.out, load_run_config(args.config, args.overrides), torch.device("cpu"), figures)
     if figures.get("wrong") or figures.get("memory_ratio", 1) > 1.1:
         raise SystemExit("the soak failed")

@@ -16,11 +16,11 @@ def rotate(x, positions):
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 
 
-def prompt_steps(length, c):
+def prompt_steps(length, c, closing=(1, 32, 96)):
     steps = []
     while length:
-        size = min(length, c.exc_block_size, (1, 32, 96)[len(steps)] if len(steps) < 3 else length)
-        steps.append((length - size, length, "question" if len(steps) < 3 else "bulk"))
+        size = min(length, c.exc_block_size, closing[len(steps)] if len(steps) < len(closing) else length)
+        steps.append((length - size, length, "question" if len(steps) < len(closing) else "bulk"))
         length -= size
     return steps[::-1]
 
@@ -154,7 +154,7 @@ def logits_in_view(stock, body, view, reply, c):
     """For the last token of the `view`, and for the `reply`. They retrieve blocks of the `body`."""
     row = Row(range(len(body), len(body) + len(view) + len(reply)), range(len(body)), c.topk - c.reread // c.block_size)
     steps = [(t, min(t + c.exc_block_size, len(body)), "bulk") for t in range(0, len(body), c.exc_block_size)]
-    own = prompt_steps(len(view), c)
+    own = prompt_steps(len(view), c, closing=(1, 32))
     own += causal_steps(len(view), len(view) + len(reply), replace(c, n_init=0, n_local=0, topk=-1), len(view) - 1)
     steps += [(*step, row) for step in own]
     return logits_by_steps(stock, [*body, *view, *reply], c, steps)[len(body) + len(view) - 1 :]

@@ -12,7 +12,7 @@ from functools import partial
 from torch import Tensor
 
 from ..attention.scheduler import in_chunks
-from ..attention.steps import body_steps, closing_length, even_steps, prompt_steps
+from ..attention.steps import body_steps, closing_length, even_steps, prompt_steps, view_steps
 from ..config import AttentionConfig
 from ..lookup.base import Role
 from ..search.frame import Frame, Sizes, frame_of
@@ -160,7 +160,7 @@ class Scripts:
         )
         history.sources = union([*history.sources, *found.sources])
         own = given[-len(frame.end) :]
-        steps = prompt_steps(len(ids) - cache.num_tokens, config)
+        steps = view_steps(len(ids) - cache.num_tokens, config)
         yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, self.chunk_size)
 
     def _search(self, prompt: Prompt, frame: Frame, request: Parts) -> Search:

@@ -16,11 +16,11 @@ def rotate(x, positions):
     return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 
 
-def prompt_steps(length, c, closing=(1, 32, 96)):
+def prompt_steps(length, c):
     steps = []
     while length:
-        size = min(length, c.exc_block_size, closing[len(steps)] if len(steps) < len(closing) else length)
-        steps.append((length - size, length, "question" if len(steps) < len(closing) else "bulk"))
+        size = min(length, c.exc_block_size, (1, 32, 96)[len(steps)] if len(steps) < 3 else length)
+        steps.append((length - size, length, "question" if len(steps) < 3 else "bulk"))
         length -= size
     return steps[::-1]
 
@@ -52,6 +52,7 @@ class Row:
     tokens: Sequence[int]
     body: Sequence[int] = ()
     topk: int = 0
+    stride: int = 1
 
     def block(self, c, n):
         return [(self.body or self.tokens)[j] for j in block(c, n)]
@@ -87,6 +88,13 @@ def elect(votes, topk):
     return [n for run in sorted(runs, key=lambda run: max(map(ranking.index, run))) for n in run]
 
 
+def probing(start, stop, role, row, c):
+    size, probes = stop - start, min(c.bulk_probes, stop - start)
+    if role == "bulk":
+        return [start + (i + 1) * size // probes - 1 for i in range(probes)]
+    return [t for t in range(start, stop) if role != "thinned" or (stop - 1 - t) % row.stride == 0]
+
+
 def mass_attention(q, k, v, steps, c, tally):
     """A step may bring its Row."""
     out, group, cast = torch.zeros_like(q), len(q) // len(k), {}
@@ -98,10 +106,7 @@ def mass_attention(q, k, v, steps, c, tally):
                 count, topk = (len(row.body) - c.n_init) // c.block_size, row.topk * (start >= c.n_init)
             is_whole = count <= topk and not row.body
             chosen = [range(count) if is_whole else []] * len(k)
-            size, probes = stop - start, min(c.bulk_probes, stop - start)
-            queries = (
-                [start + (i + 1) * size // probes - 1 for i in range(probes)] if role == "bulk" else range(start, stop)
-            )
+            queries = probing(start, stop, role, row, c)
             if topk and queries and not is_whole:
                 cast |= {t: mass_votes(q, k, row, t, count, c) for t in queries}
                 fresh = torch.zeros(len(k), count, dtype=torch.float64)
@@ -150,11 +155,13 @@ def reference_logits(stock, ids, config, prompt_length=None):
     return logits_by_steps(stock, ids, config, steps)
 
 
-def logits_in_view(stock, body, view, reply, c):
+def logits_in_view(stock, body, view, reply, c, keys_for_every_probe=8192):
     """For the last token of the `view`, and for the `reply`. They retrieve blocks of the `body`."""
     row = Row(range(len(body), len(body) + len(view) + len(reply)), range(len(body)), c.topk - c.reread // c.block_size)
+    row.stride = math.ceil(len(body) / keys_for_every_probe)
     steps = [(t, min(t + c.exc_block_size, len(body)), "bulk") for t in range(0, len(body), c.exc_block_size)]
-    own = prompt_steps(len(view), c, closing=(1, 32))
+    own = prompt_steps(len(view), c)
+    own[-3] = (*own[-3][:2], "thinned")
     own += causal_steps(len(view), len(view) + len(reply), replace(c, n_init=0, n_local=0, topk=-1), len(view) - 1)
     steps += [(*step, row) for step in own]
     return logits_by_steps(stock, [*body, *view, *reply], c, steps)[len(body) + len(view) - 1 :]

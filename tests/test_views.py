@@ -78,6 +78,8 @@ def test_the_view_and_its_logits_are_the_references(monkeypatch, views, settings
     monkeypatch.setattr(calibration, "calibrate_requests", lambda reader, layer: measured(looking))
     monkeypatch.setattr(query, "_NEAR_START", 32)
     monkeypatch.setattr(query, "_NEAR_END", 64)
+    keys_for_every_probe = 200 if "reread" in settings else 8192
+    monkeypatch.setattr("inf_llm.attention.steps._KEYS_FOR_EVERY_PROBE", keys_for_every_probe)
     searcher, stock = wide_searcher(**settings), make_model(max_position_embeddings=1024)
     config, text, reply = patch_settings(searcher.model), paragraphs(24, seed), random_ids(20)
     view, body = view_of(stock, searcher.tokenizer, text, config, heads, looking)
@@ -87,7 +89,7 @@ def test_the_view_and_its_logits_are_the_references(monkeypatch, views, settings
     if config.memory == "index":
         expected = logits_of(stock, view + reply)[len(view) - 1 :]
     elif seed < 1:  # It is slow.
-        expected = logits_in_view(stock, ids[:body], view, reply, config)
+        expected = logits_in_view(stock, ids[:body], view, reply, config, keys_for_every_probe)
     else:
         return
     assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(20), reply])

@@ -174,6 +174,8 @@ class PagedState:
             first_block = 0
         elif config.retrieves and count and start >= config.n_init:
             probes = self._lookup.probes(step.role, step.size, config)
+        if step.stride > 1:
+            probes = tuple(probes[(len(probes) - 1) % step.stride :: step.stride])
         if probes:
             age = None if self._probed_at is None else start + probes[-1] - self._probed_at
             self._probed_at = None if step.role is Role.BULK else start + probes[-1]

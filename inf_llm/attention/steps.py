@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from dataclasses import replace
 from itertools import pairwise
 
 from ..config import AttentionConfig
@@ -11,29 +12,30 @@ from .state import Step
 
 # The steps that end a prompt, from its end backwards. The question is usually here.
 _CLOSING_SIZES = (1, 32, 96)
-# A view already has what its question found, and each of its probes scans every stored key. So it makes fewer.
-_VIEW_CLOSING_SIZES = (1, 32)
+# Each probe scans every stored key. Past this many, the first of a view's closing steps makes fewer probes.
+_KEYS_FOR_EVERY_PROBE = 8192
 
 
 def prompt_steps(length: int, config: AttentionConfig) -> list[Step]:
-    return _steps_ending_in(_CLOSING_SIZES, length, config)
-
-
-def view_steps(length: int, config: AttentionConfig) -> list[Step]:
-    return _steps_ending_in(_VIEW_CLOSING_SIZES, length, config)
-
-
-def _steps_ending_in(closing_sizes: Sequence[int], length: int, config: AttentionConfig) -> list[Step]:
     """Counted from the right, so the ragged one comes first. A lone token is a decoding step."""
     if length <= 1:
         return even_steps(length, Role.CAUSAL, config)
     backwards: list[tuple[int, Role]] = []
     while length:
-        closing = len(backwards) < len(closing_sizes)
-        size = min(length, config.exc_block_size, closing_sizes[len(backwards)] if closing else length)
+        closing = len(backwards) < len(_CLOSING_SIZES)
+        size = min(length, config.exc_block_size, _CLOSING_SIZES[len(backwards)] if closing else length)
         backwards.append((size, Role.QUESTION if closing else Role.BULK))
         length -= size
     return [Step(size, role, opens_prompt=i == 0) for i, (size, role) in enumerate(reversed(backwards))]
+
+
+def view_steps(length: int, stored: int, config: AttentionConfig) -> list[Step]:
+    """As a prompt's, for a view that looks up blocks among `stored` tokens."""
+    steps = prompt_steps(length, config)
+    first_closing = -len(_CLOSING_SIZES)
+    if len(steps) >= len(_CLOSING_SIZES) and stored > _KEYS_FOR_EVERY_PROBE:
+        steps[first_closing] = replace(steps[first_closing], stride=math.ceil(stored / _KEYS_FOR_EVERY_PROBE))
+    return steps
 
 
 def even_steps(length: int, role: Role, config: AttentionConfig) -> list[Step]:

@@ -160,7 +160,7 @@ class Scripts:
         )
         history.sources = union([*history.sources, *found.sources])
         own = given[-len(frame.end) :]
-        steps = view_steps(len(ids) - cache.num_tokens, config)
+        steps = view_steps(len(ids) - cache.num_tokens, frame.end.start, config)
         yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, self.chunk_size)
 
     def _search(self, prompt: Prompt, frame: Frame, request: Parts) -> Search:

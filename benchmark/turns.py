@@ -2,7 +2,8 @@
 
     python benchmark/turns.py --config smollm2
 
-scoring: tokens a second when scoring a text, against prefilling it, after --length tokens.
+scoring: tokens a second when scoring a text of --length tokens, against prefilling it.
+continuation: the same for 4,096 tokens that follow such a prompt.
 stored pages: the time of a prefill step with 50,000 pages stored, against 500. The pages are claimed but not written.
 """
 
@@ -63,7 +64,8 @@ def main() -> None:
     context = searcher.prefill(input_ids=ids)
     more = ids[:4096]
     step = ids[: runner.config.exc_block_size]
-    scoring = time_ratio(
+    scoring = time_ratio(lambda: searcher.prefill(input_ids=ids), lambda: searcher.score(input_ids=[ids]), rounds=2)
+    continuation = time_ratio(
         lambda: searcher.prefill(input_ids=more, context=context),
         lambda: searcher.score(input_ids=[more], context=context),
         rounds=2,
@@ -72,6 +74,7 @@ def main() -> None:
     figures = {
         "length": args.length,
         "scoring_speed_against_prefill": scoring,
+        "continuation_speed_against_prefill": continuation,
         "step_time_50000_pages_against_500": stored,
     }
     write_record(args.out, run, model.device, figures)

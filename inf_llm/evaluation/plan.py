@@ -13,10 +13,12 @@ from ..config import reject_unknown, require_count
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from ..storage.json_files import Json
-from .probes import TokenCounter, make_samples, sentences_of, take_tokens
+from .haystacks import TokenCounter, sentences_of, take_tokens
+from .probes import Probe
+from .question_files import QuestionFile
 from .samples import FIELDS, Sample, to_sample
 from .sources import is_arrow, load_records, tasks_in
-from .tasks import LONGBENCH_E, SUITES, TASKS, Task, require_metric
+from .tasks import LONGBENCH_E, QUESTION_PROBES, SUITES, TASKS, Task, require_metric
 from .templates import find_template, require_slots, slots_in
 
 GENERATED = ("probes", "perplexity")
@@ -111,7 +113,7 @@ def choose_tasks(choices: Choices) -> list[Task]:
     tasks = [_task(name, choices) for name in task_names(choices)]
     if choices.e and (outside := [task.name for task in tasks if task.name not in LONGBENCH_E]):
         raise ValueError(f"{outside[0]} is not in LongBench-E, which has {', '.join(LONGBENCH_E)}")
-    if _is_one_file(choices.data) and sum(task.suite not in GENERATED for task in tasks) > 1:
+    if _is_one_file(choices.data) and sum(map(_reads_data, tasks)) > 1:
         raise ValueError(f"{choices.data} is one file, so it can serve one task; pass its folder")
     return tasks
 
@@ -131,6 +133,10 @@ def _tasks_in_data(choices: Choices) -> list[str]:
     if not _is_one_file(data):
         raise ValueError(f"{data} has no file named after a task; name the tasks with --tasks")
     return [data.name.split(".")[0]]
+
+
+def _reads_data(task: Task) -> bool:
+    return task.suite not in GENERATED or task.name in QUESTION_PROBES
 
 
 def _is_one_file(data: Path | None) -> bool:
@@ -186,10 +192,19 @@ def _generate(task: Task, choices: Choices, count_tokens: TokenCounter) -> list[
     if haystack is not None and not haystack.strip():
         raise ValueError(f"{choices.haystack} is empty")
     if task.suite == "probes":
-        return make_samples(task.name, choices.lengths, choices.limit or 5, choices.seed, haystack, count_tokens)
+        probe = Probe(task.name, count_tokens, haystack, _questions_for(task, choices.data))
+        return probe.samples(choices.lengths, choices.limit or 5, choices.seed)
     length = max(choices.lengths)
     if haystack is None:
         haystack = " ".join(take_tokens(sentences_of(None, random.Random(choices.seed)), length + 64, count_tokens))
     if (available := count_tokens(haystack)) < length:
         raise ValueError(f"{choices.haystack} has {available:,} tokens, and --lengths asks for {length:,}")
     return [Sample({"context": haystack}, {"length": length})]
+
+
+def _questions_for(task: Task, data: Path | None) -> QuestionFile | None:
+    if task.name not in QUESTION_PROBES:
+        return None
+    if data is None or not data.is_file():
+        raise ValueError(f"{task.name} needs a file of questions as its data, such as SQuAD's or HotpotQA's JSON")
+    return QuestionFile.read(data)

@@ -105,7 +105,7 @@ def needle_map(report: Report, paths: Sequence[Path]) -> bool:
         f"{report.label(run)}\n{report.label(task)}": graded
         for task in _scored_tasks(report)
         for run, graded in report.results_of(task).items()
-        if graded.task.suite == "probes"
+        if graded.task.suite == "probes" and all("depth" in line for line in graded.lines)
     }
     if not maps:
         return False

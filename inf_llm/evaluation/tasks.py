@@ -144,14 +144,24 @@ _ALL = (
     Task("code_debug", "infinitebench", "debug", 32),
     Task("probe_passkey", "probes", "recall", 32),
     Task("probe_single", "probes", "recall", 40),
+    Task("probe_uuid", "probes", "recall", 72),
     Task("probe_multikey", "probes", "recall", 40),
+    Task("probe_needles", "probes", "recall", 40),
+    Task("probe_uuid_needles", "probes", "recall", 112),
     Task("probe_multivalue", "probes", "recall", 96),
+    Task("probe_multiquery", "probes", "recall", 112),
     Task("probe_variables", "probes", "recall", 64),
+    Task("probe_common_words", "probes", "recall", 120),
+    Task("probe_frequent_words", "probes", "recall", 50),
+    Task("probe_qa", "probes", "contains", 32),
+    Task("probe_multihop_qa", "probes", "contains", 32),
     Task("perplexity", "perplexity", "perplexity", 0, chat=False),
 )
 TASKS = {task.name: task for task in _ALL}
+QUESTION_PROBES = ("probe_qa", "probe_multihop_qa")  # Each needs a file of the user's, so no suite has them.
 SUITES = {
-    suite: [task.name for task in _ALL if task.suite == suite] for suite in ("longbench", "infinitebench", "probes")
+    suite: [task.name for task in _ALL if task.suite == suite and task.name not in QUESTION_PROBES]
+    for suite in ("longbench", "infinitebench", "probes")
 }
 CHINESE = ("multifieldqa_zh", "dureader", "vcsum", "lsht", "passage_retrieval_zh")  # Their `length` counts characters.
 LONGBENCH_E = (

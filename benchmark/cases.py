@@ -1,6 +1,8 @@
-"""Prints prompts of ten kinds for kinds.py, as JSON lines. Their facts are model-written; the text is Python's manual.
+"""Prints prompts of 18 kinds for kinds.py, as JSON lines. Their facts are model-written; the text is Python's manual.
 
 python benchmark/cases.py --characters 10000 > cases.jsonl
+
+Ten kinds can be answered from a few passages. The other eight, which --whole-text prints alone, need all of the text.
 """
 
 from __future__ import annotations
@@ -50,6 +52,21 @@ ORDERS = (
     "licence",
 )
 PHRASES = ("I have a question about the {}.", "Something is wrong with my {}.", "Who deals with the {} here?")
+
+ALARMS = ("valve 7 is leaking brine onto the floor", "someone has unplugged the backup thermometer")
+GOODS = ("rope", "paint", "canvas", "timber", "nails", "varnish", "chain", "glue")
+IN_OTHER_LANGUAGES = ("¿En qué ciudad vive Imre Vasko?", "Wie heißt der Papagei von Odile Marchetti?")
+# The parts of a sentence, in English and in French.
+WHO = (
+    ("The baker", "Le boulanger"),
+    ("My sister", "Ma sœur"),
+    ("The doctor", "Le médecin"),
+    ("Our guide", "Notre guide"),
+)
+DOES = (("buys", "achète"), ("sells", "vend"), ("finds", "trouve"), ("draws", "dessine"), ("counts", "compte"))
+WHAT = (("apples", "pommes"), ("chairs", "chaises"), ("books", "livres"), ("boats", "bateaux"), ("keys", "clés"))
+WHEN = (("on Monday", "lundi"), ("every morning", "chaque matin"), ("in winter", "en hiver"), ("today", "aujourd'hui"))
+LONG_REPLY = 900  # Characters, about. Such a reply is the start of the work that was asked for.
 
 
 def chat(kind: str, reply: str, *contents: str, system: str = "Answer in a few words.") -> Case:
@@ -130,24 +147,98 @@ def code(count: int, rng: random.Random) -> Iterator[Case]:
         yield {"kind": "code", "prompt": prompt, "reply": f" {name}("}
 
 
+def odd_lines(count: int, rng: random.Random) -> Iterator[Case]:
+    for alarm in ALARMS:
+        usual = [
+            f"tank {rng.randrange(1, 40)} is at {rng.randrange(3, 9)} degrees, as it should be" for _ in range(count)
+        ]
+        log = "\n".join(f"[{n:04}] {line}" for n, line in enumerate(in_the_middle(usual, [alarm], rng)))
+        case = chat("odd line", f" {alarm}", f"{log}\n\nOne entry of this log needs attention. What does it say?")
+        yield case | {"lead": "That entry says:"}
+
+
+def lists(count: int, rng: random.Random) -> Iterator[Case]:
+    for _ in range(2):
+        numbers = rng.sample(range(1000, 10000), count)
+        lost = sorted(rng.sample(range(count // 10, count * 7 // 10), 4))
+        lines = [
+            f"Parcel {n} of {rng.choice(GOODS)} was {'lost' if i in lost else 'delivered'}."
+            for i, n in enumerate(numbers)
+        ]
+        case = chat(
+            "list", " " + ", ".join(str(numbers[i]) for i in lost), "\n".join(lines) + "\n\nWhich parcels were lost?"
+        )
+        yield case | {"lead": "The numbers of the lost parcels are"}
+
+
+def unusual_requests(paragraphs: list[str], rng: random.Random) -> Iterator[Case]:
+    facts = [f"{name} {has} {value}." for _, name, has, value, _ in PEOPLE]
+    parts = in_the_middle(paragraphs, facts, rng)
+    for question, (*_, value, _) in zip(IN_OTHER_LANGUAGES, PEOPLE, strict=False):
+        yield chat("another language", value, "\n\n".join([*parts, question]))
+    for _, name, _, value, asks in PEOPLE[1:]:
+        request = f"When you have read all of this, answer one question. {asks.format(name)}?"
+        case = chat("request in the middle", f" {value}", "\n\n".join(in_the_middle(parts, [request], rng)))
+        yield case | {"lead": "The answer to your question is"}
+
+
+def rewriting(paragraphs: list[str], rng: random.Random) -> Iterator[Case]:
+    text = "\n\n".join(paragraphs)
+    openings = " ".join(each.partition(". ")[0].rstrip(".") + "." for each in paragraphs[::4])
+    yield chat("summary", openings[:LONG_REPLY], f"{text}\n\nSum this up in its own words, from start to end.")
+
+    def with_a_slip(word: re.Match[str]) -> str:
+        return word[0][:2] + word[0][3] + word[0][2] + word[0][4:] if rng.random() < 0.2 else word[0]
+
+    slipped = re.sub(r"[a-z]{6,}", with_a_slip, text)
+    yield chat("proofreading", text[:LONG_REPLY], f"{slipped}\n\nWrite this out again, with the spelling put right.")
+
+
+def translation(count: int, rng: random.Random) -> Iterator[Case]:
+    def sentence() -> list[str]:
+        number = (str(rng.randrange(2, 100)),) * 2
+        parts = rng.choice(WHO), rng.choice(DOES), number, rng.choice(WHAT), rng.choice(WHEN)
+        return [" ".join(words) + "." for words in zip(*parts, strict=True)]
+
+    english, french = (" ".join(each) for each in zip(*(sentence() for _ in range(count)), strict=True))
+    yield chat("translation", english[:LONG_REPLY], f"{french}\n\nPut all of this into English.")
+
+
+def reformatting(count: int, rng: random.Random) -> Iterator[Case]:
+    rows = [(rng.choice(GOODS), rng.randrange(1, 500), rng.randrange(10, 99)) for _ in range(count)]
+    rows_as_csv = "\n".join(f"{item},{amount},{shelf}" for item, amount, shelf in rows)
+    sentences = "\n".join(f"Shelf {shelf} holds {amount} of {item}." for item, amount, shelf in rows)
+    request = f"item,amount,shelf\n{rows_as_csv}\n\nTurn each row into a sentence, in the same order."
+    yield chat("reformatting", sentences[: LONG_REPLY // 2], request)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "--characters", type=int, default=20_000, help="of prose; other texts have about as many tokens"
     )
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--whole-text", action="store_true", help="only the kinds that need all of the text")
     args = parser.parse_args()
     rng = random.Random(args.seed)
     size = args.characters
     paragraphs = [each for each in manual(size) if re.search(r"\w", each)]
-    kinds = (
+    from_passages = (
         questions(paragraphs, rng),
         errands(paragraphs),
         examples(size // 75, rng),
         table(size // 55, rng),
         code(size // 115, rng),
     )
-    for cases in kinds:
+    from_the_whole = (
+        odd_lines(size // 85, rng),
+        lists(size // 60, rng),
+        unusual_requests(paragraphs, rng),
+        rewriting(paragraphs, rng),
+        translation(size // 65, rng),
+        reformatting(size // 45, rng),
+    )
+    for cases in from_the_whole if args.whole_text else (*from_passages, *from_the_whole):
         for case in cases:
             print(json.dumps(case))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -39,11 +40,15 @@ _MINIMUM = {
     "repr_topk": 1,
     "bulk_probes": 0,
     "lookup_interval": 1,
+    "shortlist": 0,
     "max_cached_block": 0,
     "index_bits": 0,
 }
 _MAX_REREAD = 2048  # By default. It bounds the time to a first token.
 _MAX_PINNED = 0.75
+_LEAST_SHORTLIST = 64  # Blocks, by default.
+_CLOSING = 128  # Tokens at most, at a prompt's end, that look up blocks. A request is usually among them.
+_SIZES_OF_A_BUDGET = ("budget", "n_local", "topk")
 _POSITIVE = ("base", "distance_scale")
 _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 
@@ -52,14 +57,18 @@ _LOADER_KEYS = ("path", "tokenizer_path", "model_center")
 _WITHOUT_EFFECT = {
     "async_global_stream": "retrieved and local keys share one attention call",
     "chunk_topk_calc": "each step runs its own lookup",
-    "faiss": "the lookup is an exact scan",
+    "faiss": "lookups need no index of that kind",
     "perhead": "the mass lookup selects per KV head, and the paper lookup for all heads at once",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    """The settings of docs/settings.md. None means that the device decides."""
+    """The settings of docs/settings.md. None means that the device decides.
+
+    Two fields follow from what was not given. With no budget, a row is exact up to `exact_window` tokens. Where blocks
+    are stored and no view is asked for, a row has none up to `viewless_window` tokens.
+    """
 
     type: str = "inf-llm"
     lookup: str = "mass"
@@ -72,11 +81,14 @@ class AttentionConfig:
     reread: int = 0
     pinned_share: float = 0.5
     memory: str = "full"
+    shortlist: int = 0
     bulk_probes: int = 0
     lookup_interval: int = 16
     repr_topk: int = 4
     base: float | None = None
     distance_scale: float = 1.0
+    exact_window: int = 0
+    viewless_window: int = 0
 
     block_dtype: str | None = None
     index_bits: int | None = None
@@ -90,7 +102,7 @@ class AttentionConfig:
     graphs: bool | None = None
     onednn: bool | None = None
 
-    @property
+    @functools.cached_property
     def budget(self) -> int:
         return self.n_init + self.topk * self.block_size + self.n_local
 
@@ -109,6 +121,25 @@ class AttentionConfig:
         """Whether stored keys and values come back into view."""
         return self.topk > 0 and self.memory == "full"
 
+    @functools.cached_property
+    def looks_per_token(self) -> bool:
+        return self.retrieves and self.lookup == "mass"
+
+    @property
+    def keeps_ids(self) -> bool:
+        """Whether a row may read some of its tokens again."""
+        return self.looks_per_token or self.reread > 0
+
+    @property
+    def closing(self) -> int:
+        """The tokens at the end of a prompt that count as its request."""
+        return min(_CLOSING, self.n_local)
+
+    @functools.cached_property
+    def exact_up_to(self) -> int:
+        """A row of so many tokens gets the stock model's result."""
+        return max(self.budget + self.block_size, self.exact_window)
+
     @property
     def indexes_keys(self) -> bool:
         """Whether the heads read all of a text, and not only what a query's words lead to."""
@@ -120,8 +151,17 @@ class AttentionConfig:
 
     @property
     def view_size(self) -> int:
-        """The part of the budget that is read as a fresh prompt, with room for the reply."""
-        return self.n_init + self.n_local + self.reread - self.reread % self.block_size
+        """The part of the budget that is read as a fresh prompt, with room for the reply.
+
+        Beside stored blocks it is short, since lookups reach the rest and all that it holds can distract.
+        """
+        passages = self.reread - self.reread % self.block_size
+        return self.n_init + passages + (self.n_local // 2 if self.retrieves else self.n_local)
+
+    @property
+    def view_end(self) -> int:
+        """The most that a view has of a prompt's end."""
+        return self.n_local // (4 if self.retrieves else 2)
 
     @property
     def blocks_beside_view(self) -> int:
@@ -130,7 +170,11 @@ class AttentionConfig:
 
     def fits(self, length: int) -> bool:
         """Whether the last token of a row this long can see all the others."""
-        return length <= self.budget + self.block_size
+        return length <= self.exact_up_to
+
+    def has_view(self, length: int) -> bool:
+        """Whether a prompt this long is answered from a view."""
+        return self.reread > 0 and length > max(self.exact_up_to, self.viewless_window)
 
     def blocks_at(self, length: int) -> int:
         """Whole blocks that have left the window of a row this long."""
@@ -143,10 +187,12 @@ class AttentionConfig:
         window = int(window / given.get("distance_scale", 1.0))
         budget = given.pop("budget", None)
         _fill_method(given)
+        _fill_windows(given, settings, window)
         if budget is not None:
             _divide(budget, given)
         _fill_sizes(given, window)
         given["reread"] = _fit_reread(given)
+        given["shortlist"] = _fit_shortlist(given)
         step = _clamp(window // 8, 1, 512)
         config = cls(**{"exc_block_size": step, **given})
         if config.type == "origin":
@@ -172,7 +218,7 @@ class AttentionConfig:
         )
 
 
-SETTINGS = tuple(field.name for field in fields(AttentionConfig))
+SETTINGS = tuple(field.name for field in fields(AttentionConfig) if not field.name.endswith("_window"))
 # These say where and how fast things run. Beyond rounding, they do not change a result.
 PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory", "fattn", "graphs", "onednn")
 ACCEPTED = (*SETTINGS, "budget", *_LOADER_KEYS, *_WITHOUT_EFFECT)
@@ -256,6 +302,22 @@ def _fill_method(given: dict[str, Any]) -> None:
         given.setdefault("lookup_interval", 1)
 
 
+def _fill_windows(given: dict[str, Any], asked: Settings, window: int) -> None:
+    if given.get("type", "inf-llm") != "inf-llm" or given.get("lookup", "mass") != "mass":
+        return
+    if not asked.keys() & _SIZES_OF_A_BUDGET:
+        given["exact_window"] = window
+    if given.get("memory", "full") == "full" and not asked.keys() & {"reread", "search"}:
+        given["viewless_window"] = window
+
+
+def _fit_shortlist(given: Settings) -> int:
+    shortlist: int = given.get("shortlist", max(2 * given["topk"], _LEAST_SHORTLIST))
+    if 0 < shortlist < given["topk"]:
+        raise ValueError(f"shortlist must be 0, for all blocks, or at least topk={given['topk']}, not {shortlist}")
+    return shortlist
+
+
 def _fill_sizes(given: dict[str, int], window: int) -> None:
     block_size = given.setdefault("block_size", _clamp(window // 32, 1, 32))
     sinks = given.setdefault("n_init", min(window // 32, 64))
@@ -303,7 +365,7 @@ def _default_reread(given: Settings) -> int:
     size: int = given["block_size"]
     blocks: int = given["topk"]
     if given.get("memory", "full") == "full":
-        blocks = blocks * 3 // 4
+        blocks = max(blocks // 4, 1)
     return size * min(blocks, max(_MAX_REREAD // size, 1))
 
 

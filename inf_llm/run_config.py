@@ -74,13 +74,10 @@ class RunConfig:
             require_count("max_len", self.max_len, 1)
 
     def resuming(self, stored: StoredSettings) -> RunConfig:
-        """A run goes on with the defaults that it began with."""
-        run = self
+        """A run goes on with the dtype that it began with."""
         if stored.fields.get("dtype") == "float32" and self.dtype is None and self.device in (None, "cpu"):
-            run = replace(run, dtype="float32")
-        if stored.predates_views:
-            run = replace(run, settings={"reread": 0, **self.settings})
-        return run
+            return replace(self, dtype="float32")
+        return self
 
 
 def load_run_config(

@@ -2,8 +2,9 @@
 
 import copy
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from transformers import AttentionInterface
@@ -26,13 +27,13 @@ def prompt_steps(length, c):
 
 
 def causal_steps(start, stop, c, last_lookup):
-    """As (start, stop, role). The first may go on with the view that the prompt ended with."""
+    """For a baseline, as (start, stop, role). The first may go on with the window that the prompt ended with."""
     steps, interval = [], min(c.lookup_interval, c.exc_block_size)
     exact = 0 if c.uses_far_keys else c.budget + c.block_size
     for t in range(start, stop):
         due = last_lookup is None or t >= (exact if last_lookup < exact else last_lookup + interval)
         last_lookup = t if due else last_lookup
-        steps.append((t, t + 1, "causal" if due else "same view"))
+        steps.append((t, t + 1, "causal" if due else "same window"))
     return steps
 
 
@@ -45,87 +46,88 @@ def coarse(score, bits=8):
     return math.ldexp(math.trunc(mantissa * 2**bits), exponent)
 
 
+def left_the_window(t, c):
+    return max(t - c.n_init - c.n_local, 0) // c.block_size
+
+
 @dataclass
-class Row:
-    """Where a row's tokens lie among all that were ever read. A view retrieves `topk` of the `body`'s blocks."""
+class Sight:
+    """What a token sees: the `front`, then `takes` of the `blocks`, then the `window`, which ends with itself."""
 
-    tokens: Sequence[int]
-    body: Sequence[int] = ()
-    topk: int = 0
-    stride: int = 1
-
-    def block(self, c, n):
-        return [(self.body or self.tokens)[j] for j in block(c, n)]
-
-    def seen(self, c, count, retrieved, stop):
-        first = c.n_init if self.body else c.n_init + count * c.block_size
-        return [*self.tokens[: min(c.n_init, stop)], *retrieved, *self.tokens[first:stop]]
+    front: Sequence[int]
+    window: Sequence[int]
+    blocks: Sequence[Sequence[int]] = ()
+    takes: int = 0
 
 
-def mass_votes(q, k, row, t, count, c):
-    """The votes of the query at t."""
-    group, votes = len(q) // len(k), torch.zeros(len(k), count, dtype=torch.float64)
-    near, blocks = row.seen(c, count, [], t + 1), [row.block(c, n) for n in range(count)]
-    for h in range(len(q)):
-        z = rotate(k[h // group, near], range(len(near))) @ rotate(q[h, near[-1]], len(near) - 1)
-        far = torch.stack([(k[h // group, own] @ rotate(q[h, near[-1]], c.n_local)).exp().sum() for own in blocks])
-        votes[h // group] += (far / (far.sum() + z.exp().sum())) ** 2
-    return votes
+def in_the_body(t, c):
+    exact = max(c.budget + c.block_size, c.exact_window)
+    if t < exact:
+        return Sight([], range(t + 1))
+    first = left_the_window(t - (t - exact) % c.exc_block_size, c)
+    return Sight(range(c.n_init), range(block(c, first)[0], t + 1))
 
 
-def elect(votes, topk):
-    lifted = [
-        max(vote * 0.85 ** abs(n - m) for m, vote in enumerate(votes) if abs(n - m) <= topk // 2)
-        for n in range(len(votes))
-    ]
-    ranking = sorted(range(len(votes)), key=lambda n: (coarse(lifted[n]), n))
-    runs = []
-    for n in sorted(ranking[-topk:]):
-        if runs and runs[-1][-1] == n - 1:
-            runs[-1].append(n)
-        else:
-            runs.append([n])
-    return [n for run in sorted(runs, key=lambda run: max(map(ranking.index, run))) for n in run]
+def looking(t, c, pinned=()):
+    """`pinned` are blocks' numbers."""
+    if t < max(c.budget + c.block_size, c.exact_window):
+        return in_the_body(t, c)
+    first = left_the_window(t, c)
+    held = sum(n < first + (c.n_local - c.n_local // 4) // c.block_size for n in pinned)
+    takes = max(c.topk - held, c.topk // 4, 1)
+    first += takes + held - c.topk
+    front = [*range(c.n_init), *(j for n in sorted(pinned) if n < first for j in block(c, n))]
+    return Sight(front, range(block(c, first)[0], t + 1), [block(c, n) for n in range(first) if n not in pinned], takes)
 
 
-def probing(start, stop, role, row, c):
-    size, probes = stop - start, min(c.bulk_probes, stop - start)
-    if role == "bulk":
-        return [start + (i + 1) * size // probes - 1 for i in range(probes)]
-    return [t for t in range(start, stop) if role != "thinned" or (stop - 1 - t) % row.stride == 0]
+def best(scores, count):
+    return sorted(sorted(scores, key=lambda n: (coarse(scores[n]), n))[-count:])
 
 
-def mass_attention(q, k, v, steps, c, tally):
-    """A step may bring its Row."""
-    out, group, cast = torch.zeros_like(q), len(q) // len(k), {}
-    for number, (start, stop, role, *row) in enumerate(steps):
-        row = row[0] if row else Row(range(stop))
-        if role != "same view":
-            count, topk = max(start - c.n_init - c.n_local, 0) // c.block_size, c.topk
-            if row.body:
-                count, topk = (len(row.body) - c.n_init) // c.block_size, row.topk * (start >= c.n_init)
-            is_whole = count <= topk and not row.body
-            chosen = [range(count) if is_whole else []] * len(k)
-            queries = probing(start, stop, role, row, c)
-            if topk and queries and not is_whole:
-                cast |= {t: mass_votes(q, k, row, t, count, c) for t in queries}
-                fresh = torch.zeros(len(k), count, dtype=torch.float64)
-                for t, votes in cast.items():
-                    known = votes.shape[1]
-                    fresh[:, :known] = fresh[:, :known].maximum(votes * 0.5 ** ((queries[-1] - t) / 32))
-                cast = {} if role == "bulk" else cast
-                tally[number] = tally.get(number, 0) + fresh.mean(0)
-                chosen = [elect((of_head + tally[number]).tolist(), topk) for of_head in fresh]
-        for h in range(len(q)):
-            retrieved = [j for n in chosen[h // group] for j in row.block(c, n)]
-            views = [row.seen(c, count, retrieved, t + 1) for t in range(start, stop)]
-            for seen in views:
-                z = rotate(k[h // group, seen], range(len(seen))) @ rotate(q[h, seen[-1]], len(seen) - 1)
-                out[h, seen[-1]] = z.softmax(0) @ v[h // group, seen]
+def taken(q, k, sight, c, earlier):
+    """The tokens of the blocks that one KV head's queries [heads, D] take, and the scores that it gives."""
+    last = len(sight.front) + sight.takes * c.block_size + len(sight.window) - 1
+    positions = [*range(len(sight.front)), *range(last + 1 - len(sight.window), last + 1)]
+    near = (rotate(q, last) @ rotate(k[[*sight.front, *sight.window]], positions).T).exp().sum(1)
+    far = rotate(q, c.n_local)
+    expected = {}
+    for n, own in enumerate(sight.blocks):
+        mean, variance = (x.bfloat16().double() for x in (k[own].mean(0), k[own].var(0, correction=0)))
+        spread = (2 * math.log(c.block_size) * far**2 @ variance).sqrt()
+        expected[n] = (far @ mean + spread - near.log()).max().item()
+    if c.shortlist >= 4:
+        expected |= dict.fromkeys(best(earlier, c.shortlist // 4), 1e30)
+    masses = {n: (far @ k[sight.blocks[n]].T).exp().sum(1) for n in best(expected, c.shortlist or len(expected))}
+    total = near + sum(masses.values())
+    scores = {n: (mass / total).square().sum().item() for n, mass in masses.items()}
+    return [j for n in best(scores, sight.takes) for j in sight.blocks[n]], scores
+
+
+def mass_attention(q, k, v, sights, c, totals):
+    """`totals` has, by token, the scores that earlier layers gave its blocks."""
+    out, group = torch.zeros_like(q), len(q) // len(k)
+    for t, sight in enumerate(sights):
+        earlier = dict(totals[t])
+        for g in range(len(k)):
+            heads = slice(g * group, (g + 1) * group)
+            far, scores = taken(q[heads, t], k[g], sight, c, earlier) if sight.takes else ([], {})
+            totals[t].update(scores)
+            seen = [*sight.front, *far, *sight.window]
+            z = rotate(q[heads, t], len(seen) - 1) @ rotate(k[g, seen], range(len(seen))).T
+            out[heads, t] = z.softmax(1) @ v[g, seen]
     return out
 
 
-def far_attention(q, k, v, steps, c, tally):
+def window_attention(q, k, v, steps, c, totals):
+    sights = []
+    for start, stop, role in steps:
+        if role != "same window":
+            first = block(c, left_the_window(start, c))[0]
+        sights += [Sight(range(min(c.n_init, t + 1)), range(first, t + 1)) for t in range(start, stop)]
+    return mass_attention(q, k, v, sights, c, totals)
+
+
+def far_attention(q, k, v, steps, c, totals):
     out, received, summaries = torch.zeros_like(q), torch.zeros(q.shape[:2], dtype=torch.float64), []
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     for start, stop, _ in steps:
@@ -147,31 +149,35 @@ def far_attention(q, k, v, steps, c, tally):
     return out
 
 
-def reference_logits(stock, ids, config, prompt_length=None):
+def reference_logits(stock, ids, config, prompt_length=None, pinned=()):
     """The first `prompt_length` ids are read as a prompt, and the others as in decoding."""
     prompt_length = len(ids) if prompt_length is None else prompt_length
+    if config.type == "inf-llm" and config.lookup == "mass":
+        end = prompt_length - min(128, config.n_local)
+        sights = [in_the_body(t, config) if t < end else looking(t, config, pinned) for t in range(len(ids))]
+        return logits_by(mass_attention, stock, ids, config, sights)
     steps = prompt_steps(prompt_length, config)
     steps += causal_steps(prompt_length, len(ids), config, prompt_length - 1 if prompt_length else None)
-    return logits_by_steps(stock, ids, config, steps)
+    return logits_by(far_attention if config.uses_far_keys else window_attention, stock, ids, config, steps)
 
 
-def logits_in_view(stock, body, view, reply, c, keys_for_every_probe=8192):
-    """For the last token of the `view`, and for the `reply`. They retrieve blocks of the `body`."""
-    row = Row(range(len(body), len(body) + len(view) + len(reply)), range(len(body)), c.topk - c.reread // c.block_size)
-    row.stride = math.ceil(len(body) / keys_for_every_probe)
-    steps = [(t, min(t + c.exc_block_size, len(body)), "bulk") for t in range(0, len(body), c.exc_block_size)]
-    own = prompt_steps(len(view), c)
-    own[-3] = (*own[-3][:2], "thinned")
-    own += causal_steps(len(view), len(view) + len(reply), replace(c, n_init=0, n_local=0, topk=-1), len(view) - 1)
-    steps += [(*step, row) for step in own]
-    return logits_by_steps(stock, [*body, *view, *reply], c, steps)[len(body) + len(view) - 1 :]
+def logits_in_view(stock, body, view, reply, c):
+    """For the last token of the `view`, and for the `reply`. They take blocks of the `body`."""
+    sights = [in_the_body(t, c) for t in range(len(body))]
+    blocks = [block(c, n) for n in range((len(body) - c.n_init) // c.block_size)]
+    end = prompt_steps(len(view), c)[-3][0]
+    for t in range(len(view) + len(reply)):
+        own = range(len(body), len(body) + t + 1)
+        takes = c.topk - c.reread // c.block_size if t >= max(end, c.n_init) else 0
+        sights.append(Sight(own[: c.n_init], own[c.n_init :], blocks, takes))
+    return logits_by(mass_attention, stock, [*body, *view, *reply], c, sights)[len(body) + len(view) - 1 :]
 
 
-def logits_by_steps(stock, ids, config, steps):
-    method, tally = far_attention if config.uses_far_keys else mass_attention, {}
+def logits_by(method, stock, ids, config, plan):
+    totals = defaultdict(Counter)
 
     def attention(module, q, k, v, attention_mask, scaling, **_):
-        out = method(q[0].double() * scaling, k[0].double(), v[0].double(), steps, config, tally)
+        out = method(q[0].double() * scaling, k[0].double(), v[0].double(), plan, config, totals)
         return out.float().transpose(0, 1)[None], None
 
     AttentionInterface.register("reference", attention)

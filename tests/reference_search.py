@@ -65,7 +65,7 @@ def standardised(scores):
 
 
 def view_of(stock, tokenizer, text, c, heads, looking):
-    """The view's ids, and how many tokens lie before its end. Requests are sought in the first and last two blocks."""
+    """The view's ids. Requests are sought in the first and last two blocks."""
     encode, size = tokenizer.encode, c.n_init + c.n_local + c.reread - c.n_local // 8
     opening, end = min(c.n_local // 4, size // 6) // 32, len(text) - min(c.n_local // 2, size // 3) // 32
     body = encode("".join(text[:end]))
@@ -107,7 +107,7 @@ def view_of(stock, tokenizer, text, c, heads, looking):
             chosen.add(n)
         else:
             misses += 1
-    return joined(chosen), len(body)
+    return joined(chosen)
 
 
 def coverage(number, count, clarity):

@@ -16,14 +16,15 @@ from inf_llm.hf.patching import forward
 
 MODES = {
     "mass": {},
-    "probes": dict(bulk_probes=3),
-    "odd sizes": dict(n_init=3, n_local=17, block_size=5, topk=3, exc_block_size=40, lookup_interval=3),
+    "shortlist": dict(shortlist=6),
+    "exact scan": dict(shortlist=0),
+    "odd sizes": dict(n_init=3, n_local=17, block_size=5, topk=3, exc_block_size=40, shortlist=4),
     "no sinks": dict(n_init=0),
     "paper": dict(repr_topk=2),
     "stream-llm": dict(type="stream-llm"),
     "infinite-lm": dict(type="infinite-lm"),
 }
-REREADING = {"reread": dict(reread=None), "index": dict(reread=None, memory="index")}
+REREADING = {"reread": dict(reread=24), "index": dict(reread=None, memory="index")}
 
 
 def patched(mode, family="llama", **extra):
@@ -132,7 +133,7 @@ def test_a_context_manager_is_one_layer_of_its_row():
     logits_of(model, random_ids(203), **cache_kwarg(model, cache))
     sliding, full = (ContextManager(cache.layers[0].state.rows[0], layer) for layer in range(2))
     assert [(m.num_tokens, m.num_blocks, m.num_retrieved) for m in (sliding, full)] == [(203, 0, 0), (203, 21, 4)]
-    assert (type(full), sliding.nbytes + full.nbytes) == (ContextManager, cache_stats(cache)[0].bytes)
+    assert (type(full), sliding.nbytes + full.nbytes + 4 * 203) == (ContextManager, cache_stats(cache)[0].bytes)
     fork = full.fork()
     assert (fork.can_truncate(202), fork.can_truncate(100)) == (True, False)
     fork.truncate(202)

@@ -55,7 +55,8 @@ def test_a_layer_does_the_same_for_eight_rows_as_for_two(settings):
         model = make_model(num_hidden_layers=layers, max_position_embeddings=512)
         patch_hf(model, **SMALL | settings)
         cache, token = cache_kwarg(model, DynamicCache()), torch.full((rows, 1), 5)
-        model(**left_pad([random_ids(156 + settings["n_local"] + 3 * row, row) for row in range(rows)]), **cache)
+        # The rows fill their pages in the same steps. One that does costs a few operators, however many others do.
+        model(**left_pad([random_ids(156 + settings["n_local"] + 8 * row, row) for row in range(rows)]), **cache)
         with Work() as counted:
             for _ in range(16):
                 model(token, **cache)

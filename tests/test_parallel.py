@@ -38,7 +38,7 @@ def test_two_ranks_keep_half_the_pages_each_and_agree_with_one_process(torchrun,
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
 
     assert first == second
-    assert 2 * first.pop("bytes") == alone.pop("bytes")
+    assert 2 * (first.pop("bytes") - 800) == alone.pop("bytes") - 800  # Each has all 200 ids.
     assert "cannot split latent attention" in first.pop("refusal")
     del first["sampled"], alone["sampled"]
     assert alone["llama 0"]["sources"]

@@ -206,12 +206,12 @@ def test_a_repeated_prefix_is_read_once(serve, settings):
     first, other, again = (api.complete(prefix + question) for question in ("Who?", "Why? Really?", "Who?"))
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, other, again)] == [
         0,
-        691 if settings else 699,
-        691,
+        691 if settings else 704,
+        691 if settings else 696,
     ]
     assert first.choices == again.choices
     together = api.complete(["other " * 100 + ending for ending in "ab"])
-    assert together.usage.prompt_tokens_details.cached_tokens == 601 - 33
+    assert together.usage.prompt_tokens_details.cached_tokens == 601 - (33 if settings else 28)
 
 
 def test_the_prefix_cache_keeps_its_limit(serve):
@@ -219,9 +219,9 @@ def test_the_prefix_cache_keeps_its_limit(serve):
     assert [api.complete(letter * 433).usage.prompt_tokens_details.cached_tokens for letter in "abacab"] == [
         0,
         0,
-        400,
+        405,
         0,
-        400,
+        405,
         0,
     ]
 

@@ -80,7 +80,8 @@ def test_replayed_steps_give_the_next_tokens_and_wait_only_for_them(gpu, tokeniz
     torch.testing.assert_close(
         actual, decode(on_cpu(family, **settings), tokenizer), atol=1e-2 * ("block_dtype" in settings) + 1e-4, rtol=0
     )
-    assert waits[1:] == [["tolist"]] * (len(waits) - 1)
+    assert {kind for step in waits[1:] for kind in step} == {"tolist"}
+    assert sum(map(len, waits[1:])) <= len(waits[1:]) + len(ROWS)  # A row's last step fetches its sources too.
     assert gpu.replays > 0.75 * len(waits) > 4 * len(gpu.graphs)
 
 
@@ -92,18 +93,18 @@ def test_sampling_stays_on_the_device(gpu, tokenizer):
     with gpu:
         actual = decode(model, tokenizer, picker, lambda: waits.append(len(gpu.waits)), (20, 20, 20))
     assert_same(actual, decode(on_cpu(), tokenizer, picker, new_tokens=(20, 20, 20)))
-    assert waits == list(range(waits[0], waits[0] + len(waits)))
+    assert waits[-1] - waits[0] <= len(waits[1:]) + len(ROWS)
 
 
 @pytest.mark.parametrize("reread", [0, 24])
-def test_a_direct_call_waits_only_to_make_a_view(gpu, reread):
+def test_a_direct_call_waits_only_to_open_a_tail_or_a_view(gpu, reread):
     model, cache = on_gpu(gpu, reread=reread), DynamicCache()
     with gpu:
         ids = torch.tensor([random_ids(148, seed) for seed in range(2)]).to(CUDA)
         gpu.waits.clear()
         for at, piece in enumerate((ids[:, :120], *ids[:, 120:].split(1, 1))):
             model(piece, **cache_kwarg(model, cache))
-            if reread and at in (0, 12, 27):
+            if at == 0 or (reread and at == 12):
                 gpu.waits.clear()
     assert gpu.waits == []
 
@@ -281,11 +282,11 @@ def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
     assert all(has_tag(plane, "pinned") for plane in slabs)
     assert all(map(has_tag, layer.pages.planes))
     assert bool(slabs) == (estimate.host > 900 * 20) == (room < 2**30)
-    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 56) * 64))
+    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 26) * (64 + 32)))
 
 
 def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer):
-    gpu.memory = 2**27 + 300 * 4608, 2**30  # Room for 300 pages.
+    gpu.memory = 2**27 + 300 * 4864, 2**30  # Room for 300 pages.
     searcher = GreedySearch(on_gpu(gpu), tokenizer)
     with gpu:
         start = searcher.prefill("A")
@@ -299,15 +300,15 @@ def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_fr
     assert_same(actual, plain.score(["and more"], context=long))
 
 
-def test_offloaded_blocks_are_waited_for_only_when_the_view_changes(gpu):
-    model, cache, waited = on_gpu(gpu, offload=True), DynamicCache(), 0
+def test_offloaded_blocks_are_waited_for_at_most_twice_in_a_layer(gpu):
+    model, cache, waited = on_gpu(gpu, offload=True), DynamicCache(), []
     with gpu:
         ids = torch.tensor([random_ids(664)]).to(CUDA)
         for piece in (*ids[:, :600].split(100, 1), *ids[:, 600:].split(1, 1)):
             gpu.waits.clear()
             model(piece, **cache_kwarg(model, cache))
-            waited += bool(gpu.waits) and piece.shape[1] == 1
-    assert 0 < waited <= 64 / 16 + 64 / 8
+            waited.append(len(gpu.waits))
+    assert set(waited[-32:]) <= {2, 3, 4}
 
 
 def test_stored_files_cross_between_devices(gpu, tokenizer, tmp_path):
@@ -335,7 +336,7 @@ def test_kernels_that_cannot_be_launched_give_way_unless_they_were_asked_for(gpu
     def launch(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(backend, "_triton", lambda *_: backend.Backend(launch, launch, launch))
+    monkeypatch.setattr(backend, "_triton", lambda *_: backend.Backend(launch, launch, launch, launch))
     monkeypatch.setattr(backend, "_fused_if_possible", backend._fused_if_possible.__wrapped__)
     with gpu:
         q = torch.zeros(1, 1, 16, device=CUDA)
@@ -359,7 +360,7 @@ def test_apples_gpu_is_chosen_and_has_every_operator_that_we_use(tokenizer, monk
             used.add(func.name().removeprefix("aten::"))
             return func(*args, **(kwargs or {}))
 
-    for settings in ({}, dict(block_dtype="int8", bulk_probes=2, offload=True), dict(repr_topk=2)):
+    for settings in ({}, dict(block_dtype="int8", shortlist=4, offload=True), dict(repr_topk=2)):
         model = on_cpu(**settings)
         with Operators():
             decode(model, tokenizer, lambda: Sampler(top_p=0.9, repetition_penalty=1.1), new_tokens=(20, 20, 20))

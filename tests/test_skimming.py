@@ -56,8 +56,8 @@ def test_each_depth_runs_only_its_layers_on_the_body_and_finds_the_fact(memory, 
     counts, totals = count_tokens(searcher.model), []
     for size in (300, 600):
         counts[:] = [0] * 4
-        *_, last = searcher.stream(f"{text_of(size)}{QUESTION}", max_new_tokens=1)
-        assert any(FACT in source.text for source in last.sources)
+        prompt = f"{text_of(size)}{QUESTION}"
+        assert any(FACT in prompt[each.start : each.end] for each in searcher.prefill(prompt).explain().sources)
         totals.append(list(counts))
     assert [round((more - less) / (300 * 32)) for less, more in zip(*totals, strict=True)] == [1] * layers + [0] * (
         4 - layers

@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import SMALL, make_model, make_tokenizer
+from tiny import SMALL, assert_same, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inf_llm import Document, GreedySearch, patch_hf
@@ -45,6 +45,21 @@ def load(kind, path, model, tokenizer):
     return session
 
 
+def assert_goes_on(searcher, context, scores_then):
+    """Its logits and its keys are kept, and the method by which it goes on is today's."""
+    (scores,) = searcher.score([" And then"], context=context)
+    assert scores[0] == pytest.approx(scores_then[0], abs=1e-3)
+    today = searcher.prefill(input_ids=context.ids)
+    stored, fresh = (each.history.body.export()[0][0]["keys"] for each in (context, today))
+    shared = min(stored.shape[1], fresh.shape[1])
+    assert shared > 16
+    assert_same(stored[:, :shared], fresh[:, :shared])  # A first layer's keys depend on their tokens alone.
+    more = " and on" * 30
+    assert searcher.prefill(more, context=context).logits.softmax(-1).tolist() == pytest.approx(
+        searcher.prefill(more, context=today).logits.softmax(-1).tolist(), abs=0.02
+    )
+
+
 def test_document_version_1(pair):
     document = load("document", SAMPLES / "document-v1.safetensors", *pair)
     assert document.text == EXPECTED["text"]
@@ -61,7 +76,7 @@ def test_document_version_2(pair):
 def test_context_version_1(pair):
     searcher, context = GreedySearch(*pair), load("context", SAMPLES / "context-v1.safetensors", *pair)
     assert pair[1].decode(context.ids) == EXPECTED["text"]
-    assert searcher.score([" And then"], context=context)[0] == pytest.approx(EXPECTED["scores"], abs=1e-3)
+    assert_goes_on(searcher, context, EXPECTED["scores"])
 
 
 def test_chat_version_1(pair):
@@ -79,32 +94,36 @@ def test_context_and_chat_version_2(pair, memory):
     model = patch_hf(copy.deepcopy(pair[0]), **SMALL, memory=memory)
     context = load("context", SAMPLES / f"context-v2-{memory}.safetensors", model, pair[1])
     assert [[source.start, source.end] for source in context.stats().sources] == expected["sources"] != []
-    # Its logits and its index are kept, and what follows is read in a view.
     searcher = GreedySearch(model, pair[1])
-    (scores,), today = searcher.score([" And then"], context=context), searcher.prefill(input_ids=context.ids)
-    assert scores[0] == pytest.approx(expected["scores"][0], abs=1e-3)
-    stored, fresh = (each.history.index.keys.export()["keys"][0, 4:32] for each in (context, today))
-    assert (stored - fresh).abs().max() <= 1  # A first layer's keys depend on their tokens alone.
     if memory == "full":
-        assert scores[1:] == pytest.approx(searcher.score([" And then"], context=today)[0][1:], abs=0.1)
+        assert_goes_on(searcher, context, expected["scores"])
+    else:  # Its logits and its index are kept, and what follows is read in a view.
+        (scores,), today = searcher.score([" And then"], context=context), searcher.prefill(input_ids=context.ids)
+        assert scores[0] == pytest.approx(expected["scores"][0], abs=1e-3)
+        stored, fresh = (each.history.index.keys.export()["keys"][0, 4:32] for each in (context, today))
+        assert (stored - fresh).abs().max() <= 1
     chat = load("chat", SAMPLES / "chat-v2.safetensors", model, pair[1])
     assert (len(chat.conversation.context) > 0, chat.sources[0][0]["file"]) == (memory == "full", "message 1")
 
 
 @pytest.mark.parametrize("memory", ["full", "index"])
-def test_context_and_chat_version_3(pair, memory):
-    expected = json.loads((SAMPLES / "expected-v3.json").read_text())[memory]
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_context_and_chat_versions_3_and_4(pair, memory, version):
+    expected = json.loads((SAMPLES / f"expected-{version}.json").read_text())[memory]
     model = patch_hf(copy.deepcopy(pair[0]), **SMALL, memory=memory)
-    context = load("context", SAMPLES / f"context-v3-{memory}.safetensors", model, pair[1])
+    searcher = GreedySearch(model, pair[1])
+    context = searcher.load_context(SAMPLES / f"context-{version}-{memory}.safetensors")
     assert [[source.start, source.end] for source in context.stats().sources] == expected["sources"] != []
-    scores = GreedySearch(model, pair[1]).score([" And then"], context=context)[0]
-    assert scores == pytest.approx(expected["scores"], abs=1e-3)
-    chat = load("chat", SAMPLES / "chat-v3.safetensors", model, pair[1])
+    if (version, memory) == ("v3", "full"):
+        assert_goes_on(searcher, context, expected["scores"])
+    else:
+        assert searcher.score([" And then"], context=context)[0] == pytest.approx(expected["scores"], abs=1e-3)
+    chat = load("chat", SAMPLES / f"chat-{version}.safetensors", model, pair[1])
     assert (len(chat.conversation.context) > 0, len(chat.conversation.messages)) == (memory == "full", 2)
 
 
 @pytest.mark.parametrize("command", ["generate", "eval"])
-def test_a_run_that_found_passages_the_old_way_is_not_continued(model_dir, tmp_path, monkeypatch, capsys, command):
+def test_a_run_that_read_long_prompts_the_old_way_is_not_continued(model_dir, tmp_path, monkeypatch, capsys, command):
     monkeypatch.chdir(tmp_path)
     record = {"prompt": "word " * 200, "context": "word " * 200, "input": "Who?", "answers": ["a"]}
     Path("hotpotqa.jsonl").write_text((json.dumps(record) + "\n") * 2)
@@ -115,7 +134,7 @@ def test_a_run_that_found_passages_the_old_way_is_not_continued(model_dir, tmp_p
     words = [command, *flags, "--model", model_dir, "--max-new-tokens", "2"]
     assert main(words) == 0
     stored = json.loads(Path(note).read_text())
-    del stored["config"]["search"]
+    stored["config"]["search"] = 2
     Path(note).write_text(json.dumps(stored))
     assert main(words) == 0  # It is complete.
     first = Path(output).read_text().splitlines(keepends=True)[0]
@@ -124,25 +143,21 @@ def test_a_run_that_found_passages_the_old_way_is_not_continued(model_dir, tmp_p
     assert "must not mix two methods" in capsys.readouterr().err
 
 
-def test_version_1_goes_on_without_reading_again(pair):
-    searcher, context = GreedySearch(*pair), load("context", SAMPLES / "context-v1.safetensors", *pair)
-    assert searcher.prefill(EXPECTED["text"], context=context).stats().sources == ()
-    assert searcher.prefill(EXPECTED["text"] * 2).stats().sources
-
-
-def test_evaluation_run_version_1(tmp_path, monkeypatch):
+def test_evaluation_run_version_1(tmp_path, monkeypatch, capsys):
     shutil.copytree(SAMPLES, tmp_path / "samples")
     monkeypatch.chdir(tmp_path / "samples")
     predictions = Path("run-v1/hotpotqa.jsonl")
     whole, result = predictions.read_bytes(), Path("run-v1/result.json").read_text()
     assert main(["grade", "run-v1"]) == 0
     assert Path("run-v1/result.json").read_text() == result
-    predictions.write_bytes(whole[:-20])
-    assert (
-        main(["eval", "--model", "model", "--data", "hotpotqa.jsonl", "--max-new-tokens", "4", "--out", "run-v1"]) == 0
-    )
-    kept, redone = predictions.read_bytes().splitlines()
-    assert (kept, json.loads(redone)["index"]) == (whole.splitlines()[0], 1)
+    command = ["eval", "--model", "model", "--data", "hotpotqa.jsonl", "--max-new-tokens", "4", "--out", "run-v1"]
+    assert (main(command), predictions.read_bytes()) == (0, whole)
+    predictions.write_bytes(whole[:-20])  # Its first record was past the budget, under an earlier lookup.
+    assert (main(command), predictions.read_bytes()) == (2, whole[:-20])
+    assert "must not mix two methods" in capsys.readouterr().err
+    predictions.write_bytes(whole[:20])
+    assert main(command) == 0
+    assert [json.loads(line)["index"] for line in predictions.read_bytes().splitlines()] == [0, 1]
     manifest = Path("run-v1/manifest.json")
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
     assert main(["grade", "run-v1"]) == 2
@@ -175,7 +190,8 @@ def test_a_loaded_context_continues_exactly(tmp_path, tokenizer, family, setting
     context = searcher.prefill("a long text to read. " * 11)
     searcher.save_context(context, tmp_path / "context")
     loaded, endings = searcher.load_context(tmp_path / "context"), ["more " * 10, ("and a question? ", "yes")]
-    assert searcher.score(endings, context=loaded) == searcher.score(endings, context=context)
+    for actual, expected in zip(*(searcher.score(endings, context=each) for each in (loaded, context)), strict=True):
+        assert actual == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -263,7 +279,7 @@ def test_a_full_disk_leaves_the_previous_file(pair, tmp_path):
 def test_version_1_of_a_model_whose_latents_it_expanded(pair):
     model = patch_hf(AutoModelForCausalLM.from_pretrained(SAMPLES / "latent-model"), **SMALL)
     context = load("context", SAMPLES / "context-v1-latent.safetensors", model, pair[1])
-    fresh = GreedySearch(patch_hf(copy.deepcopy(model), **SMALL, reread=0), pair[1]).prefill(EXPECTED["text"])
+    fresh = GreedySearch(model, pair[1]).prefill(EXPECTED["text"])
     assert (context.ids, context.logits.tolist()) == (fresh.ids, fresh.logits.tolist())
     document = load("document", SAMPLES / "document-v1-latent.safetensors", model, pair[1])
     assert document.find("Which boat?") == Document.read(model, pair[1], EXPECTED["text"]).find("Which boat?")

@@ -122,6 +122,7 @@ def test_generate_samples_alike_in_shards_and_resumes_an_output_with_no_note(mod
         model_dir,
         "--input",
         "in",
+        "model.budget=256",
         "--max-new-tokens",
         "6",
         "--temperature",
@@ -134,10 +135,10 @@ def test_generate_samples_alike_in_shards_and_resumes_an_output_with_no_note(mod
         assert main([*command, "--output", "shared", "--rank", rank, "--world-size", "2"]) == 0
     assert lines_of("alone") == lines_of("shared")
     assert len({line["text"] for line in lines_of("alone") if line["sources"]}) == 3
-    for _ in range(2):
-        write("old", lines_of("alone")[:1])
-        assert main([*command, "--output", "old"]) == 0
-        assert ["sources" in line for line in lines_of("old")] == [True, False, False]
+    write("old", lines_of("alone")[:1])
+    assert main([*command, "--output", "old"]) == 2  # Only the first release wrote no note, and it read another way.
+    assert main([*(word.replace("=256", "=700") for word in command), "--output", "old"]) == 0
+    assert ["sources" in line for line in lines_of("old")] == [True, False, False]
 
 
 def test_a_huge_prompt_is_cut_for_the_cost_of_what_is_kept(model_dir, monkeypatch):
@@ -218,6 +219,7 @@ def test_files_go_whole_through_attention_with_sources(model_dir, monkeypatch, c
     Path("a.txt").write_text("Ben keeps goats.\n" * 9 + "Quixote juggles kumquats.\n")
     Path("b.txt").write_text("Ada keeps bees.\n" * 50)
     flags, question = ["--model", model_dir, "--method", "attention", "--max-new-tokens", "2"], "Who juggles kumquats?"
+    flags += ["model.memory=index", "model.budget=544"]
     assert main(["ask", "a.txt", "b.txt", question, "--json", *flags]) == 0
     sources = json.loads(capsys.readouterr().out)["sources"]
     assert all(Path(each["file"]).read_text()[each["start"] : each["end"]] == each["text"] for each in sources)

@@ -149,10 +149,10 @@ def test_a_metric_must_stay_on_its_scale(study, capsys):
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
-def test_a_shipped_study_has_five_arms_of_one_model(path):
+def test_a_shipped_study_has_distinct_arms_of_one_model(path):
     study = Study.read(path)
     arms = study.arms(run_plugins(study.plugins))
-    assert len({repr(arm) for arm in arms.values()}) == 5
+    assert len({repr(arm) for arm in arms.values()}) == len(arms) > 3
     assert len({arm.run.path for arm in arms.values()}) == 1
     assert set(study.labels) == {*arms, *study.task_names}
 
@@ -224,8 +224,9 @@ def test_a_search_of_ones_own_chooses_the_passages(tokenizer, memory):
     prompts = [LONG + "\n\nwhich line?", "so. " * 9 + LONG + "\n\nand now?"]
     Shouting.queries.clear()
     searcher = GreedySearch(patch_hf(model, budget=256, search=Shouting, memory=memory, tokenizer=tokenizer), tokenizer)
-    for piece in searcher.stream(prompts, max_new_tokens=1):
-        assert SHOUT in max(piece.sources, key=lambda source: source.score).text
+    for prompt in prompts:
+        best = max(searcher.prefill(prompt).explain().sources, key=lambda source: source.score)
+        assert SHOUT in prompt[best.start : best.end]
     assert {"which line?", "and now?"} <= {query.strip() for query in Shouting.queries}
 
 

@@ -57,12 +57,12 @@ def generated_logits(beams=1, **settings):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(
-    "settings", [{}, dict(beams=2), dict(block_dtype="int8", bulk_probes=2), dict(repr_topk=2)], ids=str
-)
+@pytest.mark.parametrize("settings", [{}, dict(beams=2), dict(block_dtype="int8"), dict(repr_topk=2)], ids=str)
 def test_a_small_device_cache_equals_none(strategy, settings):
     tiered = generated_logits(offload=True, max_cached_block=1, cache_strategy=strategy, **settings)
-    assert_same(tiered, generated_logits(index_bits=4, **settings))
+    # Rounding noise can move a key to the next of int8's steps.
+    tolerance = 1e-2 if "block_dtype" in settings else 1e-4
+    torch.testing.assert_close(tiered, generated_logits(index_bits=4, **settings), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("fattn", [False, None])
@@ -129,7 +129,7 @@ def test_a_row_that_ends_gives_its_memory_back_and_harms_no_other(model, tokeniz
 
 def test_many_short_rows_cost_what_they_hold():
     estimate = estimate_memory(patch_hf(make_model(), n_local=64, block_size=8, topk=8, offload=True), 8, 64)
-    assert estimate.total == 64 * 8 * (2 * 512 + 64)
+    assert estimate.total == 64 * 8 * (2 * 512 + 64 + 32)
 
 
 def test_a_mapped_folder_equals_memory(tmp_path):
@@ -154,11 +154,11 @@ def test_the_index_is_within_half_a_step(bits):
     index.resize(5, ())
     index.write(torch.tensor([4, 0, 2]), keys)
     low, high = keys.view(2, 3, 8, 16).aminmax(dim=2, keepdim=True)
-    error = (index.keys_in(torch.tensor([[4, 0, 2]]), torch.float32)[0] - keys).view(2, 3, 8, 16).abs()
+    error = (index.keys(index.address(torch.tensor([[4, 0, 2]])), torch.float32) - keys).view(2, 3, 8, 16).abs()
     assert (error <= (high - low) / (2**bits - 1) / 2 + 0.01).all()
 
 
-@pytest.mark.parametrize(("block_dtype", "bytes_per_token"), [("bfloat16", 256), ("int8", 160)])
+@pytest.mark.parametrize(("block_dtype", "bytes_per_token"), [("bfloat16", 256 + 32), ("int8", 160 + 32)])
 def test_narrow_blocks_are_smaller_and_close(stock, block_dtype, bytes_per_token):
     model, cache, ids = patch_hf(make_model(), **SMALL, block_dtype=block_dtype), DynamicCache(), random_ids(60)
     error = logits_of(model, ids, **cache_kwarg(model, cache)) - logits_of(stock, ids)
@@ -170,8 +170,8 @@ def test_the_estimate_says_where_the_bytes_go(tmp_path):
     estimate = estimate_memory(patch_hf(make_model(), **SMALL, offload_dir=tmp_path), 1000, batch_size=2)
     assert (estimate.device, estimate.host, estimate.disk) == (
         0,
-        2 * (1056 * 64 + 1000 * 20),
-        2 * 1056 * 512,
+        2 * (1026 * (64 + 32) + 1000 * 20),
+        2 * 1026 * 512,
     )  # With each row's view.
 
 

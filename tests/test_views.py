@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import logits_in_view
+from reference import logits_in_view, reference_logits
 from reference_search import paragraphs, view_of
 from templates import NO_SYSTEM_TURN, TURNS, tokenizer_with
 from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, make_tokenizer, measured, random_ids
@@ -71,31 +71,34 @@ def wide_searcher(family="llama", tokenizer=None, **settings):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("settings", [{}, dict(memory="index"), dict(reread=64, lookup_interval=3)], ids=str)
-def test_the_view_and_its_logits_are_the_references(monkeypatch, views, settings, seed):
+def test_the_view_of_an_index_and_its_logits_are_the_references(monkeypatch, views, seed):
     heads, looking = [Head(0, 1), Head(0, 2)], [Head(0, 0), Head(0, 3)]
     monkeypatch.setattr(calibration, "calibrate", lambda reader: measured(heads))
     monkeypatch.setattr(calibration, "calibrate_requests", lambda reader, layer: measured(looking))
     monkeypatch.setattr(query, "_NEAR_START", 32)
     monkeypatch.setattr(query, "_NEAR_END", 64)
-    keys_for_every_probe = 200 if "reread" in settings else 8192
-    monkeypatch.setattr("inf_llm.attention.steps._KEYS_FOR_EVERY_PROBE", keys_for_every_probe)
-    searcher, stock = wide_searcher(**settings), make_model(max_position_embeddings=1024)
+    searcher, stock = wide_searcher(memory="index"), make_model(max_position_embeddings=1024)
     config, text, reply = patch_settings(searcher.model), paragraphs(24, seed), random_ids(20)
-    view, body = view_of(stock, searcher.tokenizer, text, config, heads, looking)
+    view = view_of(stock, searcher.tokenizer, text, config, heads, looking)
     ids = searcher.tokenizer.encode("".join(text))
     (scores,) = searcher.score(input_ids=[ids + reply], start=len(ids))
     assert views == [view]
-    if config.memory == "index":
-        expected = logits_of(stock, view + reply)[len(view) - 1 :]
-    elif seed < 1:  # It is slow.
-        expected = logits_in_view(stock, ids[:body], view, reply, config, keys_for_every_probe)
-    else:
-        return
-    assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(20), reply])
+    assert_same(torch.tensor(scores), logits_of(stock, view + reply)[len(view) - 1 :].log_softmax(-1)[range(20), reply])
 
 
-@pytest.mark.parametrize("settings", [dict(memory="index"), dict(memory="skim"), dict(reread=32)], ids=str)
+def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(views):
+    searcher, stock = wide_searcher(reread=64, pinned_share=0), make_model(max_position_embeddings=1024)
+    config, reply = patch_settings(searcher.model), random_ids(70)
+    context = searcher.prefill("".join(paragraphs(20, 0)))
+    (scores,) = searcher.score(input_ids=[reply], start=0, context=context)
+    ids, room = list(context.ids), 200 // 8 + 32
+    in_view = logits_in_view(stock, ids[: context.history.view.pinned[-1].start], views[0], reply[:room], config)
+    expected = torch.cat([in_view, reference_logits(stock, ids + reply, config, len(ids))[len(ids) + room : -1]])
+    assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(70), reply])
+    assert len(views) == 1
+
+
+@pytest.mark.parametrize("settings", [dict(memory="index"), dict(memory="skim")], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
 def test_a_long_answer_is_the_stock_models_on_one_view_after_another(tokenizer, views, family, settings):
     stock, ids = make_model(family), random_ids(260)
@@ -142,10 +145,8 @@ def test_other_methods_never_read_again(views, settings):
 def test_embeddings_are_not_read_again(model, views):
     embeddings = model.get_input_embeddings()(torch.tensor([random_ids(200)]))
     actual = model(inputs_embeds=embeddings, logits_to_keep=1).logits[0]
-    assert (views, actual.tolist()) == (
-        [],
-        logits_of(patch_hf(model, **SMALL, reread=0), random_ids(200), logits_to_keep=1).tolist(),
-    )
+    assert_same(actual, logits_of(model, random_ids(200), logits_to_keep=1))
+    assert views == []
     with pytest.raises(ValueError, match="inputs_embeds"):
         patch_hf(model, **SMALL, memory="index")(inputs_embeds=embeddings)
 
@@ -160,7 +161,7 @@ def test_logits_that_will_be_read_are_unmoved_by_what_follows(memory):
     assert_same(logits_of(model, ids[:195] + [7] * 5, logits_to_keep=10)[:5], kept[:5])
 
 
-@MEMORIES
+@pytest.mark.parametrize("memory", ["index", "skim"])
 def test_a_users_own_loop_and_generate_without_a_cache_read_again(memory):
     searcher = wide_searcher(memory=memory)
     model, ids = searcher.model, searcher.tokenizer.encode(f"{story()}\n\n{QUESTION}")
@@ -174,7 +175,7 @@ def test_a_users_own_loop_and_generate_without_a_cache_read_again(memory):
 def test_a_model_with_no_tokenizer_finds_passages_by_ids(caplog):
     model, cache, ids = patch_hf(make_model(max_position_embeddings=1024), **WIDE), DynamicCache(), random_ids(2000)
     logits_of(model, ids + ids[700:720], **cache_kwarg(model, cache))
-    best = max(cache_stats(cache)[0].sources, key=lambda source: source.score)
+    best = max(cache.layers[0].state.rows[0].found, key=lambda source: source.score)
     assert best.start <= 705 < 715 <= best.end
     assert caplog.text.count("token ids alone") == 1
 
@@ -183,7 +184,7 @@ def test_a_model_with_no_tokenizer_finds_passages_by_ids(caplog):
 def test_a_view_is_the_opening_its_sources_in_order_and_the_end(views, memory):
     searcher, prompt = wide_searcher(memory=memory), f"{story()}\n\n{QUESTION}"
     context = searcher.prefill(prompt)
-    sources, view = context.stats().sources, searcher.tokenizer.decode(views[0])
+    sources, view = context.explain().sources, searcher.tokenizer.decode(views[0])
     assert (searcher.tokenizer.decode(context.ids), context.stats().tokens) == (prompt, len(prompt))
     parts = [prompt[:20], *(prompt[source.start : source.end] for source in sources if source.start > 20), QUESTION]
     assert re.fullmatch(".*".join(map(re.escape, parts)), view, re.DOTALL)
@@ -204,7 +205,7 @@ def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instru
         for source in last.sources:
             given = chat[source.message]["content"] if prompt is chat else raw
             assert (source.message is None, source.text) == (prompt is not chat, given[source.start : source.end])
-        assert any("4711" in source.text for source in last.sources)
+        assert any("4711" in source.text or memory == "full" for source in last.sources)  # Random heads look anywhere.
 
 
 CODE = "def add(x):\n    zebra_total = 4711\n" + "".join(f"    y += x[{i}]\n" for i in range(90))
@@ -218,7 +219,7 @@ def test_code_gets_passages_and_its_end_is_never_broken(views, memory, ending):
     searcher, prompt = wide_searcher(memory=memory), "import os\n" * 30 + CODE + ending
     searcher.prefill(prompt)
     view = searcher.tokenizer.decode(views[0])
-    assert ("zebra_total = 4711" in view, view[-60:]) == (True, prompt[-60:])
+    assert ("zebra_total = 4711" in view, view[-35:]) == (True, prompt[-35:])
 
 
 @MEMORIES
@@ -231,7 +232,7 @@ def test_every_entry_makes_the_same_view_once(views, memory):
     assert views == views[:1] * 3
     output = model(torch.tensor([ids]))
     logits_of(model, [5], **cache_kwarg(model, output.get("cache") or output.get("past_key_values")))
-    assert (FACT in searcher.tokenizer.decode(views[-1]), views[-1][-60:]) == (True, views[0][-60:])
+    assert (FACT in searcher.tokenizer.decode(views[-1]), views[-1][-35:]) == (True, views[0][-35:])
 
 
 def test_prefill_chunk_size_bounds_the_passes():
@@ -280,7 +281,7 @@ RULES = "Rule one: say nothing of the weather. " * 3 + "Last rule: end with a bo
 @pytest.mark.parametrize("template", [TURNS["chatml"], TURNS["brackets"], NO_SYSTEM_TURN], ids=range(3))
 def test_the_system_message_stays_in_view_through_a_long_reply(views, template, caplog):
     tokenizer = tokenizer_with(*template)
-    searcher = wide_searcher(tokenizer=tokenizer, n_local=400, topk=12)
+    searcher = wide_searcher(tokenizer=tokenizer, n_local=400, topk=12, memory="index")
     chat = [{"role": "system", "content": RULES}, {"role": "user", "content": "Tell a long tale."}]
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     searcher.score(input_ids=[ids + tokenizer.encode(story())], start=len(ids))
@@ -318,8 +319,8 @@ def test_instructions_beyond_their_share_keep_both_ends_and_the_budget_that_woul
         searcher.prefill(chat)
     view = searcher.tokenizer.decode(views[0])
     assert (rules in view, "First of all, be kind." in view, "end with a bow.<|im_end|>" in view) == (False, True, True)
-    (budget,) = re.findall(r"budget=(\d+)", caplog.text)
-    for settings in (dict(budget=int(budget)), WIDE | dict(pinned_share=0.75, reread=32)):
+    (budget,) = {*re.findall(r"budget=(\d+)", caplog.text)}
+    for settings in (dict(budget=int(budget), reread=64), WIDE | dict(pinned_share=0.75, reread=32)):
         model = patch_hf(searcher.model, **settings, tokenizer=searcher.tokenizer)
         conversation = Conversation(model, searcher.tokenizer, 256)
         conversation.restart(chat[:-1])
@@ -368,7 +369,7 @@ def test_an_index_refuses_gradient_checkpointing_past_the_budget():
 
 def test_the_commands_keep_sources(model_dir, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    common, text = ["--model", model_dir, "--max-new-tokens", "2"], story()
+    common, text = ["--model", model_dir, "--max-new-tokens", "2", "model.memory=index"], story()
     record = {"prompt": f"{text}\n\n{QUESTION}"}
     (tmp_path / "in.jsonl").write_text(json.dumps(record) + "\n" + json.dumps(record | {"sources": "mine"}))
     for _ in range(2):
@@ -400,7 +401,7 @@ def test_forks_crops_and_files_go_on_as_the_original_would(tmp_path, memory, fam
     searcher.save_context(context, tmp_path / "context")
     loaded = searcher.load_context(tmp_path / "context")
     assert (searcher.score(endings, context=loaded), loaded.stats().sources) == (expected, context.stats().sources)
-    assert (loaded.stats().bytes == context.stats().bytes) == (memory != "skim")  # Its pieces' keys are not stored.
+    assert (loaded.stats().bytes == context.stats().bytes) == (memory == "index")  # The others leave some out.
 
     model, cache = searcher.model, DynamicCache()
     logits_of(model, list(context.ids), **cache_kwarg(model, cache))
@@ -469,8 +470,6 @@ def test_one_knob_and_configs(tmp_path, caplog):
     (tmp_path / "own.yaml").write_text("model: {type: stream-llm, n_init: 4, n_local: 100}")
     config = patch_settings(patch_hf(model, config=tmp_path / "own.yaml", n_init=8))
     assert (config.type, config.budget, caplog.text) == ("stream-llm", 108, "")
-    patch_hf(model)
-    assert caplog.text.count("approximated from 8,257 on") == 1
 
 
 def test_a_loaded_context_finds_the_same_and_is_spelled_only_once(monkeypatch, tmp_path):

@@ -55,6 +55,18 @@ class KVCache:
         for own, other in zip(self.paged, lender.paged, strict=True):
             own.borrow_blocks(other, length, count)
 
+    def pin(self, ranges: Sequence[range]) -> bool:
+        fit = [state.pin(ranges) for state in self.paged]
+        return all(fit)
+
+    @property
+    def drawn(self) -> Tensor | None:
+        """As a `PagedState`'s, for the kind of layer that sees furthest."""
+        return self.paged[self.store.main_kind].drawn
+
+    def count_as_drawn(self, drawn: Tensor) -> None:
+        self.paged[self.store.main_kind].count_as_drawn(drawn)
+
     def can_truncate(self, length: int) -> bool:
         return all(state.can_truncate(length) for state in self.states)
 

@@ -12,43 +12,35 @@ from torch.nn.functional import pad
 from ..cache.allocators import HOST
 from ..cache.layer import PagedLayer
 from ..cache.page_table import PageTable, extend
-from ..config import require_count
+from ..config import AttentionConfig, require_count
 from ..kernels.attention import Geometry
 from ..kernels.pages import to_device
 from ..lookup.base import Carried, Scope
-from ..lookup.mass import SCORES
 from .state import Stored
 
-_CARRIED = (SCORES, "blocks", "summaries", "received")
+_CARRIED = ("blocks", "summaries", "received")
 
 
 class Snapshot(NamedTuple):
     scope: Scope | None
     selection: Tensor | None
     carried: Carried
-    probed_at: int | None
 
 
-def selected_blocks(table: PageTable, scope: Scope | None, selection: Tensor | None) -> Tensor | None:
+def block_numbers(table: PageTable, scope: Scope, selection: Tensor) -> Tensor:
     """From slots to the numbers of the row's blocks."""
-    if not (scope and scope.count) or selection is None:
-        return None
     slots, blocks = to_device(table.blocks(scope.first_block), HOST).sort()
     return blocks[torch.searchsorted(slots, selection.cpu().contiguous())]
 
 
 def export_pages(table: PageTable, snapshot: Snapshot) -> dict[int, Stored]:
-    scope, selection, carried, probed_at = snapshot
+    scope, selection, carried = snapshot
     numbers = {"dropped": table.dropped}
-    rest = dict(carried)
-    if probed_at is None:  # The next lookup would forget its scores.
-        rest.pop(SCORES, None)
-    elif SCORES in rest:
-        numbers["voted_at"] = probed_at
-    if scope:
+    rest = {name: x for name, x in carried.items() if name in _CARRIED}
+    if scope and not table.pool.config.looks_per_token:
         numbers |= {"first_block": scope.first_block, "expires": scope.expires}
-    if (blocks := selected_blocks(table, scope, selection)) is not None:
-        rest["blocks"] = blocks
+    if scope and scope.count and selection is not None:
+        rest["blocks"] = block_numbers(table, scope, selection)
     stored = {}
     with table.pool, torch.no_grad():
         for number, place in table.pool.places.items():
@@ -64,7 +56,7 @@ def export_pages(table: PageTable, snapshot: Snapshot) -> dict[int, Stored]:
 def restore_pages(table: PageTable, stored: Sequence[Stored]) -> Snapshot:
     """The pool's layers must have been made, by a pass through the model."""
     pool = table.pool
-    layers = {number: _own_heads(stored[number], geometry) for number, geometry in pool.geometries.items()}
+    layers = {number: _own_part(stored[number], geometry, pool.config) for number, geometry in pool.geometries.items()}
     first, numbers = layers[min(pool.layers)]
     config = pool.config
     held = first["keys"].shape[1]
@@ -91,13 +83,13 @@ def restore_pages(table: PageTable, stored: Sequence[Stored]) -> Snapshot:
     carried: dict[str, Tensor | Sequence[Tensor]] = {}
     for name in first.keys() & _CARRIED:
         each = [layers[number][0][name].to(device) for number in pool.geometries]
-        carried[name] = torch.stack(each) if name in (SCORES, "blocks") else each
+        carried[name] = torch.stack(each) if name == "blocks" else each
     blocks = carried.pop("blocks", None)
     selection = to_device(table.blocks(first_block), device)[blocks] if isinstance(blocks, Tensor) else None
     scope = None
-    if "expires" in numbers:
+    if "expires" in numbers and not config.looks_per_token:
         scope = Scope(first_block, 0 if selection is None else selection.shape[-1], numbers["expires"])
-    return Snapshot(scope, selection, carried, numbers["voted_at"] if SCORES in carried else None)
+    return Snapshot(scope, selection, carried)
 
 
 def _check_window(table: PageTable, dropped: int, first_block: int, length: int) -> None:
@@ -113,10 +105,14 @@ def _check_window(table: PageTable, dropped: int, first_block: int, length: int)
         raise ValueError("the window lies outside the stored tokens")
 
 
-def _own_heads(stored: Stored, geometry: Geometry) -> Stored:
-    """A file holds all heads, so it does not depend on how the model was split."""
+def _own_part(stored: Stored, geometry: Geometry, config: AttentionConfig) -> Stored:
+    """A file holds all heads, so it does not depend on how the model was split.
+
+    Before version 4 the mass lookup chose for several tokens at once, and stored its choice and its scores.
+    """
     tensors, numbers = stored
-    return {name: geometry.ranks.own(x) for name, x in tensors.items()}, numbers
+    outdated = ("votes", "blocks") if config.looks_per_token else ("votes",)
+    return {name: geometry.ranks.own(x) for name, x in tensors.items() if name not in outdated}, numbers
 
 
 def _check(
@@ -138,9 +134,8 @@ def _check(
         loose = max(length - config.n_init - config.blocks_at(length) * config.block_size, 0)
         expected["summaries"] = (geometry.heads, config.blocks_at(length), geometry.head_dim), layer.dtype
         expected["received"] = (geometry.heads, loose), torch.float32
-    for name, count, dtype in (("blocks", retrieved, torch.long), (SCORES, first_block, torch.float32)):
-        if name in tensors:
-            expected[name] = (geometry.kv_heads, count), dtype
+    if "blocks" in tensors:
+        expected["blocks"] = (geometry.kv_heads, retrieved), torch.long
     for name in expected.keys() | tensors.keys():
         x = tensors[name]
         if (x.shape, x.dtype) != expected[name] or (name == "blocks" and not 0 <= x.min() <= x.max() < first_block):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, zip_longest
@@ -13,13 +12,12 @@ from torch import Tensor
 from ..cache.layer import PagedLayer, Writes
 from ..cache.page_table import PageTable, extend
 from ..cache.pool import Pool
-from ..kernels.inputs import Inputs
+from ..kernels.inputs import Gaps, Inputs
 from ..kernels.pages import to_device
-from ..lookup.base import Carried, Grid, Lookup, Span
+from ..lookup.base import Carried, Lookup, Span, Wave
+from ..lookup.stepwise import selected
 
-# For one row. They bound the memory of a lookup's scores.
-_BLOCKS_PER_WAVE = 2**14
-_SPANS_PER_WAVE = 32
+_SPANS_PER_WAVE = 32  # Of one row.
 
 
 class PagedPlan:
@@ -40,8 +38,8 @@ class PagedPlan:
         self._columns = inputs.rows(len(rows)) * width
         places = extend(tables, [sum([span.size for span in own]) for own in spans], upcoming)
         self._writes = _writes(places, width, self._pool, inputs)
-        self._waves = [_Wave(runs, self._selections, self._columns, inputs) for runs in _waves(spans, self._pool)]
-        self._lookup = lookup(carried, [grid for wave in self._waves for grid in wave.grids], inputs)
+        self._waves = [_wave(own, self._selections, self._columns, inputs) for own in _waves(spans, self._pool)]
+        self._lookup = lookup(carried, self._waves, inputs)
         self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.probes}
 
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None) -> Tensor:
@@ -65,21 +63,15 @@ class PagedPlan:
         positions = [0] * self._columns
         for wave in self._waves:
             for span, length in zip(wave.members, wave.lengths, strict=True):
-                positions[span.column : span.column + span.size] = range(length - span.size, length)
+                stop = length + span.scope.takes * self._pool.config.block_size
+                positions[span.column : span.column + span.size] = range(stop - span.size, stop)
         return positions
 
     def _attend(self, layer: PagedLayer, q: Tensor) -> Tensor:
         out = None
-        grid = 0
         for wave in self._waves:
-            table = wave.tables[layer.place]
-            for looking, selected in wave.targets:
-                with torch.no_grad():
-                    table[looking, :, selected] = self._lookup.top_blocks(layer, grid, q).to(table.device)
-                grid += 1
             columns = None if wave.columns is None else wave.columns.to(q.device)
-            own = q if columns is None else q.index_select(0, columns)
-            result = self._lookup.attend(layer, own, layer.fetch(table, wave.label), wave.spans, wave.members)
+            result = self._lookup.attend(layer, q if columns is None else q.index_select(0, columns), wave)
             if columns is None:
                 return result
             out = (torch.zeros_like(q) if out is None else out).index_put_((columns,), result)
@@ -90,41 +82,33 @@ class PagedPlan:
         if row not in self._last:
             return self._selections[row], self._lookup.carried(row)
         wave, i = self._last[row]
-        return wave.tables[:, i, :, _selected(wave.members[i])].clone(), self._lookup.carried(row)
+        return wave.tables[:, i, :, selected(wave.members[i])].clone(), self._lookup.carried(row)
 
 
-class _Wave:
-    """Spans that look up together and then attend together. `tables` [layers, E, G or 1, P] has their slots."""
+def _wave(real: list[Span], selections: Sequence[Tensor | None], width: int, inputs: Inputs) -> Wave:
+    padding = [replace(real[0], column=column) for column in range(len(real), width)] if inputs.is_padded else []
+    members = real + padding
+    places = [column for span in members for column in range(span.column, span.column + span.size)]
+    columns = None if places == list(range(width)) else inputs.add(places)
 
-    def __init__(self, runs: list[list[Span]], selections: Sequence[Tensor | None], width: int, inputs: Inputs) -> None:
-        members = [span for run in runs for span in run]
-        if inputs.is_padded:
-            members += [replace(members[0], probes=(), column=column) for column in range(len(members), width)]
-        self.members = members
-        columns = [column for span in members for column in range(span.column, span.column + span.size)]
-        self.columns = None if columns == list(range(width)) else inputs.add(columns)
+    first = members[0].table
+    config = first.pool.config
+    layers = list(first.pool.geometries.values())
+    counts = sorted({span.scope.count for span in members} - {0})
+    slots, lengths = zip(*[span.keys() for span in members], strict=True)
+    label = [(span.scope, own[-1]) for span, own in zip(members, slots, strict=True)]
+    tables = inputs.table(slots)
+    if counts:  # Each KV head of each layer has blocks of its own.
+        tables = tables.repeat(len(layers), 1, layers[0].kv_heads, 1)
+    for count in counts:
+        _fill_in_selections(tables, members, selections, count)
+    tables = inputs.add(tables).expand(len(layers), -1, -1, -1)
 
-        first = members[0].table
-        layers = list(first.pool.geometries.values())
-        counts = sorted({span.scope.count for span in members} - {0})
-        slots, self.lengths = zip(*[span.keys(span.size - 1, span.scope.count) for span in members], strict=True)
-        self.label = [(span.scope, own[-1]) for span, own in zip(members, slots, strict=True)]
-        tables = inputs.table(slots)
-        if counts:  # Each KV head of each layer has blocks of its own.
-            tables = tables.repeat(len(layers), 1, layers[0].kv_heads, 1)
-        for count in counts:
-            _fill_in_selections(tables, members, selections, count)
-        self.tables = inputs.add(tables).expand(len(layers), -1, -1, -1)
-        sizes = [span.size for span in members]
-        self.spans = inputs.spans(sizes, list(self.lengths), first.skip, tables, first.pool.config.block_size)
-
-        place = {span.column: i for i, span in enumerate(members)}
-        self.grids = [grid for count in counts if (grid := _grid(runs, count, inputs))]
-        inputs.keys += [grid[0][0].scope.count for grid in self.grids]
-        self.targets = [
-            (inputs.add([place[span.column] for run in grid for span in run]), _selected(grid[0][0]))
-            for grid in self.grids
-        ]
+    widths = [span.scope.takes * config.block_size for span in members]
+    gaps = Gaps([span.front for span in members], widths, config.reach) if any(widths) else None
+    room = tables.shape[-1] * config.block_size - first.skip
+    spans = inputs.spans([span.size for span in members], list(lengths), first.skip, room, gaps)
+    return Wave(members, len(real), lengths, spans, tables, columns, label)
 
 
 def _fill_in_selections(tables: Tensor, spans: Sequence[Span], selections: Sequence[Tensor | None], count: int) -> None:
@@ -136,45 +120,25 @@ def _fill_in_selections(tables: Tensor, spans: Sequence[Span], selections: Seque
             kept[place] = selection
     if kept:
         places = to_device(list(kept), tables.device)
-        tables[:, places, :, _selected(spans[min(kept)])] = torch.stack(list(kept.values()), 1)
+        tables[:, places, :, selected(spans[min(kept)])] = torch.stack(list(kept.values()), 1)
 
 
-def _selected(span: Span) -> slice:
-    """Where its selected blocks are in its table."""
-    return slice(span.table.sink_pages, span.table.sink_pages + span.scope.count)
-
-
-def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[list[Span]]]:
-    """Each wave has some rows' next spans. A row's lookups stay in order, and a wave's have the same probes."""
-
-    def probes(span: Span) -> Sequence[int]:
-        return span.probes or range(1)
+def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[Span]]:
+    """Each wave has some rows' next spans. A row's stay in order, and those that take blocks apart from the others."""
 
     def runs(own: Sequence[Span]) -> list[list[Span]]:
         # Ranks must hold the same waves, though one's device may be full before another's.
         if len(own) <= 1 or pool.resident is not None or pool.config.uses_far_keys or pool.is_split:
             return [[span] for span in own]
-        work = max(span.scope.first_block * len(span.probes) for span in own)
-        most = min(_BLOCKS_PER_WAVE // (work + 1) + 1, _SPANS_PER_WAVE)
-        alike = [list(group) for _, group in groupby(own, probes)]
-        return [group[i : i + most] for group in alike for i in range(0, len(group), most)]
+        alike = [list(group) for _, group in groupby(own, lambda span: span.scope.takes > 0)]
+        return [group[i : i + _SPANS_PER_WAVE] for group in alike for i in range(0, len(group), _SPANS_PER_WAVE)]
 
     for turn in zip_longest(*map(runs, spans)):
-        by_probes = defaultdict(list)
-        for run in filter(None, turn):
-            by_probes[probes(run[0])].append(run)
-        yield from by_probes.values()
-
-
-def _grid(runs: list[list[Span]], count: int, inputs: Inputs) -> Grid:
-    """The lookups of `count` blocks, by row. A row that has fewer repeats its last, which changes nothing."""
-    rows = [[span for span in run if span.probes and span.scope.count == count] for run in runs]
-    rows = [row for row in rows if row]
-    if not rows:
-        return rows
-    most = max(map(len, rows))
-    rows = [row + [replace(row[-1], age=0) for _ in range(most - len(row))] for row in rows]
-    return rows + rows[:1] * (inputs.rows(len(rows)) - len(rows))
+        members = [span for run in filter(None, turn) for span in run]
+        # A long span that takes nothing would only slow the others' lookups.
+        plain = [span for span in members if span.size > 1 and not span.scope.takes]
+        others = [span for span in members if span.size == 1 or span.scope.takes]
+        yield from filter(None, (plain, others) if any(span.scope.takes for span in others) else (members,))
 
 
 def _writes(places: list[list[int]], width: int, pool: Pool, inputs: Inputs) -> Writes:

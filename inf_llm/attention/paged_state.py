@@ -6,7 +6,6 @@ import copy
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,12 +15,17 @@ from ..cache.pool import Pool
 from ..config import LOOKUPS, AttentionConfig
 from ..kernels.inputs import Inputs
 from ..lookup.base import Carried, Lookup, Role, Scope, Span
-from ..lookup.mass import MassLookup
+from ..lookup.mass import DRAWN, TAKEN, MassLookup
 from ..lookup.paper import PaperLookup
+from ..lookup.stepwise import StepwiseLookup
 from ..lookup.user import UserLookup
-from .paged_file import Snapshot, export_pages, restore_pages, selected_blocks
+from .paged_file import Snapshot, block_numbers, export_pages, restore_pages
 from .paged_plan import PagedPlan
 from .state import Step, Stored
+
+_LEAST_PART = (
+    4  # However much is pinned, one part in this many stays of the window, and of the blocks that a token takes.
+)
 
 
 def _lookup_for(config: AttentionConfig) -> type[Lookup]:
@@ -42,11 +46,10 @@ class PagedState:
         self.scope: Scope | None = None
         self.selection: Tensor | None = None
         self.carried: Carried = {}
-        self._probed_at: int | None = None
         config = pool.config
         self._config = config
         self._lookup = _lookup_for(config)
-        self._exact_until = 0 if config.uses_far_keys else config.budget + config.block_size
+        self._exact_until = 0 if config.uses_far_keys else config.exact_up_to
         if config.type == "origin":
             self._exact_until = sys.maxsize
 
@@ -58,13 +61,25 @@ class PagedState:
     def num_retrieved(self) -> int:
         """Blocks that the latest step attended to."""
         if self.scope and self.scope.first_block:
-            return self.scope.count
+            return self.scope.count or self.scope.takes
         return min(self._config.blocks_at(self.num_tokens), self._config.topk)
 
     def selected_blocks(self) -> list[list[list[int]]]:
         """By layer and KV head, the numbers of those that the latest step retrieved."""
-        blocks = selected_blocks(self.table, self.scope, self.selection)
-        return [] if blocks is None else blocks.tolist()
+        slots = self.carried.get(TAKEN, self.selection)
+        if not (self.scope and self.num_retrieved and self.scope.first_block and isinstance(slots, Tensor)):
+            return []
+        blocks: list[list[list[int]]] = block_numbers(self.table, self.scope, slots).tolist()
+        return blocks
+
+    @property
+    def drawn(self) -> Tensor | None:
+        """How much each block has drawn of the attention of the prompt's last token and of the reply: [N]."""
+        drawn = self.carried.get(DRAWN)
+        return drawn if isinstance(drawn, Tensor) else None
+
+    def count_as_drawn(self, drawn: Tensor) -> None:
+        self.carried = {**self.carried, DRAWN: drawn}
 
     @property
     def nbytes(self) -> int:
@@ -110,6 +125,18 @@ class PagedState:
             self.table.borrowed = min(count, self.table.lender.num_blocks)
             self.scope = None
 
+    def pin(self, ranges: Sequence[range]) -> bool:
+        """From now on, keep in sight the blocks that hold these tokens; False if only the first of them fit."""
+        config = self._config
+        if not config.looks_per_token:
+            return True
+        edges = ((each.start - config.n_init, each.stop - config.n_init) for each in ranges if each)
+        runs = (range(max(start, 0) // config.block_size, -(-stop // config.block_size)) for start, stop in edges)
+        blocks = list(dict.fromkeys(block for run in runs for block in run))
+        most = config.topk - _least_taken(config) + _most_cut(config)
+        self.table.pinned = sorted(blocks[:most])
+        return len(blocks) <= most
+
     def fork(self) -> PagedState:
         twin = copy.copy(self)
         twin.table = self.table.fork()
@@ -126,64 +153,85 @@ class PagedState:
             self.scope = None
             self.selection = None
             self.carried = {}
-            self._probed_at = None
 
     def export(self) -> dict[int, Stored]:
-        return export_pages(self.table, Snapshot(self.scope, self.selection, self.carried, self._probed_at))
+        return export_pages(self.table, Snapshot(self.scope, self.selection, self.carried))
 
     def restore(self, layers: Sequence[Stored]) -> None:
-        self.scope, self.selection, self.carried, self._probed_at = restore_pages(self.table, layers)
+        self.scope, self.selection, self.carried = restore_pages(self.table, layers)
 
     def _spans(self, row: int, steps: Sequence[Step], end_column: int) -> Iterator[Span]:
         """The steps as they run: joined while everything is in view, and causal ones cut where a lookup is due."""
         start, size = self.num_tokens, 0
         joined: list[Step] = []
         for step in steps:
-            if step.role is not Role.CAUSAL and self._is_exact(start + size - step.lag):
+            if not self._is_causal(step) and self._is_exact(start + size - step.lag):
                 joined = [Step(size + step.size, Role.BULK, lag=steps[0].lag)]
-            elif joined and step.role is joined[-1].role is Role.CAUSAL:
-                joined[-1] = Step(joined[-1].size + step.size, Role.CAUSAL)
+            elif joined and step.role is joined[-1].role and self._is_causal(step):
+                joined[-1] = Step(joined[-1].size + step.size, step.role)
             else:
                 joined.append(step)
             size += step.size
         offset = end_column - size - start
         for step in joined:
             stop = start + step.size
-            is_causal = step.role is Role.CAUSAL
+            is_causal = self._is_causal(step)
             while start < stop:
-                if is_causal and self.scope and start < self.scope.expires:
-                    span = Span(row, self.table, offset + start, start, stop - start, self.scope)
-                else:
-                    span = self._open_scope(row, offset + start, start, step)
-                size = min(stop, span.scope.expires) - start
-                if is_causal and span.size != size:
-                    span = replace(span, size=size)
-                start += span.size
-                yield span
+                scope, probes = self._scope_at(start, step)
+                size = (min(stop, scope.expires) if is_causal else stop) - start
+                yield Span(row, self.table, offset + start, start, size, step.role, scope, probes)
+                start += size
 
-    def _open_scope(self, row: int, column: int, start: int, step: Step) -> Span:
+    def _is_causal(self, step: Step) -> bool:
+        """Whether each of its tokens sees what it would in a step of its own."""
+        return step.role is Role.CAUSAL or (step.role is Role.QUESTION and self._config.looks_per_token)
+
+    def _scope_at(self, start: int, step: Step) -> tuple[Scope, Sequence[int]]:
+        """With the queries that choose its blocks, if it is new and they choose for all."""
+        probes: Sequence[int] = ()
+        if self._config.looks_per_token and self._is_causal(step) and not self._is_exact(start):
+            self.scope = self._own_scope(start)
+        elif not (self._is_causal(step) and self.scope and start < self.scope.expires):
+            self.scope, probes = self._shared_scope(start, step)
+        return self.scope, probes
+
+    def _own_scope(self, start: int) -> Scope:
+        """For tokens that each look for themselves. It lasts until a block leaves the window."""
+        config, table = self._config, self.table
+        size = config.block_size
+        if table.lender:
+            takes = table.borrowed if start >= config.n_init else 0
+            return Scope(table.lender.num_blocks, 0, start + size if takes else max(config.n_init, start + 1), takes)
+        # Pinned blocks take the place of those that a token would take, and then of the window's first.
+        pinned = len(table.pinned_before(config.blocks_at(start) + _most_cut(config)))
+        takes = max(config.topk - pinned, _least_taken(config))
+        cut = takes + pinned - config.topk
+        expires = start + size - (start - config.n_init - config.n_local) % size
+        return Scope(config.blocks_at(start) + cut, 0, expires, takes)
+
+    def _shared_scope(self, start: int, step: Step) -> tuple[Scope, Sequence[int]]:
         config, lender = self._config, self.table.lender
         is_exact = self._is_exact(start - step.lag)
         first_block = lender.num_blocks if lender else max(config.blocks_at(start - step.lag), self.table.dropped)
         count = self.table.borrowed if lender else config.topk
         probes: Sequence[int] = ()
-        age = None
-        if step.opens_prompt or step.role is Role.BULK:
-            self._probed_at = None
         if is_exact or (not lender and first_block <= count and config.keeps_blocks):
             first_block = 0
-        elif config.retrieves and count and start >= config.n_init:
+        elif config.retrieves and count and start >= config.n_init and issubclass(self._lookup, StepwiseLookup):
             probes = self._lookup.probes(step.role, step.size, config)
-        if step.stride > 1:
-            probes = tuple(probes[(len(probes) - 1) % step.stride :: step.stride])
-        if probes:
-            age = None if self._probed_at is None else start + probes[-1] - self._probed_at
-            self._probed_at = None if step.role is Role.BULK else start + probes[-1]
         interval = min(config.lookup_interval, config.exc_block_size)
         expires = self._exact_until if is_exact else start + interval
-        self.scope = Scope(first_block, count if probes else 0, expires)
-        return Span(row, self.table, column, start, step.size, self.scope, probes, age)
+        return Scope(first_block, count if probes else 0, expires), probes
 
     def _is_exact(self, start: int) -> bool:
         """Whether a step that starts here sees every token at its true distance, and nothing else."""
         return start < self._exact_until and not (self.table.lender or self.table.dropped)
+
+
+def _least_taken(config: AttentionConfig) -> int:
+    return max(config.topk // _LEAST_PART, 1)
+
+
+def _most_cut(config: AttentionConfig) -> int:
+    """The blocks that a window may give up."""
+    return (config.n_local - config.n_local // _LEAST_PART) // config.block_size

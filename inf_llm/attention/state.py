@@ -15,16 +15,11 @@ Stored = tuple[dict[str, Tensor], dict[str, int]]  # One layer of a row, as host
 
 @dataclass(frozen=True)
 class Step:
-    """It sees what it would as the rest of a step that began `lag` tokens earlier.
-
-    Of its probes, one in `stride` is made, the last among them.
-    """
+    """It sees what it would as the rest of a step that began `lag` tokens earlier."""
 
     size: int
     role: Role
-    opens_prompt: bool = False
     lag: int = 0
-    stride: int = 1
 
 
 class LayerState(Protocol):

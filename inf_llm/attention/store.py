@@ -53,7 +53,9 @@ class Store:
         self.pools = []
         for (window, _), layers in kinds.items():
             # These few sinks lie outside the window. They only make the pools' pages start at the same tokens.
-            sliding = replace(config, type="stream-llm", n_init=config.n_init % config.block_size, topk=0)
+            sliding = replace(
+                config, type="stream-llm", n_init=config.n_init % config.block_size, topk=0, exact_window=0
+            )
             own = config if window is None else replace(sliding, n_local=window)
             self.pools.append(Pool(layers, own, layout.devices, layout.dtype, kept))
         self.kind_of = {number: kind for kind, pool in enumerate(self.pools) for number in pool.geometries}
@@ -76,8 +78,7 @@ class Store:
         sizes = Counter(footprint(layers, self.layout.dtype, lengths))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
-        if self.config.reread:
-            sizes[HOST] += sum(length for length in lengths if not self.config.fits(length)) * TEXT_BYTES
+        sizes[HOST] += sum(filter(self.config.has_view, lengths)) * TEXT_BYTES
         if self.config.memory == "index":  # As many heads as calibration may choose.
             head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
             sizes[HOST] += sum(lengths) * max_kv_heads(head_dim) * (head_dim + 2)

@@ -46,8 +46,8 @@ def may_overflow(config: AttentionConfig, device: torch.device) -> bool:
 
 
 def index_bits(config: AttentionConfig, device: torch.device) -> int:
-    """The width of the keys that lookups scan; 0 for the stored keys. It must not depend on what fits the device."""
-    if not config.retrieves or config.lookup != "mass":
+    """Of the keys that give a block its mass; 0 for the stored ones. It must not depend on what fits the device."""
+    if not config.looks_per_token:
         return 0
     if is_offloaded(config, device) or may_overflow(config, device):
         return config.index_bits or 4
@@ -67,7 +67,7 @@ def frames_needed(config: AttentionConfig) -> int:
 
 
 def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
-    """Of keys and values, and of their index."""
+    """Of keys and values, and of what lookups read in their place."""
     if layer.owner is not None:
         return 0, 0
     stored = storage_dtype(config, dtype)
@@ -79,7 +79,8 @@ def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, d
         per_token *= 2  # Values too.
     bits = index_bits(config, device)
     index = channels * (config.block_size * bits // 8 + 4) if bits else 0
-    return config.block_size * per_token, index
+    moments = 4 * channels if config.looks_per_token else 0
+    return config.block_size * per_token, index + moments
 
 
 def footprint(
@@ -109,9 +110,8 @@ def footprint(
 
 def _held(length: int, config: AttentionConfig) -> int:
     """The tokens that a row has in one layer, with those of its view."""
-    body = length if config.keeps_blocks else min(length, config.budget + config.block_size + config.reread)
-    has_view = config.reread > 0 and not config.fits(length)
-    return body + config.view_size if has_view else body
+    body = length if config.keeps_blocks else min(length, config.exact_up_to + config.reread)
+    return body + config.view_size if config.has_view(length) else body
 
 
 def device_room(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""One layer's pages: its keys and values, their index, and what overflows the device."""
+"""One layer's pages: its keys and values, what a lookup reads in their place, and what overflows the device."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
-from ..kernels.index import CompactKeys
+from ..kernels.index import CompactKeys, Moments
 from ..kernels.pages import Pages, gather, to_device
 from .allocators import HOST, give_back, in_folder, in_memory
 from .footprint import index_bits, is_offloaded, page_bytes, storage_dtype
@@ -49,6 +49,9 @@ class PagedLayer:
         allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
         self.pages = Pages(shape, storage_dtype(config, dtype), allocate, geometry.is_latent)
         self.index = CompactKeys(shape, bits, in_memory(device)) if bits else None
+        self.moments = Moments(shape, in_memory(device))  # It stays empty unless each token looks for itself.
+        self._digests: list[Moments | CompactKeys] = [self.moments] if config.looks_per_token else []
+        self._digests += [self.index] if self.index else []
         self.overflow: Overflow | None = None
         self.sink_logits: Tensor | None = None  # The model's, for the call at hand.
 
@@ -66,14 +69,15 @@ class PagedLayer:
         else:
             self.overflow = self.overflow or Overflow(self.pages, resident, self.config, self._outside)
             self.overflow.cover(capacity)
-        if self.index:
-            self.index.resize(capacity, in_use)
+        for digest in self._digests:
+            digest.resize(capacity, in_use)
 
     def give_back(self, slots: slice) -> None:
         if self.overflow:
             self.overflow.give_back(slots)
-        for plane in (self.index.planes if self.index else []) + ([] if self.overflow else self.pages.planes):
-            give_back(plane, slots)
+        for held in self._digests if self.overflow else [*self._digests, self.pages]:
+            for plane in held.planes:
+                give_back(plane, slots)
 
     def write(self, writes: Writes, encoded: Sequence[Tensor]) -> None:
         """Store tokens [G, T, ...], as `Pages.encode` gives them, and index the pages that they fill."""
@@ -84,10 +88,12 @@ class PagedLayer:
             overflow.admit_for_writing(writes.touched, writes.continued)
             places = overflow.locate(places // size) * size + places % size
         self.pages.write(places, encoded)
-        if self.index and writes.filled is not None:
+        if self._digests and writes.filled is not None:
             filled = writes.filled.to(self.device)
             address = self.pages.address(overflow.locate(filled) if overflow else filled)
-            self.index.write(filled, self.pages.keys(address, self.dtype))
+            keys = self.pages.keys(address, self.dtype)
+            for digest in self._digests:
+                digest.write(filled, keys)
 
     def fetch(self, table: Tensor, label: object = None) -> Tensor:
         """Where the slots [E, G or 1, P] lie in `pages`, until the next fetch or write. A label names the slots."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from .pool import Pool
@@ -14,6 +15,7 @@ class PageTable:
     A page that is shared never changes: a table that has to write there takes a copy first.
 
     A table with a `lender` retrieves that one's blocks, `borrowed` at a time, and always sees all of its own pages.
+    The blocks that are `pinned` stay in sight when they leave the window.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -26,12 +28,14 @@ class PageTable:
         self.sink_pages = (pool.config.n_init + self.skip) // self._size
         self.lender: PageTable | None = None  # It is never changed, so forks share it.
         self.borrowed = 0
+        self.pinned: Sequence[int] = ()
         weakref.finalize(self, pool.release, self.slots).atexit = False
 
     def fork(self) -> PageTable:
         twin = PageTable(self.pool)
         twin.lender = self.lender
         twin.borrowed = self.borrowed
+        twin.pinned = self.pinned
         with self.pool:
             self.pool.slots.share(self.slots)
             twin.slots[:] = self.slots
@@ -46,16 +50,39 @@ class PageTable:
     def pages_for(self, length: int) -> int:
         return -(-self.place(length) // self._size) if length else 0
 
+    def pinned_before(self, block: int) -> Sequence[int]:
+        return self.pinned and self.pinned[: bisect_left(self.pinned, block)]
+
+    def front(self, first_block: int) -> int:
+        """The keys of the sinks and of the pinned blocks."""
+        return self.pool.config.n_init + len(self.pinned_before(first_block)) * self._size
+
     def visible(self, first_block: int, gap: int, length: int) -> tuple[list[int], int]:
-        """The slots of the sinks, of `gap` blocks to come and of the window up to `length`; and their count of keys."""
+        """The slots of the front, of `gap` blocks to come and of the window up to `length`; and their count of keys."""
         skipped = 0 if self.lender else first_block
+        pinned = (
+            [self.slots[self.sink_pages + block] for block in self.pinned_before(first_block)] if self.pinned else []
+        )
         window = self.slots[self.sink_pages + skipped - self.dropped : self.pages_for(length)]
-        return self.slots[: self.sink_pages] + [0] * gap + window, length + (gap - skipped) * self._size
+        slots = self.slots[: self.sink_pages] + pinned + [0] * gap + window
+        return slots, length + (len(pinned) + gap - skipped) * self._size
 
     @property
     def num_blocks(self) -> int:
         """Whole pages after the sinks."""
         return max(self.length - self.pool.config.n_init, 0) // self._size
+
+    @property
+    def num_stored(self) -> int:
+        """Of the blocks that it retrieves from."""
+        return (self.lender or self).num_blocks
+
+    def choosable(self) -> list[int]:
+        """The slots of all those, with -1 for the ones that are pinned."""
+        slots = self.blocks(self.num_stored)
+        for block in self.pinned_before(len(slots)):
+            slots[block] = -1
+        return slots
 
     def blocks(self, stop: int, start: int = 0) -> list[int]:
         """The slots of blocks that can be retrieved."""

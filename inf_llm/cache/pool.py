@@ -12,7 +12,7 @@ import torch
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
 from ..system.machine import device_memory
-from .footprint import device_room, frames_needed, index_bits, is_offloaded, may_overflow, page_bytes
+from .footprint import device_room, frames_needed, is_offloaded, may_overflow, page_bytes
 from .layer import PagedLayer
 from .slots import SLAB, Slots
 
@@ -45,7 +45,7 @@ class Pool:
         self._may_overflow = kept and may_overflow(config, devices[0])
         self.moves = 0  # How often the layers' tensors have moved.
         self._kept = kept
-        self.is_indexed = any(index_bits(config, device) for device in set(devices))
+        self.is_indexed = config.looks_per_token
         self.is_split = any(geometry.ranks.count > 1 for geometry in geometries.values())
         self._page_bytes: Counter[torch.device] = Counter()
         for number, geometry in geometries.items():

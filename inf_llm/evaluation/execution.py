@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from .. import __version__
 from ..display.progress import Progress, unwatched
 from ..hf.api import patch_hf
-from ..hf.loading import describe_run, describe_weights, load_stock_model, resolve_settings
+from ..hf.loading import describe_run, describe_weights, load_stock_model
 from ..hf.text.chat_template import check_arguments, fix_date
 from ..run_config import RunConfig
 from ..storage.files import locked
@@ -79,10 +79,10 @@ class Evaluation:
             "max_source_chars": source_chars,
             "e": any(work.e_split for work in assignments),
             "date": _DATE.isoformat(),
-            "search": stored.search_version(self._has_searched),
         }
+        self._settings["search"] = stored.method_version(self._settings, self._longest_row)
         if self._pending():
-            stored.require_same_search(self._settings)
+            stored.require_same_method(self._settings)
         self._folder.claim(self._settings, {work.task.name: work.describe() for work in self._assignments})
 
     def execute(self, progress: Progress, on_line: Callable[[str, Json], None]) -> None:
@@ -106,14 +106,14 @@ class Evaluation:
         merged = [self._folder.predictions(work.task.name).merge(len(work.samples)) for work in self._assignments]
         return all(merged)
 
-    def _has_searched(self) -> bool:
-        settings = resolve_settings(self._arm.run)
-        for name, task in self._folder.tasks().items():
-            for line in self._folder.predictions(name).lines().values():
-                length = line.get("token_length", 0) + task.get("max_new_tokens", 0)
-                if self._arm.method != "attention" or not settings.fits(length):
-                    return True
-        return False
+    def _longest_row(self) -> int:
+        """Of the records that are done, with the longest reply that it may have had."""
+        lengths = (
+            line.get("token_length", line.get("length", 0)) + task.get("max_new_tokens", 0)
+            for name, task in self._folder.tasks().items()
+            for line in self._folder.predictions(name).lines().values()
+        )
+        return max(lengths, default=0)
 
     def _pending(self) -> list[_Pending]:
         pending = []

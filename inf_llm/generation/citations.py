@@ -1,22 +1,26 @@
-"""From the token ranges that a row read again to places in the user's own strings."""
+"""From the token ranges that a reply drew on to places in the user's own strings."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from functools import partial
+from itertools import accumulate
 
 from transformers import PreTrainedTokenizerBase
 
-from ..hf.text.tokens import marker_tokens, spell
+from ..hf.text.markup import markup_of
+from ..hf.text.tokens import spell
 from ..rows.history import History
 from ..search.heads import BLOCK_SIZE
+from ..search.passages import Source, union
+from ..search.prompt import Prompt
 
 
 @dataclass(frozen=True)
 class Citation:
-    """`text` was read again. It is `[start:end]` of a raw prompt, or of the content of message number `message`."""
+    """The reply drew on `text`. It is `[start:end]` of a raw prompt, or of the content of message number `message`."""
 
     start: int
     end: int
@@ -29,25 +33,30 @@ def cite(
     tokenizer: PreTrainedTokenizerBase, history: History, given: str | Sequence[str] | None
 ) -> tuple[Citation, ...]:
     """`given` is the raw prompt, the messages' contents, or None for the row's text. What it lacks is left out."""
-    if not (history.ids and history.sources):
+    sources = history.sources
+    if not (history.ids and sources):
         return ()
     ids = history.ids.all()
     index = history.index
-    sources = history.sources
+    prompt = Prompt(ids, markup_of(tokenizer), partial(spell, tokenizer))
+    if history.cache.drawn is not None:
+        sources = union(_in_whole_sentences(source, prompt, history.asked or len(ids)) for source in sources)
     if given is None:
         given = index.text + spell(tokenizer, ids, index.num_blocks * BLOCK_SIZE, len(ids))
     texts = [given] if isinstance(given, str) else given
-    markers = set(marker_tokens(tokenizer).values())
     citations = []
     for source in sources:
-        for is_marker, run in groupby(range(source.start, source.end), lambda at: ids[at] in markers):
-            tokens = list(run)
-            passage = spell(tokenizer, ids, tokens[0], tokens[-1] + 1)
-            if not is_marker and (found := _locate(passage, texts, tokens[0] / len(ids))):
+        for tokens in prompt.turns.texts_in(range(source.start, source.end)):
+            if found := _locate(prompt.text(tokens), texts, tokens.start / len(ids)):
                 number, start, text = found
                 message = None if isinstance(given, str) else number
                 citations.append(Citation(start, start + len(text), source.score, text, message))
     return tuple(sorted(citations, key=lambda citation: (citation.message or 0, citation.start)))
+
+
+def _in_whole_sentences(source: Source, prompt: Prompt, asked: int) -> Source:
+    tokens = prompt.widened(range(source.start, source.end))
+    return Source(tokens.start, min(tokens.stop, asked), source.score)
 
 
 def _locate(passage: str, texts: Sequence[str], depth: float) -> tuple[int, int, str] | None:

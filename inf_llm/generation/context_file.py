@@ -41,6 +41,7 @@ class ExpandedLatentsError(OtherSettingsError):
 
 
 def export_context(context: Context) -> Contents:
+    """Where tokens look for themselves, a tail or a view is left out: it is short, and is read again when needed."""
     history = context.history
     tensors = {"ids": torch.tensor(context.ids, dtype=torch.int32)}
     if context.messages:
@@ -49,6 +50,7 @@ def export_context(context: Context) -> Contents:
         tensors["logits"] = context.logits
     layers, body = _export_cache(history.body)
     fields: dict[str, object] = {"settings": _settings(history.store), "layers": layers}
+    fields["exact_up_to"] = history.store.config.exact_up_to
     tensors |= nest("layers", body)
     if history.ids:
         keys = history.index.keys
@@ -57,9 +59,10 @@ def export_context(context: Context) -> Contents:
             "heads": keys.heads,
             "blocks": history.index.num_blocks,
             "asked": history.asked,
+            "instructions_cut": history.instructions_cut,
             "sources": [astuple(source) for source in history.sources],
         }
-    if view := history.view:
+    if (view := history.view) and not history.store.config.looks_per_token:
         layers, own = _export_cache(view.cache)
         tensors |= nest("view", own)
         fields["view"] = {
@@ -76,8 +79,6 @@ def export_context(context: Context) -> Contents:
 def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
     history = runner.new_history()
     ids = check_ids(tensors["ids"].tolist(), runner.vocab_size)
-    if "search" not in fields and "transcript" not in fields:  # It goes on as if reread were 0.
-        history.ids = None
     if not ids and not fields["layers"]:
         return Context(history)
     # One token through the model makes each layer's pool, on that layer's device.
@@ -101,10 +102,17 @@ def _restore_history(history: History, runner: Runner, ids: Sequence[int], store
     _restore_cache(history.body, fields["layers"], unnest("layers", tensors))
     if history.ids:
         history.ids.extend(ids)
+        history.end_prompt()
+    if history.ids and "search" in fields:
         _restore_search(history, runner, fields["search"], unnest("index", tensors))
     if not history.body.num_tokens <= history.num_tokens == len(ids):
         raise ValueError(f"a layer holds {history.body.num_tokens} tokens, not {len(ids)}")
-    if "view" in fields:
+    config = history.store.config
+    was_exact_up_to = fields.get("exact_up_to", config.budget + config.block_size)
+    require_count("the length up to which it is exact", was_exact_up_to, 0)
+    if history.ids and was_exact_up_to < len(ids) and config.fits(len(ids)):  # What it approximated is read again.
+        history.body = history.body.head(was_exact_up_to)
+    elif "view" in fields and not config.looks_per_token:
         _restore_view(history, fields["view"], unnest("view", tensors))
 
 
@@ -142,7 +150,8 @@ def _restore_search(history: History, runner: Runner, fields: Json, tensors: Ten
     require_count("the number of its blocks", blocks, 0)
     _ranges([(0, blocks * BLOCK_SIZE), (0, fields["asked"]), *(source[:2] for source in fields["sources"])], history)
     history.asked = fields["asked"]
-    history.sources = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
+    history.instructions_cut = fields.get("instructions_cut") is True
+    history.found = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
     keys = HeadKeys.empty(check_heads(fields["heads"], layers), layers) if fields["heads"] else HeadKeys()
     if tensors:
         stored_blocks = min(tensors["scales"].shape[-1] // BLOCK_SIZE, blocks)
@@ -191,7 +200,7 @@ def _require_same_settings(fields: Json, store: Store) -> None:
     current = _settings(store)
     stored = {"memory": "full", **fields["settings"]}
     # Only a stored view depends on how much is read again.
-    if "view" not in fields and (current["reread"] or not stored.get("reread")):
+    if store.config.looks_per_token or ("view" not in fields and (current["reread"] or not stored.get("reread"))):
         stored["reread"] = current["reread"]
     if differences := [f"{name}={stored[name]}" for name in current if stored[name] != current[name]]:
         raise OtherSettingsError(f"it was saved with {', '.join(differences)}")

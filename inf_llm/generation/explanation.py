@@ -28,7 +28,8 @@ _EVIDENCE_CHARS = 200  # Of longer evidence, the middle must be seen.
 class Explanation:
     """All ranges are of the prompt's `tokens`. `retrieved` has, for each layer that retrieves, each KV head's.
 
-    In a view, `sinks` is its opening, `window` its end, and `pinned` all that it keeps whatever is asked.
+    `pinned` is all that stays in sight whatever is asked, if that is more than sinks and window. `sources` drew most of
+    the attention. In a view they are its passages, `sinks` is its opening, and `window` its end.
     """
 
     tokens: int
@@ -54,11 +55,14 @@ class Explanation:
         retrieved = {store.layout.indices[number]: list(map(in_tokens, heads)) for number, heads in layers}
         if history.view:
             pinned = [(tokens.start, tokens.stop) for tokens in history.view.pinned]
-            return cls(length, pinned[0], (pinned[-1][0], length), retrieved, history.sources, pinned)
+            return cls(length, pinned[0], (pinned[-1][0], length), retrieved, history.found, pinned)
         first_in_window = max(state.scope.first_block if state.scope else 0, state.table.dropped)
         sinks = (0, min(start_of(0), length))
         window = (min(start_of(first_in_window), length), length)
-        return cls(length, sinks, window, retrieved, history.sources, [])
+        instructions = in_tokens(state.table.pinned_before(first_in_window))
+        return cls(
+            length, sinks, window, retrieved, history.sources, [sinks, *instructions, window] if instructions else []
+        )
 
     def mostly_seen(self) -> list[Range]:
         """The sinks, the window, the sources, and what at least half of all KV heads retrieved."""
@@ -87,7 +91,7 @@ class Explanation:
         always = [self.sinks, *self.pinned[1:-1], self.window]
         found = [(source.start, source.end) for source in self.sources]
         axes.broken_barh(_bars(always), (bottom, top - bottom), color="0.75", alpha=0.6, label="always in view")
-        axes.broken_barh(_bars(found), (bottom, top - bottom), color=COLOURS[1], alpha=0.6, label="found by the search")
+        axes.broken_barh(_bars(found), (bottom, top - bottom), color=COLOURS[1], alpha=0.6, label="sources")
         for layer, heads in self.retrieved.items():
             height = 0.9 / len(heads)
             for number, ranges in enumerate(heads):

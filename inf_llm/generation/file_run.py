@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..display.progress import Progress, unwatched
-from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer, resolve_settings
+from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer
 from ..hf.patching.runner import Runner
 from ..run_config import RunConfig
 from ..storage.generation_output import GenerationOutput
@@ -37,9 +37,9 @@ class FileRun:
         self._tokenizer = load_tokenizer(self._run)
         self._requests = self._requests_for(self.pending)
         self._settings = describe_run(self._run, self._tokenizer) | vars(options)
-        self._settings["search"] = stored.search_version(self._has_searched)
+        self._settings["search"] = stored.method_version(self._settings, self._longest_row)
         if self.pending:
-            stored.require_same_search(self._settings)
+            stored.require_same_method(self._settings)
         stored.require_same(self._settings)
 
     def execute(self, batch_size: int, progress: Progress) -> Iterator[Json]:
@@ -71,6 +71,6 @@ class FileRun:
     def _requests_for(self, indices: Iterable[int]) -> list[Request | ValueError]:
         return requests_for({i: self._records[i] for i in indices}, self._tokenizer, self._run, self._options)
 
-    def _has_searched(self) -> bool:
+    def _longest_row(self) -> int:
         lengths = [len(request.prompt) for request in self._requests_for(self.done) if isinstance(request, Request)]
-        return not resolve_settings(self._run).fits(max(lengths, default=0) + self._options.max_new_tokens)
+        return max(lengths) + self._options.max_new_tokens if lengths else 0

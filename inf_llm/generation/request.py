@@ -96,7 +96,8 @@ class TokenScore:
 class Piece:
     """News of one row: `text` to append, and on its last piece why it ended: "eos", "stop", "length" or "error".
 
-    The last piece also has the `sources` that were read again, or the `error`.
+    The last piece also has the `sources` that the reply drew on, or the `error`. `instructions_cut` says that not
+    all of the prompt's instructions could stay in sight.
     """
 
     row: int
@@ -107,6 +108,7 @@ class Piece:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     error: str | None = None
+    instructions_cut: bool = False
 
 
 def check_stops(stop: str | Sequence[str] | None) -> list[str]:

@@ -15,7 +15,7 @@ from ..kernels.pages import to_device
 from ..rows.driver import Backlog
 from ..rows.finder import Finder
 from ..rows.history import History
-from ..rows.view import Scripts
+from ..rows.scripts import Scripts
 from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
@@ -140,7 +140,10 @@ class Row:
         else:
             self.backlog.add(1, partial(self._scripts.causal, [token]))
         sources = self.sources() if self.finish_reason else ()
-        return Piece(self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls)
+        is_cut = self.history.instructions_cut
+        return Piece(
+            self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls, instructions_cut=is_cut
+        )
 
     def sources(self) -> tuple[Citation, ...]:
         return cite(self._tokenizer, self.history, self.request.given)

@@ -189,9 +189,7 @@ class GreedySearch:
             try:
                 return restore_context(runner, fields, tensors)
             except ExpandedLatentsError:
-                empty = Context(runner.new_history())
-                empty.history.ids = None
-                return self.prefill(input_ids=tensors["ids"].tolist(), context=empty)
+                return self.prefill(input_ids=tensors["ids"].tolist())
 
     def _batch(self, context: Context | None, chunk_size: int = CHUNK_SIZE) -> RunningBatch:
         return RunningBatch(Runner(self.model), self.tokenizer, chunk_size, context)

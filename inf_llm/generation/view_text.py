@@ -14,7 +14,7 @@ from ..search.turns import Turns
 from .context import Context
 from .explanation import Explanation
 
-_HEADINGS = {"pinned": "always in view", "found": "found by the search", "retrieved": "retrieved by most heads"}
+_HEADINGS = {"pinned": "always in view", "found": "a source", "retrieved": "retrieved by most heads"}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from ..run_config import load_run_config
 from ..search.user import register_search
 from ..storage.files import StrPath
 from .heads.finder import ModelFinder
-from .model.anatomy import input_device, trained_window
+from .model.anatomy import input_device
 from .patching.length_warning import hush_length_warning
 from .patching.patch import Patch, find_patch
 
@@ -35,7 +35,7 @@ logger = logging.getLogger("inf_llm")
 Model = TypeVar("Model", bound=nn.Module)
 
 _TIER_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory")
-_BLOCK_SETTINGS = ("offload", "offload_dir", "index_bits", "bulk_probes", "lookup_interval")
+_BLOCK_SETTINGS = ("offload", "offload_dir", "index_bits", "shortlist", "bulk_probes", "lookup_interval")
 
 
 def patch_hf(
@@ -78,7 +78,6 @@ def patch_hf(
     patch.install()
     hush_length_warning(patch, tokenizer)
     _report_idle_settings(given, patch)
-    _report_unused_window(given, patch)
     return model
 
 
@@ -129,7 +128,7 @@ def _over_config(given: Settings, config: StrPath | None) -> dict[str, object]:
     run = load_run_config(str(config))
     if run.max_len is not None:
         logger.warning("max_len and truncation have no effect in patch_hf: only the commands cut prompts")
-    replaced = ("n_local", "topk", "reread") if "budget" in given else ()
+    replaced = ("n_local", "topk", "reread", "shortlist") if "budget" in given else ()
     return {name: value for name, value in run.settings.items() if name not in replaced} | dict(given)
 
 
@@ -152,21 +151,11 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
         (config.uses_far_keys, ["fattn"], "the Triton kernels do not serve the paper's attention"),
         (bool(given.get("reread")) and not config.reread, ["reread"], "only the mass lookup reads passages again"),
         (config.memory != "full", _BLOCK_SETTINGS, f"memory={config.memory} retrieves no blocks"),
-        (config.lookup != "mass", ["index_bits"], "only lookup=mass scans an index"),
+        (config.lookup != "mass", ["index_bits", "shortlist"], "only lookup=mass measures blocks' keys"),
+        (config.looks_per_token, ["bulk_probes", "lookup_interval"], "with lookup=mass each token looks for itself"),
         (config.lookup != "paper", ["repr_topk"], "only lookup=paper summarises blocks"),
         (config.type != "inf-llm", ["topk", "lookup", "repr_topk"], f"{config.type} retrieves no blocks"),
     ]
     reasons = {name: reason for applies, names, reason in rules if applies for name in names}
     for name in sorted(given.keys() & reasons.keys()):
         logger.warning("%s has no effect: %s", name, reasons[name])
-
-
-def _report_unused_window(given: Settings, patch: Patch) -> None:
-    """Default sizes stop growing with the trained window, which a user of a long one would not expect."""
-    window = trained_window(patch.decoder.config)
-    budget = patch.config.budget
-    if patch.config.type != "origin" and not given.keys() & {"budget", "n_local", "topk"} and window > 2 * budget:
-        logger.warning(
-            f"this model was trained on {window:,} tokens; patched, it is exact up to {budget:,} and approximated from "
-            f"{budget + 1:,} on. patch_hf(model, budget=...) moves that limit"
-        )

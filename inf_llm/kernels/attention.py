@@ -85,7 +85,8 @@ def causal(num_queries: int, num_keys: int, device: torch.device, window: int | 
 def logits(q: Tensor, k: Tensor, geometry: Geometry) -> Tensor:
     """q [..., H, L, D] against k [..., G, T, D] -> fp32 [..., H, L, T]."""
     grouped = (q.float() * geometry.scale).reshape(*k.shape[:-2], -1, q.shape[-1])
-    return cap((grouped @ k.float().mT).view(*q.shape[:-1], -1), geometry.softcap)
+    with torch.autocast(q.device.type, enabled=False):
+        return cap((grouped @ k.float().mT).view(*q.shape[:-1], -1), geometry.softcap)
 
 
 def cap(z: Tensor, softcap: float | None) -> Tensor:

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import mass, spans, spans_c
+from . import choice, choice_c, spans, spans_c
 from .attention import Geometry
-from .index import CompactKeys
+from .choice import Choice, Stored
 from .pages import Blocks, Pages, Spans, to_device
 from .rope import Rope
+from .spans import Partial
 
 logger = logging.getLogger("inf_llm")
 
@@ -23,12 +24,13 @@ logger = logging.getLogger("inf_llm")
 @dataclass(frozen=True)
 class Backend:
     attend_spans: Callable[[Tensor, Tensor, Spans, Pages, Geometry, Tensor | None], Tensor]
-    span_mass: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Tensor]
-    block_mass: Callable[[Tensor, Pages | CompactKeys, Blocks, float | None], Tensor]
+    attend_near: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Partial]
+    choose_blocks: Callable[[Tensor, Tensor, Tensor, Blocks, Stored], Choice]
+    attend_far: Callable[[Tensor, Tensor, Spans, Pages, Geometry, Partial], Tensor]
 
 
-TORCH = Backend(spans.attend_spans, spans.span_mass, mass.block_mass)
-C = Backend(spans_c.attend_spans, spans_c.span_mass, mass.block_mass)
+TORCH = Backend(spans.attend_spans, spans.attend_near, choice.choose_blocks, spans.attend_far)
+C = Backend(spans_c.attend_spans, spans_c.attend_near, choice_c.choose_blocks, spans_c.attend_far)
 
 
 def choose_backend(fattn: bool | None, q: Tensor) -> Backend:
@@ -62,9 +64,11 @@ def _triton(device: torch.device, head_dim: int) -> Backend:
         raise ValueError(f"heads of size {head_dim} are larger than 256")
     if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
         raise ValueError("they need an NVIDIA GPU of compute capability 8.0 or more")
-    from . import mass_triton, spans_triton
+    from . import choice_triton, spans_triton
 
-    return Backend(spans_triton.attend_spans, spans_triton.span_mass, mass_triton.block_mass)
+    return Backend(
+        spans_triton.attend_spans, spans_triton.attend_near, choice_triton.choose_blocks, spans_triton.attend_far
+    )
 
 
 def _try_out(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
@@ -72,5 +76,5 @@ def _try_out(backend: Backend, device: torch.device, dtype: torch.dtype, head_di
     pages = Pages((1, 16, head_dim), dtype, lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device))
     pages.resize(1, ())
     geometry = Geometry(1, 1, head_dim, Rope(torch.zeros(head_dim // 2, device="cpu")), 1.0)
-    one = Spans([1], [1], 0, to_device([[0, 1, 1]], device))
+    one = Spans([1], [1], 0, to_device([[0, 1, 1, 0, 0]], device))
     backend.attend_spans(pages.planes[0][0, :, :1], to_device([[[0]]], device), one, pages, geometry, None)

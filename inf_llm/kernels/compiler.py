@@ -11,10 +11,12 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 logger = logging.getLogger("inf_llm")
 
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_NO_MEMORY = 2  # As in heads.h.
 
 
 @functools.cache
@@ -33,3 +35,8 @@ def compiled(source: str, **sizes: int) -> Callable[[bytes], int] | None:
         report = logger.warning if os.environ.get("CC") else logger.info  # A compiler that was named should work.
         report("%s cannot be compiled, so PyTorch's kernels run in its place: %s", source, error)
         return None
+
+
+def fail(status: int, misfit: str) -> NoReturn:
+    """For a kernel that did not give 0."""
+    raise MemoryError("a kernel cannot get its working memory") if status == _NO_MEMORY else ValueError(misfit)

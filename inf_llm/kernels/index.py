@@ -1,11 +1,27 @@
-"""The compact index: keys of a few bits, enough to tell which blocks a query would attend to."""
+"""What a lookup reads in place of the stored keys: each block's moments, and keys of a few bits."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from .pages import Allocator, Planes
+from .pages import Allocator, Planes, gather
+
+
+class Moments(Planes):
+    """The mean and the variance of each page's keys, by channel: bfloat16 [G, slots, D]."""
+
+    def __init__(self, page_shape: tuple[int, int, int], allocate: Allocator) -> None:
+        heads, self.page_size, head_dim = page_shape
+        super().__init__([allocate((heads, 0, head_dim), torch.bfloat16) for _ in range(2)], allocate)
+
+    def write(self, slots: Tensor, keys: Tensor) -> None:
+        """For whole pages of keys, [G, P * S, D]."""
+        keys = keys.detach().float().unflatten(1, (-1, self.page_size))
+        mean = keys.mean(2)
+        variance = (keys - mean[:, :, None]).square().mean(2)
+        for plane, content in zip(self.planes, (mean, variance), strict=True):
+            plane[:, slots] = content.bfloat16()
 
 
 class CompactKeys(Planes):
@@ -34,12 +50,15 @@ class CompactKeys(Planes):
         for plane, content in zip(self.planes, (packed, low.half(), step.half()), strict=True):
             plane[:, slots] = content
 
-    def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
-        """The approximate keys in slots [R, N], or in one row's slice, as [R, G, N * S, D]."""
-        packed, low, step = (plane[:, slots] for plane in self.planes)
+    @property
+    def key_planes(self) -> list[Tensor]:
+        return self.planes
+
+    def keys(self, address: Tensor, dtype: torch.dtype) -> Tensor:
+        """As those of `Pages`, approximately."""
+        packed, low, step = (gather(plane, address).unflatten(-2, (address.shape[-1], -1)) for plane in self.planes)
         codes = (packed[..., None, :] >> self._shifts() & 2**self.bits - 1).flatten(-2)
-        keys = torch.addcmul(low.to(dtype), codes.to(dtype), step.to(dtype)).flatten(-3, -2)
-        return keys[None] if isinstance(slots, slice) else keys.transpose(0, 1)
+        return torch.addcmul(low.to(dtype), codes.to(dtype), step.to(dtype)).flatten(-3, -2)
 
     def _shifts(self) -> Tensor:
         return torch.arange(0, 8, self.bits, dtype=torch.uint8, device=self.planes[0].device)[:, None]

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .pages import Blocks, Spans, to_device
+from .pages import Spans, to_device
 
 Buffers = dict[tuple[int, torch.Size, torch.dtype], Tensor]
+
+
+class Gaps(NamedTuple):
+    """For each span, as `Spans` has them. `reach` must not depend on the extents."""
+
+    fronts: Sequence[int]
+    widths: Sequence[int]
+    reach: int
 
 
 class Inputs:
@@ -47,19 +56,15 @@ class Inputs:
         width = self.width(max(map(len, slots)), 16)
         return to_device([row + [0] * (width - len(row)) for row in slots], self.device)[:, None]
 
-    def spans(self, sizes: list[int], lengths: list[int], skip: int, table: Tensor, page_size: int) -> Spans:
-        extents = self.add(list(zip(accumulate(sizes, initial=0), sizes, lengths, strict=False)))
-        bounds = [table.shape[-1] * page_size - skip] * len(sizes) if self.is_padded else lengths
-        self._spans.append(Spans(sizes, bounds, skip, extents, self.is_padded))
+    def spans(self, sizes: list[int], lengths: list[int], skip: int, room: int, gaps: Gaps | None = None) -> Spans:
+        """Their table has `room` for so many keys."""
+        fronts, widths = gaps[:2] if gaps else ([0] * len(sizes),) * 2
+        extents = self.add(list(zip(accumulate(sizes, initial=0), sizes, lengths, fronts, widths, strict=False)))
+        bounds = [room] * len(sizes) if self.is_padded else lengths
+        self._spans.append(Spans(sizes, bounds, skip, extents, self.is_padded, gaps.reach if gaps else 0))
         return self._spans[-1]
 
     def forget_results(self) -> None:
         """After a recording that failed: the tensors that it left for later layers were never computed."""
         for spans in self._spans:
             spans.memo.clear()
-
-    def blocks(self, slots: Sequence[list[int]]) -> Blocks:
-        counts = list(map(len, slots))
-        width = self.width(max(counts), 256)
-        table = self.add([row + row[-1:] * (width - len(row)) for row in slots])
-        return Blocks(table, self.add(counts), [width] * len(slots) if self.is_padded else counts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -16,8 +17,11 @@ class Spans:
     """Span e has `lengths[e]` keys at consecutive positions, of which the last `sizes[e]` have queries.
 
     Its keys start `skip` tokens into the pages that row e of a table [E, G, P] names. All spans' queries lie end to
-    end. `extents` [E, 3] has each span's first query, queries and keys. If `is_padded`, `lengths` are only upper
-    bounds, so that whatever the host does holds for other extents too. `memo` is for what all layers would compute.
+    end. `extents` [E, 5] has each span's first query, queries and keys, and then a `front` and a `gap`: its queries,
+    and its keys from number `front` on, lie `gap` positions further. No position is as high as `reach`.
+
+    If `is_padded`, `lengths` are only upper bounds, so that whatever the host does holds for other extents too. `memo`
+    is for what all layers would compute.
     """
 
     sizes: Sequence[int]
@@ -25,16 +29,38 @@ class Spans:
     skip: int
     extents: Tensor
     is_padded: bool = False
+    reach_with_gaps: int = 0  # 0 if it has none.
     memo: dict[object, object] = field(default_factory=dict)
+
+    @functools.cached_property
+    def most_queries(self) -> int:
+        return max(self.sizes)
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @functools.cached_property
+    def reach(self) -> int:
+        return max(self.longest, self.reach_with_gaps)
 
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Row r has blocks in `slots[r, :counts[r]]`, and repeats one of them after that. `bounds[r]` >= `counts[r]`."""
+    """What tokens choose from. `slots` [R, N] has each row's blocks in order, and -1 for one that cannot be chosen.
+
+    `tokens` [T, 4] has each token's row, the `count` of first blocks among which it chooses, how many it `takes`, and
+    up to which block it has `watched`: those beyond its count are scored too, but not taken. No token takes more than
+    `most_taken`, or watches more than `most_watched`. Only a `shortlist` of blocks gets its exact mass, and up to
+    `most_passed` of its places go to those that earlier layers scored best.
+    """
 
     slots: Tensor
-    counts: Tensor
-    bounds: Sequence[int]
+    tokens: Tensor
+    most_taken: int
+    most_watched: int
+    shortlist: int
+    most_passed: int
 
 
 class Planes:
@@ -43,6 +69,8 @@ class Planes:
     def __init__(self, planes: list[Tensor], allocate: Allocator) -> None:
         self.planes = planes
         self._allocate = allocate
+        with torch.inference_mode(False):  # An inference tensor could not take part in a later pass with gradients.
+            self.heads = torch.arange(len(planes[0]), device=planes[0].device)[:, None]
 
     @property
     def capacity(self) -> int:
@@ -58,12 +86,18 @@ class Planes:
                     new[:, run] = old[:, run]
             self.planes = planes  # Only now, so that a failure leaves the old ones whole.
 
+    def address(self, table: Tensor) -> Tensor:
+        """Slots [..., G, P] as `gather` takes them."""
+        return table.add(self.heads, alpha=self.capacity)
+
 
 class Pages(Planes):
     """Un-rotated keys and values [G, slots, S, D]. As int8 each comes with one more plane: a scale per token.
 
     Latent pages have no planes of values: their keys serve.
     """
+
+    bits = 0  # Unlike a compact index.
 
     def __init__(
         self, page_shape: tuple[int, int, int], dtype: torch.dtype, allocate: Allocator, is_latent: bool = False
@@ -77,8 +111,10 @@ class Pages(Planes):
             self.names += ["key_scales", "value_scales"][:kinds]
         super().__init__(planes, allocate)
         self.dtype = dtype
-        with torch.inference_mode(False):  # An inference tensor could not take part in a later pass with gradients.
-            self.heads = torch.arange(heads, device=planes[0].device)[:, None]
+
+    @property
+    def key_planes(self) -> list[Tensor]:
+        return self.planes[:: self._kinds]
 
     @property
     def operands(self) -> list[Tensor]:
@@ -100,21 +136,11 @@ class Pages(Planes):
         for plane, tokens in zip(self.planes, encoded, strict=True):
             plane.flatten(1, 2).index_put_((self.heads, places), tokens)
 
-    def address(self, table: Tensor) -> Tensor:
-        """Slots [..., G, P] as `gather` takes them."""
-        return table.add(self.heads, alpha=self.capacity)
-
     def keys(self, address: Tensor, dtype: torch.dtype) -> Tensor:
-        return _decode([gather(plane, address) for plane in self.operands[0::2]], dtype)
+        return _decode([gather(plane, address) for plane in self.key_planes], dtype)
 
     def values(self, address: Tensor, dtype: torch.dtype) -> Tensor:
         return _decode([gather(plane, address) for plane in self.operands[1::2]], dtype)
-
-    def keys_in(self, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
-        """The keys in slots [R, N], as [R, G, N * S, D]; for a slice, one row's, read in place."""
-        if isinstance(slots, slice):
-            return _decode([plane[None, :, slots].flatten(2, 3) for plane in self.operands[0::2]], dtype)
-        return self.keys(self.address(slots[:, None]), dtype)
 
 
 def gather(plane: Tensor, address: Tensor) -> Tensor:

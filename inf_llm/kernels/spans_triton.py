@@ -12,9 +12,10 @@ from torch import Tensor
 
 from .attention import Geometry
 from .pages import Pages, Spans
-from .spans import join_splits
+from .spans import Partial
 
 _KEYS_PER_SPLIT = 512  # A decoding step has too few queries to fill a GPU, so its keys are split.
+_FEW_SPANS = 64
 _PREFILL_TILES = {  # By architecture and head size: (queries, keys).
     80: {64: (128, 32), 128: (64, 32), 256: (32, 16)},
     90: {64: (128, 64), 128: (128, 32), 256: (64, 16)},
@@ -49,8 +50,8 @@ def attention_kernel(
     cos: tl.tensor,  # [positions, D]
     sin: tl.tensor,
     table: tl.tensor,  # [E, G, P]
-    extents: tl.tensor,  # [E, 3]: first query, queries, keys
-    out: tl.tensor,  # [splits, tokens, H, D], if MIXES
+    extents: tl.tensor,  # [E, 5]: first query, queries, keys, front, gap
+    out: tl.tensor,  # [splits, tokens, H, D]
     lse: tl.tensor,  # [splits, tokens, H]
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -70,16 +71,17 @@ def attention_kernel(
     TILE_K: tl.constexpr,
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
-    MIXES: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
     """A program serves a tile of (query, head) pairs of one KV head, so the heads of a group share each key load."""
-    i_tile = tl.program_id(0)
+    i_tile = tl.program_id(1)
     i_split = tl.program_id(2)
-    i_span = tl.program_id(1) // G
-    i_group = (tl.program_id(1) % G).to(tl.int64)
-    num_queries = tl.load(extents + 3 * i_span + 1).to(tl.int32)
-    num_keys = tl.load(extents + 3 * i_span + 2).to(tl.int32)
+    i_span = tl.program_id(0) // G
+    i_group = (tl.program_id(0) % G).to(tl.int64)
+    num_queries = tl.load(extents + 5 * i_span + 1).to(tl.int32)
+    num_keys = tl.load(extents + 5 * i_span + 2).to(tl.int32)
+    front = tl.load(extents + 5 * i_span + 3).to(tl.int32)
+    gap = tl.load(extents + 5 * i_span + 4).to(tl.int32)
     if i_tile * TILE_Q >= num_queries * GROUP:
         return
     p_table = table + i_span * span_stride + i_group * head_stride
@@ -87,13 +89,13 @@ def attention_kernel(
 
     o_pair = i_tile * TILE_Q + tl.arange(0, TILE_Q)
     o_position = past + o_pair // GROUP
-    o_q = ((tl.load(extents + 3 * i_span) + o_pair // GROUP) * G + i_group) * GROUP + o_pair % GROUP
+    o_q = ((tl.load(extents + 5 * i_span) + o_pair // GROUP) * G + i_group) * GROUP + o_pair % GROUP
     o_half = tl.arange(0, TILE_D // 2)
     o_d = tl.arange(0, TILE_D)
     m_q = o_position < num_keys
     m_half = o_half < D // 2
     m_d = o_d < D
-    o_angle = o_position.to(tl.int64)[:, None] * D + o_half[None, :]
+    o_angle = (o_position + gap).to(tl.int64)[:, None] * D + o_half[None, :]
     p_q = q + o_q[:, None] * D + o_half[None, :]
     b_q1, b_q2 = _rotated(p_q, cos + o_angle, sin + o_angle, m_q[:, None] & m_half[None, :], D // 2)
     b_q1 = b_q1.to(DOT)
@@ -109,7 +111,7 @@ def attention_kernel(
         m_key = o_key < stop
         b_slot = tl.load(p_table + (o_key + skip) // S, mask=m_key, other=0)
         o_token = (i_group * capacity + b_slot) * S + (o_key + skip) % S  # 64 bits: a long pool overflows 32.
-        o_turn = o_key.to(tl.int64)[:, None] * D + o_half[None, :]
+        o_turn = tl.where(o_key < front, o_key, o_key + gap).to(tl.int64)[:, None] * D + o_half[None, :]
         p_k = keys + o_token[:, None] * D + o_half[None, :]
         b_k1, b_k2 = _rotated(p_k, cos + o_turn, sin + o_turn, m_key[:, None] & m_half[None, :], D // 2)
         b_z = tl.dot(b_q1, tl.trans(b_k1.to(DOT)), input_precision="tf32x3")
@@ -126,17 +128,15 @@ def attention_kernel(
         b_weight = tl.exp(b_z - b_next[:, None])
         b_peak = b_next
         b_total = b_total * b_fade + tl.sum(b_weight, 1)
-        if MIXES:
-            b_v = tl.load(values + o_token[:, None] * D + o_d[None, :], mask=m_key[:, None] & m_d[None, :], other=0.0)
-            if SCALED:
-                b_v = b_v.to(tl.float32) * tl.load(value_scales + o_token, mask=m_key, other=0.0)[:, None]
-            b_out = tl.dot(b_weight.to(DOT), b_v.to(DOT), b_out * b_fade[:, None], input_precision="tf32x3")
+        b_v = tl.load(values + o_token[:, None] * D + o_d[None, :], mask=m_key[:, None] & m_d[None, :], other=0.0)
+        if SCALED:
+            b_v = b_v.to(tl.float32) * tl.load(value_scales + o_token, mask=m_key, other=0.0)[:, None]
+        b_out = tl.dot(b_weight.to(DOT), b_v.to(DOT), b_out * b_fade[:, None], input_precision="tf32x3")
 
     b_total = tl.maximum(b_total, 1e-30)
     o_out = i_split.to(tl.int64) * G * GROUP * tokens + o_q
-    if MIXES:
-        b_mixed = (b_out / b_total[:, None]).to(out.dtype.element_ty)
-        tl.store(out + o_out[:, None] * D + o_d[None, :], b_mixed, mask=m_q[:, None] & m_d[None, :])
+    b_mixed = (b_out / b_total[:, None]).to(out.dtype.element_ty)
+    tl.store(out + o_out[:, None] * D + o_d[None, :], b_mixed, mask=m_q[:, None] & m_d[None, :])
     tl.store(lse + o_out, b_peak + tl.log(b_total), mask=m_q)
 
 
@@ -152,7 +152,7 @@ def tile_channels(head_dim: int) -> int:
 
 
 def attention_options(
-    geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, mixes: bool, arch: int
+    geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, arch: int
 ) -> dict[str, int]:
     """Tiles that neither spill registers nor pass 99 KB of shared memory."""
     channels = tile_channels(geometry.head_dim)
@@ -172,7 +172,6 @@ def attention_options(
         "TILE_K": tile_k,
         "SCALED": scaled,
         "CAPPED": geometry.softcap is not None,
-        "MIXES": mixes,
         "DOT": dot_type(dtype),
         "num_warps": warps,
         **LAUNCH_OPTIONS,
@@ -183,32 +182,36 @@ def attend_spans(
     q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, sink_logits: Tensor | None = None
 ) -> Tensor:
     """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
-    return join_splits(*_launch(q, table, spans, pages, geometry, mixes=True), sink_logits).to(q.dtype)
+    result = _launch(q, table, spans, pages, geometry)
+    return (result if sink_logits is None else result.with_sinks(sink_logits)).out.to(q.dtype)
 
 
-def span_mass(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Tensor:
-    """log sum exp(q.k) over the keys that each query sees -> fp32 [sum(sizes), H]."""
-    return _launch(q, table, spans, pages, geometry, mixes=False)[1].logsumexp(0)
+def attend_near(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Partial:
+    out, lse = _launch(q, table, spans, pages, geometry)
+    return Partial(out.float(), lse)
 
 
-def _launch(
-    q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, mixes: bool
-) -> tuple[Tensor, Tensor]:
-    """The output and the log of its normaliser, for each split of the keys."""
-    pairs = max(spans.sizes) * geometry.heads // geometry.kv_heads
-    longest = max(spans.lengths)
-    split_size = _KEYS_PER_SPLIT if pairs <= 16 else longest
-    splits = triton.cdiv(longest, split_size)
+def attend_far(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, near: Partial) -> Tensor:
+    return near.joined(attend_near(q, table, spans, pages, geometry))
+
+
+def _launch(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Partial:
+    """With one split of the keys, the output has the queries' dtype."""
+    pairs = spans.most_queries * geometry.heads // geometry.kv_heads
+    split_size = _KEYS_PER_SPLIT if pairs <= 16 and len(table) <= _FEW_SPANS else spans.longest
+    splits = triton.cdiv(spans.longest, split_size)
     lse = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
-    out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32) if mixes else lse
+    out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32)
     keys, values, *scales = pages.operands
     arch = 10 * torch.cuda.get_device_capability(q.device)[0] if q.is_cuda else 80
-    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), pairs <= 16, mixes, arch)
-    grid = triton.cdiv(pairs, options["TILE_Q"]), len(table) * geometry.kv_heads, splits
-    stored = keys, values, *(scales or (lse, lse)), *geometry.rope.tables(longest, q)
+    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), pairs <= 16, arch)
+    grid = len(table) * geometry.kv_heads, triton.cdiv(pairs, options["TILE_Q"]), splits
+    stored = keys, values, *(scales or (lse, lse)), *geometry.rope.tables(spans.reach, q)
     tensors = q.contiguous(), *stored, table, spans.extents.to(q.device), out, lse
     strides = table.expand(-1, geometry.kv_heads, -1).stride()[:2]
-    numbers = len(q), pages.capacity, *strides, spans.skip, geometry.window or longest, split_size
+    numbers = len(q), pages.capacity, *strides, spans.skip, geometry.window or spans.reach, split_size
     with torch.cuda.device_of(q):
         attention_kernel[grid](*tensors, float(geometry.scale), float(geometry.softcap or 0), *numbers, **options)
-    return out, lse
+    if splits == 1:
+        return Partial(out[0], lse[0])
+    return Partial((out * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0))

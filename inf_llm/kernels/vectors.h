@@ -14,18 +14,51 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef float quad __attribute__((vector_size(16)));
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* Within each four lanes, take lanes i and j of `a`, and then the same of `b`. */
+#define FOUR(at, i, j) at + i, at + j, at + LANES + i, at + LANES + j
+#if LANES == 4
+#define PLACES(i, j) FOUR(0, i, j)
+#elif LANES == 8
+#define PLACES(i, j) FOUR(0, i, j), FOUR(4, i, j)
+#else
+#define PLACES(i, j) FOUR(0, i, j), FOUR(4, i, j), FOUR(8, i, j), FOUR(12, i, j)
+#endif
+#ifdef __clang__
+#define PICK(a, b, i, j) __builtin_shufflevector(a, b, PLACES(i, j))
+#else
+#define PICK(a, b, i, j) __builtin_shuffle(a, b, (ivec){PLACES(i, j)})
+#endif
 
 static inline vec splat(float x) { return x - (vec){0}; }
 static inline vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 static inline vec larger(vec a, vec b) { return choose(a > b, a, b); }
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static inline float sum_of(vec x) {
+static inline quad folded(vec x) {
     union { vec whole; quad parts[LANES / 4]; } split = {x};
     quad sum = split.parts[0];
     UNROLLED(i, LANES / 4 - 1) sum += split.parts[i + 1];
+    return sum;
+}
+
+static inline float sum_of(vec x) {
+    quad sum = folded(x);
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+/* The sums of four vectors, for little more than the cost of one. */
+static inline quad sums_of(const vec *x) {
+    vec first = PICK(x[0], x[1], 0, 1) + PICK(x[0], x[1], 2, 3);
+    vec second = PICK(x[2], x[3], 0, 1) + PICK(x[2], x[3], 2, 3);
+    return folded(PICK(first, second, 0, 2) + PICK(first, second, 1, 3));
+}
+
+static inline float largest_of(vec x) {
+    float largest = x[0];
+    EACH(lane, LANES) largest = x[lane] > largest ? x[lane] : largest;
+    return largest;
 }
 
 /* For x <= 0: 2^n times a Taylor series of the remainder. It is 0 below -60, which keeps subnormal numbers away. */

@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-import torch
 from torch import Tensor
 
 from ..cache.layer import PagedLayer
 from ..cache.page_table import PageTable
-from ..config import AttentionConfig
 from ..kernels.backend import choose_backend
 from ..kernels.inputs import Inputs
 from ..kernels.pages import Spans
@@ -31,20 +29,21 @@ class Role(Enum):
 class Scope:
     """What a step attends to: the sinks, `count` of the blocks before `first_block`, and the window from there on.
 
-    Causal steps keep it until the row is `expires` tokens long.
+    Where each token looks for itself, `count` is 0, and each `takes` that many blocks. Causal steps keep a scope until
+    the row is `expires` tokens long.
     """
 
     first_block: int
     count: int
     expires: int
+    takes: int = 0
 
 
 @dataclass(frozen=True)
 class Span:
     """`size` tokens of one of a pass's rows, from its token `start` and the pass's query `column` on, with one scope.
 
-    If it has `probes`, its queries at those offsets look up the scope's blocks. `age` counts the tokens from the last
-    probe of the lookup before to its own last; None means that earlier scores are forgotten.
+    If it has `probes`, its queries at those offsets look up the scope's blocks.
     """
 
     row: int
@@ -52,50 +51,51 @@ class Span:
     column: int
     start: int
     size: int
+    role: Role
     scope: Scope
     probes: Sequence[int] = ()
-    age: int | None = None
 
-    def keys(self, offset: int, gap: int) -> tuple[list[int], int]:
-        """What its query at `offset` sees, as `PageTable.visible` gives it."""
-        return self.table.visible(self.scope.first_block, gap, self.start + offset + 1)
+    @property
+    def front(self) -> int:
+        """How many of its keys come before the blocks that its tokens take."""
+        return self.table.front(self.scope.first_block)
+
+    def keys(self) -> tuple[list[int], int]:
+        """What its last query sees, as `PageTable.visible` gives it."""
+        return self.table.visible(self.scope.first_block, self.scope.count, self.start + self.size)
 
 
-Grid = Sequence[Sequence[Span]]  # [R][M]: the next M lookups of R rows, in order, with the same probes and count.
+@dataclass(frozen=True, eq=False)
+class Wave:
+    """Spans that attend in one call. The first `count` are real, and any others are padding.
+
+    They have `lengths` keys each, in the slots of `tables` [layers, E, G or 1, P]. `columns` are their queries' places
+    in the pass; None if they are all of them, in order.
+    """
+
+    members: Sequence[Span]
+    count: int
+    lengths: Sequence[int]
+    spans: Spans
+    tables: Tensor
+    columns: Tensor | None
+    label: object
+
+    def table_in(self, layer: PagedLayer) -> Tensor:
+        return layer.fetch(self.tables[layer.place], self.label)
 
 
 class Lookup(ABC):
-    """Serves one pass, in which each layer runs the `grids` of lookups. Each row brings what it has `carried`."""
+    """Serves one pass, in which each layer attends for one wave after another. Each row brings what it `carried`."""
 
     @abstractmethod
-    def __init__(self, carried: Sequence[Carried], grids: Sequence[Grid], inputs: Inputs) -> None: ...
+    def __init__(self, carried: Sequence[Carried], waves: Sequence[Wave], inputs: Inputs) -> None: ...
 
-    @staticmethod
-    def probes(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
-        """Which queries of a step choose its blocks; none if the step retrieves nothing."""
-        if role is Role.BULK and config.bulk_probes < size:
-            return tuple((i + 1) * size // config.bulk_probes - 1 for i in range(config.bulk_probes))
-        return range(1 if role is Role.CAUSAL else size)
-
-    @abstractmethod
-    def top_blocks(self, layer: PagedLayer, grid: int, q: Tensor) -> Tensor:
-        """Score blocks with the pass's un-rotated queries [B * L, H, D]. Returns the best slots, [R * M, G, K]."""
-
-    def attend(self, layer: PagedLayer, q: Tensor, table: Tensor, spans: Spans, members: Sequence[Span]) -> Tensor:
-        """A lookup that indexes new blocks by the attention that they get does that here."""
+    def attend(self, layer: PagedLayer, q: Tensor, wave: Wave) -> Tensor:
+        """The wave's un-rotated queries [T, H, D] -> the same shape."""
         backend = choose_backend(layer.config.fattn, q)
-        return backend.attend_spans(q, table, spans, layer.pages, layer.geometry, layer.sink_logits)
+        return backend.attend_spans(q, wave.table_in(layer), wave.spans, layer.pages, layer.geometry, layer.sink_logits)
 
     @abstractmethod
     def carried(self, row: int) -> Carried:
         """After the last layer."""
-
-
-def rank_key(scores: Tensor, bits: int) -> Tensor:
-    """Distinct integers that order fp32 scores [..., N] by their leading `bits`, and ties by recency.
-
-    Rounding noise differs between batch shapes; at full precision it would decide between identical blocks.
-    """
-    count = scores.shape[-1]
-    magnitude = (scores.abs().view(torch.int32) >> 24 - bits).long()
-    return torch.where(scores < 0, -magnitude, magnitude) * count + torch.arange(count, device=scores.device)

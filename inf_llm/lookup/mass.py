@@ -1,139 +1,136 @@
-"""The default lookup: retrieve the blocks that would draw the most attention."""
+"""The default lookup: each token attends to the blocks that would draw most of its own attention."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..cache.layer import PagedLayer
-from ..kernels.backend import choose_backend
-from ..kernels.inputs import Inputs
-from .base import Carried, Grid, Lookup, Span, rank_key
+from ..kernels.backend import Backend, choose_backend
+from ..kernels.choice import Stored
+from ..kernels.inputs import Gaps, Inputs
+from ..kernels.pages import Blocks, Spans
+from ..kernels.spans import Partial
+from .base import Carried, Lookup, Role, Span, Wave
 
-SCORES = "votes"  # What they are carried as. Stored contexts have this name.
+# What a row carries: the slots [layers, G, K] that its last token took, and the scores [N] that its blocks have had
+# from its prompt's last token and its reply.
+TAKEN = "taken"
+DRAWN = "drawn"
 
-_HALF_LIFE = 32  # Tokens after which a query's score counts half.
-# A block scores at least this share of its neighbour's. So a clear winner is read with its surroundings, and these
-# crowd out the lesser matches that a model would mistake for it.
-_NEIGHBOUR_SHARE = 0.85
+_PASSED_PART = 4  # One in this many places of a shortlist goes to the best blocks of earlier layers.
 
 
 class MassLookup(Lookup):
-    """A row carries each KV head's score for each block, [layers, G, N]."""
-
-    def __init__(self, carried: Sequence[Carried], grids: Sequence[Grid], inputs: Inputs) -> None:
+    def __init__(self, carried: Sequence[Carried], waves: Sequence[Wave], inputs: Inputs) -> None:
         self._carried = carried
-        self._num_blocks = {run[-1].row: run[-1].scope.first_block for grid in grids for run in grid}
-        self._places = {row: place for place, row in enumerate(self._num_blocks)}  # In `_scores`.
-        self._grids = [_GridInputs(grid, [self._places[run[0].row] for run in grid], inputs) for grid in grids]
-        if grids:
-            self._scores = inputs.add(self._earlier_scores(grids[0][0][0], inputs))
+        last = {span.row: span for wave in waves for span in wave.members[: wave.count]}
+        self._choices = {
+            wave: _Choices(wave, last, inputs) for wave in waves if any(span.scope.takes for span in wave.members)
+        }
 
-    def top_blocks(self, layer: PagedLayer, grid: int, q: Tensor) -> Tensor:
-        own = self._grids[grid]
-        kept = self._scores[layer.place]
-        scores = _block_scores(layer, own, q).to(kept.device)
-        num_blocks = scores.shape[-1]
-        latest = kept[own.places, :, :num_blocks]
-        for now, fade in zip(scores.unbind(2), own.fades, strict=True):
-            latest = torch.maximum(now, latest * fade, out=now)
-        kept[own.places, :, :num_blocks] = latest
-
-        # A few heads do a model's retrieval. Passing their scores up lets later layers see what they found.
-        total = layer.geometry.ranks.mean(scores.mean(1, keepdim=True)) + own.totals[layer.place - 1]
-        own.totals[layer.place] = total
-        blocks = _best(scores + total, own.hidden, own.neighbours, own.count).transpose(1, 2)
-        return own.blocks.slots.gather(1, blocks.flatten(1)).view(-1, *blocks.shape[2:])
+    def attend(self, layer: PagedLayer, q: Tensor, wave: Wave) -> Tensor:
+        if wave not in self._choices:
+            return super().attend(layer, q, wave)
+        choices = self._choices[wave]
+        backend = choose_backend(layer.config.fattn, q)
+        near = backend.attend_near(q, wave.table_in(layer), wave.spans, layer.pages, layer.geometry)
+        if layer.sink_logits is not None:
+            near = near.with_sinks(layer.sink_logits)
+        taken = choices.make(layer, backend, q, near.lse)
+        if layer.overflow:
+            return _through_frames(backend, layer, q, taken, choices, near).to(q.dtype)
+        return backend.attend_far(q, taken, choices.far, layer.pages, layer.geometry, near).to(q.dtype)
 
     def carried(self, row: int) -> Carried:
-        if row not in self._places:
-            return self._carried[row]
-        return {SCORES: self._scores[:, self._places[row], :, : self._num_blocks[row]].clone()}
-
-    def _earlier_scores(self, any_span: Span, inputs: Inputs) -> Tensor:
-        """[layers, R, G, N]"""
-        layers = list(any_span.table.pool.geometries.values())
-        width = max(grid.hidden.shape[-1] for grid in self._grids)
-        shape = (len(layers), inputs.rows(len(self._places)), layers[0].kv_heads, width)
-        scores = torch.zeros(shape, dtype=torch.float32, device=inputs.device)
-        for row, place in self._places.items():
-            earlier = self._carried[row].get(SCORES)
-            if isinstance(earlier, Tensor):
-                scores[:, place, :, : earlier.shape[-1]] = earlier
-        return scores
+        for choices in self._choices.values():
+            if row in choices.watchers:
+                return choices.carried(row, self._carried[row].get(DRAWN))
+        return self._carried[row]
 
 
-class _GridInputs:
-    """What all layers need for R rows' M lookups, of P probes each."""
+class _Choices:
+    """What all layers need for the lookups of one wave. A row's `last` token in the pass is the one that watches."""
 
-    def __init__(self, grid: Grid, places: list[int], inputs: Inputs) -> None:
-        spans = [span for run in grid for span in run]
-        table, probes = spans[0].table, spans[0].probes
-        self.count = spans[0].scope.count
-        self.shape = (len(grid), len(grid[0]), len(probes))
-        self.places = inputs.add(places)
-        self.columns = inputs.add([span.column + probe for span in spans for probe in probes])
-        self.totals: dict[int, Tensor | int] = {-1: 0}  # By layer, so that a layer can run again for its gradients.
+    def __init__(self, wave: Wave, last: dict[int, Span], inputs: Inputs) -> None:
+        members = wave.members
+        pool = members[0].table.pool
+        config = pool.config
+        rows = {span.row: span.table for span in members}
+        places = {row: place for place, row in enumerate(rows)}
+        self.watchers: dict[int, tuple[int, int, Span]] = {}  # By row: its place, its last token and span.
+        self.rows = len(rows)
+        tokens: list[tuple[int, int, int, int]] = []
+        distances: list[int] = []
+        lasts = [0] * inputs.rows(len(rows))
+        for span, length in zip(members, wave.lengths, strict=True):
+            scope, place = span.scope, places[span.row]
+            tokens += [(place, scope.first_block if scope.takes else 0, scope.takes, 0)] * span.size
+            in_window = length - span.front
+            distances += range(in_window - span.size + 1, in_window + 1) if scope.takes else [1] * span.size
+            if scope.takes and span is last[span.row]:
+                tokens[-1] = (*tokens[-1][:3], span.table.num_stored)
+                lasts[place] = len(tokens) - 1
+                self.watchers[span.row] = place, lasts[place], span
 
-        self.blocks = inputs.blocks([run[0].table.blocks(run[-1].scope.first_block) for run in grid])
-        counts = torch.tensor([[span.scope.first_block for span in run] for run in grid], device="cpu")
-        numbers = torch.arange(self.blocks.slots.shape[1], device="cpu")
-        self.hidden = inputs.add(numbers >= counts[:, None, :, None])
+        # For a recorded step no size may depend on what the rows hold just now.
+        most_taken = config.topk if inputs.is_padded else max(span.scope.takes for span in members)
+        slots = _block_table([table.choosable() for table in rows.values()], most_taken, inputs)
+        most_watched = config.n_local // config.block_size + 2
+        shortlist = config.shortlist or slots.shape[1]
+        self._blocks = Blocks(slots, inputs.add(tokens), most_taken, most_watched, shortlist, shortlist // _PASSED_PART)
+        lengths = [takes * config.block_size for _, _, takes, _ in tokens]
+        gaps = Gaps(lengths, distances, config.reach)
+        self.far = inputs.spans([1] * len(tokens), lengths, 0, most_taken * config.block_size, gaps)
 
-        fades = [[0.0 if span.age is None else 0.5 ** (span.age / _HALF_LIFE) for span in run] for run in grid]
-        self.fades = inputs.add(_floats(fades).T[..., None, None]).unbind()
-        ages = probes[-1] - _floats(probes)[:, None]
-        self.weights = inputs.add(0.5 ** (ages / _HALF_LIFE))
-        reach = self.count // 2
-        self.neighbours = inputs.add(_NEIGHBOUR_SHARE ** _floats(range(-reach, reach + 1)).abs())
+        self._lasts = inputs.add(lasts)
+        shape = len(pool.geometries), len(lasts), next(iter(pool.geometries.values())).kv_heads, most_taken
+        self._taken = inputs.add(torch.zeros(shape, dtype=torch.long, device=inputs.device))
+        self._scores = inputs.add(torch.zeros(len(tokens), slots.shape[1], dtype=torch.float32, device=inputs.device))
+        # By layer, what it was given: it may run again for its gradients.
+        self._earlier: dict[int, Tensor] | None = {} if torch.is_grad_enabled() else None
 
-        # Sinks and window count in the normaliser, so a head that only looks nearby gives every block little.
-        lasts = probes[-1:] if isinstance(probes, range) else probes  # Adjacent probes share a span.
-        slots, lengths = zip(*[span.keys(last, 0) for span in spans for last in lasts], strict=True)
-        sizes = [len(probes) // len(lasts)] * len(slots)
-        self.near_table = inputs.add(inputs.table(slots))
-        self.near = inputs.spans(sizes, list(lengths), table.skip, self.near_table, table.pool.config.block_size)
+    def make(self, layer: PagedLayer, backend: Backend, q: Tensor, near: Tensor) -> Tensor:
+        """The slots [T, G, K] that the tokens take in this layer."""
+        earlier = self._scores.to(q.device)
+        if self._earlier is not None:
+            earlier = self._earlier.setdefault(layer.place, earlier.clone())
+        stored = Stored(layer.index or layer.pages, layer.moments, layer.geometry, layer.config.n_local)
+        taken, scores = backend.choose_blocks(q, near, earlier, self._blocks, stored)
+        self._scores += layer.geometry.ranks.sum(scores).to(self._scores.device)
+        self._taken[layer.place] = taken.to(self._taken.device)[self._lasts]
+        return taken
 
-
-def _floats(values: Sequence[object]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu")
-
-
-def _block_scores(layer: PagedLayer, grid: _GridInputs, q: Tensor) -> Tensor:
-    """A probe gives a block the square of the share of attention that the block would get -> [R, G, M, N].
-
-    Most queries spread their attention thinly, and in a plain sum they would drown the few that point at
-    something. Hence the square, and hence a block counts its best recent score and not their total.
-    """
-    geometry = layer.geometry
-    rows, lookups, probes = grid.shape
-    backend = choose_backend(layer.config.fattn, q)
-
-    def by_kv_head(x: Tensor) -> Tensor:
-        return x.view(rows, lookups * probes, geometry.kv_heads, -1, x.shape[-1]).transpose(1, 2).flatten(2, 3)
-
-    q = q.index_select(0, grid.columns.to(q.device))
-    near = backend.span_mass(q, layer.fetch(grid.near_table), grid.near, layer.pages, geometry)
-    if layer.sink_logits is not None:
-        near = near.logaddexp(layer.sink_logits)
-    far_q = by_kv_head(geometry.rope.rotate_to(q, layer.config.n_local) * geometry.scale)
-    far = backend.block_mass(far_q, layer.index or layer.pages, grid.blocks, geometry.softcap)
-    far.unflatten(2, (lookups, -1)).masked_fill_(grid.hidden[:, :, :, None].to(q.device), -torch.inf)
-    shares = torch.cat([far, by_kv_head(near[..., None])], -1).softmax(-1)[..., :-1]
-    by_probe = shares.square().unflatten(2, (lookups, probes, -1)).sum(4)  # [R, G, M, P, N]
-    return (by_probe * grid.weights.to(q.device)).amax(3)
+    def carried(self, row: int, earlier: Tensor | Sequence[Tensor] | None) -> Carried:
+        """A prompt's end starts the scores afresh, and each token of the reply adds its own."""
+        place, token, span = self.watchers[row]
+        drawn = self._scores[token, : span.table.num_stored].clone()
+        if span.role is Role.CAUSAL and isinstance(earlier, Tensor):
+            drawn += pad(earlier, (0, len(drawn) - len(earlier)))
+        return {TAKEN: self._taken[:, place, :, : span.scope.takes].clone(), DRAWN: drawn}
 
 
-def _best(scores: Tensor, hidden: Tensor, neighbours: Tensor, count: int) -> Tensor:
-    """The top blocks [..., count]. Runs of adjacent blocks stay in order, and better runs come nearer the window."""
-    reach = len(neighbours) // 2
-    around = pad(scores, (reach, reach)).unfold(-1, len(neighbours), 1)
-    lifted = (around * neighbours).amax(-1).masked_fill_(hidden, -1)
-    blocks, ranks = rank_key(lifted, bits=8).topk(count).indices.sort()
-    ranks = ranks.float()  # MPS reduces no integers.
-    run = pad((blocks.diff() > 1).cumsum(-1), (1, 0))
-    best_of_run = ranks.scatter_reduce(-1, run, ranks, "amin", include_self=False).gather(-1, run)
-    return blocks.gather(-1, best_of_run.argsort(dim=-1, descending=True, stable=True))
+def _block_table(rows: Sequence[list[int]], least_width: int, inputs: Inputs) -> Tensor:
+    width = inputs.width(max(least_width, *map(len, rows)), 256)
+    padding: list[list[int]] = [[]] * (inputs.rows(len(rows)) - len(rows))
+    return inputs.add([row + [-1] * (width - len(row)) for row in (*rows, *padding)])
+
+
+def _through_frames(
+    backend: Backend, layer: PagedLayer, q: Tensor, taken: Tensor, choices: _Choices, near: Partial
+) -> Tensor:
+    """As few tokens at a time as a decoding step has, so that their blocks fit the device's cache."""
+    far: Spans = choices.far
+    outputs = []
+    for first in range(0, len(q), choices.rows):
+        own = slice(first, first + choices.rows)
+        extents = far.extents[own].clone()
+        extents[:, 0] -= first
+        spans = replace(far, sizes=far.sizes[own], lengths=far.lengths[own], extents=extents, memo={})
+        seen = Partial(near.out[own], near.lse[own])
+        outputs.append(backend.attend_far(q[own], layer.fetch(taken[own]), spans, layer.pages, layer.geometry, seen))
+    return torch.cat(outputs)

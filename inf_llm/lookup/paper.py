@@ -16,38 +16,40 @@ from torch.nn.functional import pad
 from ..cache.layer import PagedLayer
 from ..config import AttentionConfig
 from ..kernels.attention import causal, logits, mix
+from ..kernels.choice import rank_key
 from ..kernels.inputs import Inputs
-from ..kernels.pages import Spans, to_device
-from .base import Carried, Grid, Lookup, Role, Span, rank_key
+from ..kernels.pages import to_device
+from .base import Carried, Role, Span, Wave
+from .stepwise import StepwiseLookup
 
 
-class PaperLookup(Lookup):
+class PaperLookup(StepwiseLookup):
     """A row carries its blocks' `summaries` [H, N, D], and the weight [H, T] that the tokens after them `received`."""
 
-    def __init__(self, carried: Sequence[Carried], grids: Sequence[Grid], inputs: Inputs) -> None:
+    def __init__(self, carried: Sequence[Carried], waves: Sequence[Wave], inputs: Inputs) -> None:
         self._carried = carried
-        self._grids = grids
         self._after: defaultdict[int, dict[int, tuple[int, Tensor, Tensor]]] = defaultdict(dict)  # By row and layer.
 
     @staticmethod
     def probes(role: Role, size: int, config: AttentionConfig) -> Sequence[int]:
         return range(1 if role is Role.CAUSAL else size)
 
-    def top_blocks(self, layer: PagedLayer, grid: int, q: Tensor) -> Tensor:
+    def top_blocks(self, layer: PagedLayer, span: Span, probes: Tensor) -> Tensor:
         """The blocks that best match the probes' mean query, the same for every head."""
-        slots = []
-        for (span,) in self._grids[grid]:
-            probe = _as_far(q[span.column : span.column + len(span.probes)], layer).float().mean(0)
-            scores = (self._before(span, layer)[0].float() @ probe[..., None]).sum(0)[:, 0]
-            scores = layer.geometry.ranks.sum(scores)
-            # All of fp32's bits count, as in the authors' code: real scores come within a millionth of each other.
-            blocks = rank_key(scores, bits=24).topk(layer.config.topk).indices.sort().values
-            slots.append(to_device(span.table.blocks(len(scores)), q.device)[blocks])
-        return torch.stack(slots)[:, None]
+        probe = _as_far(probes, layer).float().mean(0)
+        scores = (self._before(span, layer)[0].float() @ probe[..., None]).sum(0)[:, 0]
+        scores = layer.geometry.ranks.sum(scores)
+        # All of fp32's bits count, as in the authors' code: real scores come within a millionth of each other.
+        blocks = rank_key(scores, bits=24).topk(layer.config.topk).indices.sort().values
+        return to_device(span.table.blocks(len(scores)), probes.device)[blocks][None]
 
-    def attend(self, layer: PagedLayer, q: Tensor, table: Tensor, spans: Spans, members: Sequence[Span]) -> Tensor:
+    def attend(self, layer: PagedLayer, q: Tensor, wave: Wave) -> Tensor:
+        self.select(layer, q, wave)
+        spans = wave.spans
         outputs = []
-        for span, own, slots, length in zip(members, q.split(list(spans.sizes)), table, spans.lengths, strict=True):
+        for span, own, slots, length in zip(
+            wave.members, q.split(list(spans.sizes)), wave.table_in(layer), spans.lengths, strict=True
+        ):
             address = layer.pages.address(slots)
             tokens = slice(spans.skip, spans.skip + length)
             k = layer.pages.keys(address, q.dtype)[:, tokens]

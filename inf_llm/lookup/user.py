@@ -5,14 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ..cache.layer import PagedLayer
 from ..config import LOOKUPS, USER_LOOKUPS
+from ..kernels.choice import rank_key
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
-from .base import Carried, Grid, Lookup, rank_key
+from .base import Carried, Span, Wave
+from .stepwise import StepwiseLookup
 
 
 class BlockLookup(ABC):
@@ -36,26 +37,22 @@ def register_lookup(name: str, lookup: type[BlockLookup]) -> None:
     USER_LOOKUPS[name] = lookup
 
 
-class UserLookup(Lookup):
+class UserLookup(StepwiseLookup):
     """Serves a BlockLookup, a row at a time."""
 
-    def __init__(self, carried: Sequence[Carried], grids: Sequence[Grid], inputs: Inputs) -> None:
-        self._grids = grids
-        if grids:
-            self._scorer: BlockLookup = USER_LOOKUPS[grids[0][0][0].table.pool.config.lookup]()
+    def __init__(self, carried: Sequence[Carried], waves: Sequence[Wave], inputs: Inputs) -> None:
+        if probing := [span for wave in waves for span in wave.members if span.probes]:
+            self._scorer: BlockLookup = USER_LOOKUPS[probing[0].table.pool.config.lookup]()
 
-    def top_blocks(self, layer: PagedLayer, grid: int, q: Tensor) -> Tensor:
-        geometry, best = layer.geometry, []
-        for span in (span for run in self._grids[grid] for span in run):
-            slots = span.table.blocks(span.scope.first_block)
-            probes = q[[span.column + at for at in span.probes]]
-            queries = geometry.rope.rotate_to(probes, layer.config.n_local).float() * geometry.scale
-            queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
-            keys = layer.keys(slots).unflatten(1, (len(slots), -1))
-            scores = self._scores(geometry.ranks.joined(queries), geometry.ranks.joined(keys), layer.place)
-            blocks = rank_key(geometry.ranks.own(scores), bits=12).topk(span.scope.count).indices.sort().values
-            best.append(to_device(slots, blocks.device)[blocks])
-        return torch.stack(best)
+    def top_blocks(self, layer: PagedLayer, span: Span, probes: Tensor) -> Tensor:
+        geometry = layer.geometry
+        slots = span.table.blocks(span.scope.first_block)
+        queries = geometry.rope.rotate_to(probes, layer.config.n_local).float() * geometry.scale
+        queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+        keys = layer.keys(slots).unflatten(1, (len(slots), -1))
+        scores = self._scores(geometry.ranks.joined(queries), geometry.ranks.joined(keys), layer.place)
+        blocks = rank_key(geometry.ranks.own(scores), bits=12).topk(span.scope.count).indices.sort().values
+        return to_device(slots, blocks.device)[blocks]
 
     def _scores(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:
         scores = self._scorer.score(queries, keys, layer)

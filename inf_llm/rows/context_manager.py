@@ -31,8 +31,7 @@ class ContextManager:
     @property
     def nbytes(self) -> int:
         """Stored keys, values and index, counting in full the pages shared with forks."""
-        caches = {self._history.body, self._history.cache}
-        return sum(cache.state_of(self._layer).layer_bytes(self._layer) for cache in caches)
+        return sum(cache.state_of(self._layer).layer_bytes(self._layer) for cache in self._history.caches)
 
     def fork(self) -> ContextManager:
         """An independent copy, which shares the pages."""

@@ -13,8 +13,6 @@ from ..search.turns import Markup
 
 
 class Finder(Protocol):
-    has_warned: bool
-
     @property
     def heads(self) -> Sequence[Head]: ...
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import logging
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +16,9 @@ from ..attention.store import Store
 from ..search.heads import BLOCK_SIZE
 from ..search.index import TextIndex
 from ..search.passages import Source
+from .sources import drawn_on
+
+logger = logging.getLogger("inf_llm")
 
 _LISTED_AT_ONCE = 2**18  # As a list, ids take ten times the memory.
 
@@ -22,7 +27,8 @@ _LISTED_AT_ONCE = 2**18  # As a list, ids take ten times the memory.
 class CacheStats:
     """`tokens` read; blocks stored and last retrieved, in a layer that retrieves; `bytes` in all layers.
 
-    `sources` are the ranges of the row's tokens that were found for its last prompt and the answer so far.
+    `sources` are the ranges of the row's tokens that the answer to its last prompt has drawn on so far. If not all of
+    that prompt's instructions could stay in sight, `instructions_cut` says so.
     """
 
     tokens: int
@@ -30,6 +36,7 @@ class CacheStats:
     blocks_retrieved: int
     bytes: int
     sources: tuple[Source, ...] = ()
+    instructions_cut: bool = False
 
     @property
     def bytes_per_token(self) -> float:
@@ -89,18 +96,21 @@ class Ids:
 class History:
     """The `body` holds the row's first tokens, read one after the other. A row with no `ids` has nothing else.
 
-    A row with `ids` that outgrows the budget is answered from a `view`, and its body may lag behind. Its first
-    `asked` tokens are its last prompt, and `index` finds the `sources` for it. view.py's scripts write all of these.
+    Past what fits, the body of a row with `ids` looks nothing up and lags behind, so that its keys never depend on
+    what was asked. The first `asked` tokens are the last prompt. Its end and its reply are read by the `tail`, a fork
+    of the body, or in a `view` of the passages that `index` has `found`. The scripts write all of these.
     """
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.body = KVCache(store)
-        self.ids = Ids() if store.config.reread else None
+        self.ids = Ids() if store.config.keeps_ids else None
         self.index = TextIndex()
+        self.tail: KVCache | None = None
         self.view: View | None = None
         self.asked = 0
-        self.sources: tuple[Source, ...] = ()
+        self.found: tuple[Source, ...] = ()
+        self.instructions_cut = False
 
     @property
     def num_tokens(self) -> int:
@@ -118,7 +128,41 @@ class History:
     @property
     def cache(self) -> KVCache:
         """The one that read the latest token."""
-        return self.view.cache if self.view else self.body
+        return self.view.cache if self.view else self.tail or self.body
+
+    @property
+    def caches(self) -> Sequence[KVCache]:
+        """Those that hold its pages. A tail has the body's."""
+        return [self.body, self.view.cache] if self.view else [self.cache]
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """By the model's attention where its tokens look up blocks, and else the passages that it was shown."""
+        drawn = self.cache.drawn
+        return self.found if drawn is None else drawn_on(drawn, self.asked or self.num_tokens, self.store.config)
+
+    def add_prompt(self, ids: Sequence[int] | Tensor) -> None:
+        assert self.ids
+        self.ids.extend(ids)
+        self.end_prompt()
+
+    def end_prompt(self) -> None:
+        """All that it has is now its prompt, for which nothing has been looked up yet."""
+        self.asked = self.num_tokens
+        self.tail = None
+        self.view = None
+        self.found = ()
+        self.instructions_cut = False
+
+    def note_instructions(self, needed: int) -> None:
+        """If they were cut, they `needed` so many tokens. Each such prompt gets one warning."""
+        config = self.store.config
+        if needed and config.pinned_share and not self.instructions_cut:
+            logger.warning(
+                f"the instructions of this prompt have {needed:,} tokens, and not all of them stay in sight; "
+                f"they need at least budget={math.ceil(needed / config.pinned_share)}, or a larger pinned_share"
+            )
+        self.instructions_cut |= needed > 0
 
     @property
     def share_in_view(self) -> float:
@@ -135,15 +179,15 @@ class History:
         config = self.store.config
         stored = config.blocks_at(self.num_tokens) if config.topk else 0
         retrieved = max(state.num_retrieved for state in self.cache.paged)
-        size = self.body.nbytes + self.index.nbytes
-        size += self.view.cache.nbytes if self.view else 0
+        size = sum(cache.nbytes for cache in self.caches) + self.index.nbytes
         size += 4 * self.ids.length if self.ids else 0
-        return CacheStats(self.num_tokens, stored, retrieved, size, self.sources)
+        return CacheStats(self.num_tokens, stored, retrieved, size, self.sources, self.instructions_cut)
 
     def fork(self) -> History:
         twin = copy.copy(self)
         twin.body = self.body.fork()
         twin.ids = self.ids and self.ids.fork()
+        twin.tail = self.tail and self.tail.fork()
         twin.view = self.view and replace(self.view, cache=self.view.cache.fork())
         return twin
 
@@ -167,9 +211,12 @@ class History:
             return
         self.body = self.body.head(length)
         self.index = self.index.head(length // BLOCK_SIZE)
+        tail = self.tail
+        is_in_reply = tail and self.asked <= length <= tail.num_tokens and tail.can_truncate(length)
+        self.tail = tail.head(length) if tail and is_in_reply else None
         self.view = None
         self.asked = min(self.asked, length)
-        self.sources = ()
+        self.found = ()
         if self.ids:
             self.ids.truncate(length)
 

@@ -10,7 +10,7 @@ import torch
 
 from ..attention.kv_cache import KVCache
 from ..config import CHUNK_SIZE
-from ..search.heads import BLOCK_SIZE, Head, HeadKeys, Part, kv_heads, quantise
+from ..search.heads import BLOCK_SIZE, Head, HeadKeys, Part, end_to_end, kv_heads, quantise
 from ..search.index import PIECE, PIECE_LEAD_IN
 from .driver import Pause, Script
 from .finder import Finder
@@ -18,6 +18,7 @@ from .history import History
 
 _SPELLED_AT_ONCE = 2**18  # Tokens. Their words take about as long to index as a pass does to run.
 _LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
+_PART = CHUNK_SIZE - 2 * _LEAD_IN
 _PIECES_AT_ONCE = 12  # They fill a pass.
 _PARTS_IN_A_COPY = 128
 
@@ -48,7 +49,11 @@ class Indexing:
         heads = history.index.keys.heads
         if not (heads and config.indexes_keys):
             return
-        parts = list(_parts(history.index.keys.num_blocks, blocks, CHUNK_SIZE - 2 * _LEAD_IN))
+        known = history.index.keys.num_blocks
+        if not config.retrieves and known < blocks:  # Parts start at fixed places, however the text arrived.
+            known -= known % (_PART // BLOCK_SIZE)
+            history.index = history.index.with_keys(history.index.keys.blocks(0, known))
+        parts = list(_parts(known, blocks, _PART))
         if config.retrieves:
             self._add_keys(list(_stored_keys(history.body, parts, heads)))
             return
@@ -102,5 +107,5 @@ def _stored_keys(body: KVCache, parts: Sequence[range], heads: Sequence[Head]) -
         return quantise(torch.stack(keys))
 
     for first in range(0, len(parts), _PARTS_IN_A_COPY):
-        keys, scales = zip(*map(rounded, parts[first : first + _PARTS_IN_A_COPY]), strict=True)
-        yield torch.cat(keys, 1).cpu(), torch.cat(scales, 1).cpu()
+        keys, scales = end_to_end(list(map(rounded, parts[first : first + _PARTS_IN_A_COPY])))
+        yield keys.cpu(), scales.cpu()

@@ -45,6 +45,12 @@ def quantise(keys: Tensor) -> Part:
     return (keys / scales[..., None]).round().to(torch.int8), scales
 
 
+def end_to_end(parts: Sequence[Part]) -> Part:
+    keys, scales = zip(*parts, strict=True)
+    with torch.autocast(keys[0].device.type, enabled=False):  # It refuses to join halves of another kind than its own.
+        return torch.cat(keys, 1), torch.cat(scales, 1)
+
+
 @dataclass(frozen=True)
 class HeadKeys:
     """Head i reads row `rows[i]` of each part. A part is `quantise`'s result for whole blocks; scale 0 is padding."""
@@ -71,9 +77,7 @@ class HeadKeys:
         parts = list(self.parts)
         for keys, scales in added:
             if parts and parts[-1][0].shape[1] + keys.shape[1] <= _KEYS_AT_ONCE:
-                earlier_keys, earlier_scales = parts.pop()
-                keys = torch.cat([earlier_keys, keys], 1)
-                scales = torch.cat([earlier_scales, scales], 1)
+                keys, scales = end_to_end([parts.pop(), (keys, scales)])
             parts.append((keys, scales))
         return replace(self, parts=tuple(parts))
 
@@ -91,8 +95,8 @@ class HeadKeys:
     def export(self) -> dict[str, Tensor]:
         if not self.parts:
             return {}
-        keys, scales = zip(*self.parts, strict=True)
-        return {"keys": torch.cat(keys, 1), "scales": torch.cat(scales, 1)}
+        keys, scales = end_to_end(self.parts)
+        return {"keys": keys, "scales": scales}
 
     def restored(self, keys: Tensor, scales: Tensor, tokens: int, layers: Sequence[Geometry]) -> HeadKeys:
         expected = (max(self.rows) + 1, tokens, layers[self.heads[0].layer].head_dim)
@@ -111,11 +115,12 @@ class HeadKeys:
                 masses.append(z.unflatten(-1, (-1, BLOCK_SIZE)).logsumexp(-1))
         return torch.cat(masses, -1)
 
+    @torch.autocast("cpu", enabled=False)
     def shares(self, queries: Tensor, hidden: Tensor | None = None) -> Tensor:
         """For queries [heads, L, D], the largest share of one's attention that a block would get: [heads, N]."""
         shares = []
         for some in queries.split(_QUERIES_AT_ONCE, 1):
-            masses = self._masses(some)
+            masses = self._masses(some.float())
             if hidden is not None:
                 masses[..., hidden] = -torch.inf
             shares.append(masses.softmax(-1).nan_to_num_().amax(1))

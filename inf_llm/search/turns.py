@@ -19,6 +19,7 @@ class Markup:
 
     A turn starts at one of the `openers` and ends with `closers`. Other `markers` pair up within a turn, as
     <think> and </think> do, and of those the `calls` announce a call of a tool. `spaces` are only white space.
+    A system's or a developer's turn in the midst of a chat has one of the `instruction_headers`.
     """
 
     markers: frozenset[int] = frozenset()
@@ -27,6 +28,7 @@ class Markup:
     calls: frozenset[int] = frozenset()
     spaces: frozenset[int] = frozenset()
     user_header: tuple[int, ...] = ()
+    instruction_headers: tuple[tuple[int, ...], ...] = ()
     has_system_turn: bool = False
     separator: tuple[int, ...] = ()  # Stands where text was left out.
 
@@ -82,6 +84,13 @@ class Turns:
     def user_before(self, number: int) -> int | None:
         """The latest turn before this one in which the user speaks, and no tool."""
         return next((earlier for earlier in reversed(range(number)) if self._is_user(earlier)), None)
+
+    def instructions(self) -> list[range]:
+        """The system's and the developer's turns."""
+        spaces = self.markup.spaces
+        headers = [[token for token in header if token not in spaces] for header in self.markup.instruction_headers]
+        own = (self[number] for number in range(len(self) if headers else 0) if self._header(number) in headers)
+        return [range(turn.header.start, turn.footer.stop) for turn in own]
 
     def within_bodies(self, tokens: range) -> range:
         """Less any header or footer at either end. It may become empty."""

@@ -51,6 +51,8 @@ class Reply:
         choice |= {"index": index, "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason}
         if piece.finish_reason and self._body.include_sources:
             choice["sources"] = list(map(asdict, piece.sources))
+        if piece.finish_reason and piece.instructions_cut:
+            choice["instructions_cut"] = True
         kept = self._increments.setdefault(index, [])
         if not self._body.stream:
             kept.append(choice)

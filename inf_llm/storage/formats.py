@@ -25,8 +25,8 @@ class Format:
 
 
 CALIBRATION = Format("inf_llm calibration", 1)
-CHAT = Format("inf_llm chat", 3)
-CONTEXT = Format("inf_llm context", 3)
+CHAT = Format("inf_llm chat", 4)
+CONTEXT = Format("inf_llm context", 4)
 DOCUMENT = Format("inf_llm document", 2)
 EVALUATION_RUN = Format("inf_llm evaluation run", 1)
 GENERATION_RUN = Format("inf_llm generation run", 1)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from .json_files import Json
 
-_SEARCH_VERSION = 2  # Goes up when passages are found or read in another way.
+# Stored as "search". 2 changed how passages are found and read, and 3 the mass lookup.
+_METHOD_VERSION = 3
 
 # What a run that does not name these was made with.
-ATTENTION_BEFORE = {"reread": 0, "memory": "full", "search": None}
+ATTENTION_BEFORE: Json = {"reread": 0, "memory": "full", "search": None}
 _SOURCE_CHARS_BEFORE = 5000
 
 
@@ -24,32 +25,28 @@ class StoredSettings:
     flag: str
 
     @property
-    def predates_views(self) -> bool:
-        attention = self.fields.get("attention")
-        return isinstance(attention, dict) and "reread" not in attention
-
-    @property
     def default_source_chars(self) -> int | None:
         """Before passages filled the budget, they had a fixed size."""
         return _SOURCE_CHARS_BEFORE if self.fields and "max_source_chars" not in self.fields else None
 
-    def search_version(self, has_searched: Callable[[], bool]) -> int:
-        """A run that began under the first way to search, but has found no passages yet, can go on under this one."""
-        if not self.fields:
-            return _SEARCH_VERSION
-        if "search" in self.fields:
-            return int(self.fields["search"])
-        attention = self.fields.get("attention")
-        has_views = isinstance(attention, dict) and attention.get("reread")
-        may_search = has_views or self.fields.get("method", "attention") != "attention"
-        return 1 if may_search and has_searched() else _SEARCH_VERSION
+    def method_version(self, settings: Json, longest_row: Callable[[], int]) -> int:
+        """A run goes on under this release's, unless it has a result that this one would have reached another way."""
+        begun = self._begun_under
+        if not self.fields or begun >= _METHOD_VERSION:
+            return max(begun, _METHOD_VERSION)
+        if self.fields.get("method", "attention") != "attention":
+            return begun if begun < 2 and longest_row() else _METHOD_VERSION
+        attention = settings["attention"] | self.fields.get("attention", {})
+        has_changed = attention["type"] == "inf-llm" and (attention["lookup"] == "mass" or attention["reread"])
+        fitting = attention["n_init"] + attention["n_local"] + (attention["topk"] + 1) * attention["block_size"]
+        return begun if has_changed and longest_row() > fitting else _METHOD_VERSION
 
-    def require_same_search(self, settings: Json) -> None:
+    def require_same_method(self, settings: Json) -> None:
         """Before a run gets more results."""
-        if settings["search"] != _SEARCH_VERSION:
+        if settings["search"] != _METHOD_VERSION:
             raise ValueError(
-                f"{self.path} was begun by a release that found passages in another way, and one run must not mix two "
-                f"methods. Its results stand; choose another {self.flag} to run it again"
+                f"{self.path} was begun by a release that read long prompts in another way, and one run must not mix "
+                f"two methods. Its results stand; choose another {self.flag} to run it again"
             )
 
     def require_same(self, settings: Json) -> None:
@@ -60,21 +57,26 @@ class StoredSettings:
             )
 
     def merged_with(self, settings: Json) -> Json:
-        """What a run began with stands, and what it did not record is added. It still shows that it predates views."""
-        merged = settings | self.fields | {"truncation": settings.get("truncation")}
-        if self.predates_views:
-            attention = settings["attention"].items()
-            merged["attention"] = {name: value for name, value in attention if name not in ATTENTION_BEFORE}
+        """What a run began with stands, and what it did not record is added."""
+        merged = settings | self.fields | {name: settings.get(name) for name in ("truncation", "search")}
+        if self._begun_under < settings.get("search", 0):
+            merged["attention"] = settings["attention"]
         return merged
 
+    @property
+    def _begun_under(self) -> int:
+        return int(self.fields.get("search", 1))
+
     def _upgraded(self) -> Json:
-        fields = dict(self.fields)
+        fields = {name: value for name, value in self.fields.items() if name != "search"}
         if fields.get("truncation") is None:  # It may be turned on, since it changes only records that failed.
             fields.pop("truncation", None)
         if "dtype" in fields:
             fields.setdefault("quantization", None)
         if isinstance(fields.get("attention"), dict):
             fields["attention"] = ATTENTION_BEFORE | fields["attention"]
+            if self._begun_under < _METHOD_VERSION and fields["attention"]["memory"] == "full":
+                del fields["attention"]["reread"]  # Its default has changed, and no result that needed it goes on.
         return fields
 
 

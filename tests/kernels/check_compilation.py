@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from inf_llm.kernels.attention import Geometry
-from inf_llm.kernels.mass_triton import mass_kernel, mass_options
+from inf_llm.kernels.choice_triton import estimate_kernel, estimate_options, mass_kernel, mass_options
 from inf_llm.kernels.spans_triton import LAUNCH_OPTIONS, attention_kernel, attention_options
 
 NAMES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
@@ -23,7 +23,6 @@ CASES = [
 ]
 pytestmark = [
     pytest.mark.parametrize("arch", [80, 90]),
-    pytest.mark.parametrize("few_queries", [False, True]),
     pytest.mark.parametrize(("head_dim", "dtype", "int8"), CASES, ids=str),
 ]
 
@@ -36,11 +35,12 @@ def assert_compiles_well(kernel, types, options, arch, tmp_path):
     (tmp_path / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
     spilled = int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-    assert re.search(r"mma\.sync|wgmma\.mma_async", compiled.asm["ptx"])
     assert compiled.metadata.shared <= 99 * 1024
     assert spilled <= MAX_SPILLED_BYTES
+    return compiled.asm["ptx"]
 
 
+@pytest.mark.parametrize("few_queries", [False, True])
 def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
     geometry = Geometry(32, 8, head_dim, None, 1.0, softcap=50.0 if head_dim == 256 else None)
     types = dict.fromkeys(("q", "cos", "sin"), NAMES[dtype]) | dict.fromkeys(
@@ -56,13 +56,16 @@ def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
         softcap="fp32",
     )
     types["out"] = "*fp32" if few_queries else NAMES[dtype]
-    for mixes in (True, False) if head_dim == 128 and not int8 else (True,):
-        options = attention_options(geometry, 64, dtype, int8, few_queries, mixes, arch)
-        assert_compiles_well(attention_kernel, types, options, arch, tmp_path)
+    options = attention_options(geometry, 64, dtype, int8, few_queries, arch)
+    assert re.search(
+        r"mma\.sync|wgmma\.mma_async", assert_compiles_well(attention_kernel, types, options, arch, tmp_path)
+    )
 
 
-def test_block_mass(head_dim, dtype, int8, few_queries, arch, tmp_path):
+def test_choice(head_dim, dtype, int8, arch, tmp_path):
+    common = dict(q="*fp32", slots="*i64", out="*fp32")
+    types = common | dict(near="*fp32", means="*bf16", variances="*bf16", reach="fp32")
+    assert_compiles_well(estimate_kernel, types, estimate_options(8, 4, head_dim), arch, tmp_path)
     types = dict(keys="*i8", low="*fp32", step="*fp32") if int8 else dict(keys="*u8", low="*fp16", step="*fp16")
-    types |= dict(q=NAMES[dtype], slots="*i64", counts="*i64", out="*fp32", softcap="fp32")
-    options = mass_options(64, head_dim, dtype, 0 if int8 else 4, int8, head_dim == 256, few_queries)
-    assert_compiles_well(mass_kernel, types, options | {"G": 8}, arch, tmp_path)
+    options = mass_options((8, 4, head_dim), 64, 0 if int8 else 4, int8, head_dim == 256)
+    assert_compiles_well(mass_kernel, common | types | dict(softcap="fp32"), options, arch, tmp_path)

@@ -41,7 +41,6 @@ class ModelFinder:
         self._calibration: Work[_Calibrated] | None = None
         self._calibrated: _Calibrated | None = None
         self._idle_queries: dict[tuple[Head, ...], Tensor] = {}
-        self.has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model begins an unfinished calibration again."""
@@ -60,7 +59,7 @@ class ModelFinder:
         # A folder with no tokenizer files may still give a tokenizer, which then has only special tokens.
         if hasattr(tokenizer, "backend_tokenizer") and encode_text(tokenizer, "a b c") and len(tokenizer or ()) > 32:
             return tokenizer
-        logger.warning("passages are found by token ids alone; patch_hf(model, tokenizer=...) would find them better")
+        logger.warning("turns and passages are told by token ids alone; patch_hf(model, tokenizer=...) would do better")
         return None
 
     @property

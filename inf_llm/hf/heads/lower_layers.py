@@ -10,10 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...attention.kv_cache import KVCache
 from ...attention.scheduler import Chunk, Pass, in_chunks
-from ...attention.steps import prompt_steps
-from ...config import CHUNK_SIZE
+from ...attention.state import Step
+from ...attention.steps import even_steps, prompt_steps
+from ...config import CHUNK_SIZE, AttentionConfig
 from ...display.progress import Progress, Work, finish
 from ...kernels.attention import Geometry, causal, logits
+from ...lookup.base import Role
 from ...rows.driver import Backlog, advance
 from ...search.heads import BLOCK_SIZE, Head, HeadKeys, kv_heads, quantise
 from ...search.query import Probe
@@ -28,6 +30,11 @@ _WINDOW = 128
 _LAST_TOKENS = 4  # Whose attention a probe reports. The very last is often only a line break.
 
 _Pick = Callable[[Tensor, Tensor], Tensor]
+_Cut = Callable[[int, AttentionConfig], list[Step]]
+
+
+def _from_the_left(length: int, config: AttentionConfig) -> list[Step]:
+    return even_steps(length, Role.BULK, config)
 
 
 def _the_queries(q: Tensor, k: Tensor) -> Tensor:
@@ -68,8 +75,8 @@ class LowerLayers:
         return HeadKeys.empty(heads, self.runner.layers).with_parts((keys, scales))
 
     def keys(self, texts: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
-        """Each one's keys, for the heads that share them: [K, T, D]."""
-        return self._whole(texts, kv_heads(heads, self.runner.layers), _the_keys)
+        """Each one's keys, for the heads that share them: [K, T, D]. They do not depend on how far a text goes on."""
+        return self._whole(texts, kv_heads(heads, self.runner.layers), _the_keys, _from_the_left)
 
     def queries(self, questions: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
         """Each one's queries, scaled and turned as if the keys lay at the window's edge: [len(heads), L, D]."""
@@ -109,19 +116,21 @@ class LowerLayers:
             [layer.rope.rotate_to(q, self._distance) * layer.scale for q, layer in zip(queries, layers, strict=True)]
         )
 
-    def _whole(self, texts: Sequence[Sequence[int]], heads: Sequence[Head], pick: _Pick) -> list[Tensor]:
+    def _whole(
+        self, texts: Sequence[Sequence[int]], heads: Sequence[Head], pick: _Pick, cut: _Cut = prompt_steps
+    ) -> list[Tensor]:
         chunks: list[list[Tensor]] = [[] for _ in texts]
-        for i, chunk in self._vectors(texts, heads, pick):
+        for i, chunk in self._vectors(texts, heads, pick, cut):
             chunks[i].append(chunk)
         return [torch.cat(own, 1) for own in chunks]
 
     def _vectors(
-        self, texts: Sequence[Sequence[int]], heads: Sequence[Head], pick: _Pick
+        self, texts: Sequence[Sequence[int]], heads: Sequence[Head], pick: _Pick, cut: _Cut = prompt_steps
     ) -> Iterator[tuple[int, Tensor]]:
         """A text's number, and the heads' un-rotated vectors for its next chunk: [len(heads), L, D]."""
         store = self.runner.new_store()
         rows = [[*self._opening, *ids] for ids in texts]
-        backlogs = {self._backlog(KVCache(store), len(ids)): i for i, ids in enumerate(rows)}
+        backlogs = {self._backlog(KVCache(store), len(ids), cut): i for i, ids in enumerate(rows)}
         seen: dict[Head, Tensor] = {}
         results: list[tuple[int, Tensor]] = []
 
@@ -146,8 +155,8 @@ class LowerLayers:
             yield from results
             results.clear()
 
-    def _backlog(self, row: KVCache, length: int) -> Backlog:
-        steps = prompt_steps(length, self.runner.config)
+    def _backlog(self, row: KVCache, length: int, cut: _Cut) -> Backlog:
+        steps = cut(length, self.runner.config)
         return Backlog().add(length, lambda given: in_chunks(row, steps, (), given, CHUNK_SIZE))
 
 

@@ -21,7 +21,7 @@ from ...kernels.inputs import Inputs
 from ...rows.driver import Backlog, Run, advance
 from ...rows.finder import Finder
 from ...rows.history import History
-from ...rows.view import Scripts, Tokens, end_prompt
+from ...rows.scripts import Scripts, Tokens
 from ...system.override import Keywords
 from ..model.hooks import NAME, cache_keyword
 from . import generate
@@ -82,14 +82,14 @@ class DecoderCall:
         self._causal = width if is_scored else max(wanted.keep - 1, 0)
 
         self._cache = _take_cache(decoder, kwargs)
-        needs_view = config.reread > 0 and not config.fits(width) and (self._causal < width or not config.retrieves)
+        reads_again = config.keeps_ids and not config.fits(width) and (self._causal < width or not config.retrieves)
         if not config.retrieves and config.reread:
             if self._ids is None:
                 raise ValueError(f"memory={config.memory} reads tokens again, so it cannot take inputs_embeds")
-            if needs_view and _runs_twice(decoder):
+            if reads_again and _runs_twice(decoder):
                 raise ValueError(f"past the budget, gradient checkpointing needs memory=full, not {config.memory}")
         # A store that is not kept serves one pass, and holds one layer's keys at a time.
-        self._is_kept = self._cache is not None or (needs_view and not _runs_twice(decoder))
+        self._is_kept = self._cache is not None or (reads_again and not _runs_twice(decoder))
         kwargs |= {cache_keyword(decoder): self._cache, "use_cache": self._cache is not None, "return_dict": True}
 
     def run(self) -> ModelOutput | tuple[object, ...]:
@@ -117,7 +117,7 @@ class DecoderCall:
             raise
         if self._is_new and self._causal == width:  # If decoding follows, this was a prompt after all.
             for row in state.rows:
-                end_prompt(row)
+                row.end_prompt()
         state.is_reading = False
         state.columns += width
         if is_full:

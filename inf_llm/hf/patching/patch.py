@@ -175,7 +175,7 @@ class Patch:
             return forward(**kwargs)
 
     def _may_differ_from_stock(self, kwargs: Keywords, width: int) -> bool:
-        """Inside the budget we promise the stock model's logits."""
+        """While a row fits, we promise the stock model's logits."""
         config = self.config
         if isinstance(kwargs[NAME], PlannedCall):
             work = kwargs[NAME].plan.work
@@ -184,7 +184,7 @@ class Patch:
         else:
             cache = kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
             length = width if cache is None else width + cache.get_seq_length()
-        return bool(config.onednn) or (config.type != "origin" and length > config.budget)
+        return bool(config.onednn) or (config.type != "origin" and length > max(config.budget, config.exact_window))
 
     @torch.compiler.disable
     def _around_decoder(self, forward: Method, /, *args: object, **given: object) -> object:

@@ -42,6 +42,12 @@ def markup_of(tokenizer: PreTrainedTokenizerBase) -> Markup:
         found = [token for token in glue if token in structural]
         if len([token for token in found if token in openers]) < 2:  # A result has an opener of its own.
             openers.update(set(found[-1:]) - closers)
+    written = [_in_mid_chat(tokenizer, role, structural) for role in ("system", "developer")]
+    # A template may move such a message to the front, or write it as another's.
+    others: tuple[list[int], ...] = ([], user_header, reply_header)
+    instructions = [(header, footer) for header, footer in written if header not in others and header[0] not in closers]
+    openers.update(header[0] for header, _ in instructions)
+    closers.update(token for _, footer in instructions for token in footer)
     after_system = _glues(tokenizer, [_SYSTEM, _USER])
     return Markup(
         markers=markers,
@@ -50,9 +56,20 @@ def markup_of(tokenizer: PreTrainedTokenizerBase) -> Markup:
         calls=frozenset(token for name, token in names.items() if re.search("call", name, re.IGNORECASE)),
         spaces=frozenset(token for space in _SPACES for token in encode_text(tokenizer, space)[-1:]),
         user_header=tuple(user_header),
+        instruction_headers=tuple(tuple(header) for header, _ in instructions),
         has_system_turn=any(user_header[0] in glue for glue in after_system),
         separator=separator,
     )
+
+
+def _in_mid_chat(
+    tokenizer: PreTrainedTokenizerBase, role: str, structural: frozenset[int]
+) -> tuple[list[int], list[int]]:
+    """The header and the footer of such a message; empty if the template refuses it or leaves it out."""
+    around = _glues(tokenizer, [_USER, _ASSISTANT, {"role": role, "content": _CONTENT}, _USER])[1:]
+    if len(around) != 2:
+        return [], []
+    return _parted(around[0], structural)[1], _parted(around[1], structural)[0]
 
 
 def _glues(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Mapping[str, object]]) -> list[list[int]]:

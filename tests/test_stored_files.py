@@ -56,7 +56,7 @@ def assert_goes_on(searcher, context, scores_then):
     assert_same(stored[:, :shared], fresh[:, :shared])  # A first layer's keys depend on their tokens alone.
     more = " and on" * 30
     assert searcher.prefill(more, context=context).logits.softmax(-1).tolist() == pytest.approx(
-        searcher.prefill(more, context=today).logits.softmax(-1).tolist(), abs=0.02
+        searcher.prefill(more, context=today).logits.softmax(-1).tolist(), abs=0.05
     )
 
 

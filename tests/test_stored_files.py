@@ -5,7 +5,7 @@ import json
 import resource
 import shutil
 from contextlib import nullcontext
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from pathlib import Path
 
@@ -291,3 +291,19 @@ def test_a_fingerprint_is_of_the_weights_and_rope_settings_are_settings(pair):
     assert stored[0].find("Which boat?") == stored[1].find("Which boat?")
     with pytest.raises(ValueError, match=r"saved with base=None, distance_scale=1\.0"):
         load("context", SAMPLES / "context-v1.safetensors", scaled, pair[1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_saving_replaces_only_a_file_of_its_own_kind(kind, pair, tmp_path):
+    loaded, path = load(kind, SAMPLES / f"{kind}-v1.safetensors", *pair), tmp_path / "notes.md"
+    save = partial(GreedySearch(*pair).save_context, loaded) if kind == "context" else loaded.save
+    others = ["model/model.safetensors", f"{KINDS[KINDS.index(kind) - 1]}-v1.safetensors"]
+    for content in (b"# My notes", *((SAMPLES / name).read_bytes() for name in others)):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"notes\.md exists and is not"):
+            save(path)
+        assert path.read_bytes() == content
+    path.write_bytes(b"")
+    for _ in range(2):
+        save(path)
+    load(kind, path, *pair)

@@ -105,6 +105,7 @@ class Librarian:
 
     def _store(self, index: TextIndex, path: Path) -> None:
         try:
+            path.unlink(missing_ok=True)  # It is ours, even if it is damaged.
             Document(self.model, self.tokenizer, index).save(path)
         except OSError as error:
             self.reporter.note(f"the index cannot be kept: {error}")

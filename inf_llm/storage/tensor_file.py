@@ -21,6 +21,9 @@ Contents = tuple[Json, dict[str, Tensor]]  # JSON fields, and tensors.
 
 
 def save_tensors(path: StrPath, kind: Format, contents: Contents) -> None:
+    """It takes the place of an earlier file of its kind, and of no other."""
+    if _holds_something_else(Path(path).expanduser(), kind):
+        raise ValueError(f"{path} exists and is not an {kind.name} file; choose another name, or remove it")
     fields = json.dumps(contents[0])
     tensors = {name: x.cpu().contiguous() for name, x in contents[1].items()}
     header = {"format": kind.name, "version": str(kind.version), "fields": fields, "crc32": _checksum(fields, tensors)}
@@ -70,6 +73,16 @@ def from_text(text: str) -> Tensor:
 
 def to_text(tensor: Tensor) -> str:
     return tensor.numpy().tobytes().decode()
+
+
+def _holds_something_else(path: Path, kind: Format) -> bool:
+    if not (path.is_file() and path.stat().st_size):
+        return False
+    try:
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("format") != kind.name
+    except SafetensorError:
+        return True
 
 
 def _checksum(fields: str, tensors: Mapping[str, Tensor]) -> str:

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import random
 import sys
 from itertools import islice, pairwise
@@ -227,6 +228,18 @@ def test_ask_keeps_the_index_until_the_file_changes(ask, tmp_path, monkeypatch):
     path.write_text("Something else.")
     _, out, err = ask(path, "Who?")
     assert ("has changed" in err, "Something else." in out) == (True, True)
+
+
+def test_text_from_a_pipe_is_not_kept(ask, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"One secret.")))
+    (tmp_path / "plain.txt").write_text("No secret.")
+    reading, writing = os.pipe()
+    os.write(writing, b"Another secret.")
+    os.close(writing)
+    assert "Another secret." in ask("-", f"/dev/fd/{reading}", tmp_path / "plain.txt", "Who?")[1]
+    os.close(reading)
+    (kept,) = (tmp_path / "inf-llm-cache/documents").iterdir()
+    assert b"No secret." in kept.read_bytes()
 
 
 def test_ask_reads_stdin_and_pdf(ask, tmp_path, monkeypatch):

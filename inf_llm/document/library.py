@@ -89,12 +89,16 @@ class Librarian:
 
                 indexes.append(indexer.read(file.text, report))
                 done += len(file.text)
-                if self.keep:
+                if self._keeps(file):
                     self._store(indexes[-1], _index_path(file, indexer))
         return indexes
 
+    def _keeps(self, file: TextFile) -> bool:
+        """What came through a pipe was never on disk, and may not be meant to be."""
+        return self.keep and file.stamp is not None
+
     def _stored(self, file: TextFile, indexer: Indexer) -> TextIndex | None:
-        if not self.keep:
+        if not self._keeps(file):
             return None
         with suppress(OSError, ValueError):
             index = load_document(_index_path(file, indexer), self.model, self.tokenizer, indexer.fingerprint).index

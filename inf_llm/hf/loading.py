@@ -59,14 +59,19 @@ def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None)
 
 
 def load_stock_model(run: RunConfig) -> PreTrainedModel:
-    model = _model_class(_config_of(run)).from_pretrained(
+    model, found = _model_class(_config_of(run)).from_pretrained(
         run.path,
         dtype=resolve_dtype(run),
         trust_remote_code=run.trust_remote_code,
         use_safetensors=True,
+        output_loading_info=True,
         **_placement(run),
         **({"quantization_config": _eight_bits()} if run.quantization else {}),
     )
+    if missing := sorted(found["missing_keys"]):  # transformers would leave them random.
+        strangers = sorted(found["unexpected_keys"])
+        hint = f"; it has others that the model does not know, such as {strangers[0]}" if strangers else ""
+        raise ValueError(f"{run.path} lacks {len(missing)} of the model's weights, such as {missing[0]}{hint}")
     if run.quantization:
         _let_go_of_files(model)
     return model

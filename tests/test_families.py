@@ -131,7 +131,7 @@ def test_undo_and_the_prefix_cache(stock):
     batch.add([Request(prompt=ids, on_body=prefixes.add)])
     list(batch.run())
     other = ids[:132] + random_ids(40, 1)
-    hit = prefixes.find(other)
+    hit = prefixes.find(other).context
     cold = searcher.prefill(input_ids=other)
     assert len(hit) >= 96
     assert_same(searcher.prefill(input_ids=other[len(hit) :], context=hit).logits, cold.logits)

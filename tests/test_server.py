@@ -206,12 +206,22 @@ def test_a_repeated_prefix_is_read_once(serve, settings):
     first, other, again = (api.complete(prefix + question) for question in ("Who?", "Why? Really?", "Who?"))
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, other, again)] == [
         0,
-        691 if settings else 704,
+        691 if settings else 696,
         691 if settings else 696,
     ]
     assert first.choices == again.choices
     together = api.complete(["other " * 100 + ending for ending in "ab"])
     assert together.usage.prompt_tokens_details.cached_tokens == 601 - (33 if settings else 28)
+
+
+@pytest.mark.parametrize("names", [{}, dict(user="another")], ids=["alike", "named"])
+def test_cached_tokens_do_not_tell_how_much_of_a_guess_was_right(serve, names):
+    api, opening, rest = serve(), "a known opening. " * 9 + "The PIN is ", " Keep it safe." * 3
+    api.complete(f"{opening}471193{rest}")
+    guesses = ["000000", "400000", "470000", "471190", *["471193"] * len(names)]
+    replies = [api.complete(f"{opening}{guess}{rest}", **names) for guess in guesses]
+    assert {reply.usage.prompt_tokens_details.cached_tokens for reply in replies} == {0}
+    assert api.complete(f"{opening}471193{rest}").usage.prompt_tokens_details.cached_tokens > len(opening)
 
 
 def test_the_prefix_cache_keeps_its_limit(serve):

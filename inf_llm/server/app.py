@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
 import secrets
 import time
 from collections.abc import Sequence
+from typing import cast
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -97,12 +99,10 @@ class _Routes:
         return _respond(self._model)
 
     async def chat(self, request: Request) -> Response:
-        given = await read_json(request, self._limits)
-        return await self._answer(request, await asyncio.to_thread(lambda: parse(Chat, given)))
+        return await self._answer(request, Chat)
 
     async def completions(self, request: Request) -> Response:
-        given = await read_json(request, self._limits)
-        return await self._answer(request, await asyncio.to_thread(lambda: parse(Completion, given)))
+        return await self._answer(request, Completion)
 
     async def tokenize(self, request: Request) -> Response:
         given = await read_json(request, self._limits)
@@ -124,7 +124,10 @@ class _Routes:
         info = {"tokenizer_class": type(tokenizer).__name__, "chat_template": tokenizer.chat_template}
         return _respond(info | {name: str(token) for name, token in tokenizer.special_tokens_map.items()})
 
-    async def _answer(self, request: Request, body: Chat | Completion) -> Response:
+    async def _answer(self, request: Request, schema: type[Chat] | type[Completion]) -> Response:
+        given = await read_json(request, self._limits)
+        body: Chat | Completion = await asyncio.to_thread(parse, schema, given)
+        request.state.sender = _sender(request, cast(Json, given))
         rows = await asyncio.to_thread(self._intake.requests, body)
         exchange = Exchange(request, rows, self._engine, self.metrics.first_token.observe)
         reply = Reply(body, exchange.jobs, self._name, self._speller)
@@ -135,6 +138,12 @@ class _Routes:
         async for _ in exchange.chunks(reply):
             pass
         return _respond(reply.whole())
+
+
+def _sender(request: Request, body: Json) -> str:
+    """All that tells one client from another."""
+    names = [body.get(field) for field in ("user", "safety_identifier", "prompt_cache_key")]
+    return hashlib.sha256(json.dumps([request.client and request.client.host, *names]).encode()).hexdigest()
 
 
 async def _refuse(request: Request, error: ApiError | HTTPException) -> Response:

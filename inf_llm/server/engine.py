@@ -60,13 +60,18 @@ class _Client:
 
 @dataclass(eq=False)
 class Job:
-    """`request` has the whole prompt; the engine finds the context. `emit` is called on the worker's thread."""
+    """`request` has the whole prompt; the engine finds the context. `emit` is called on the worker's thread.
+
+    Of its `cached_tokens`, its `sender` is told only of the `own_tokens`.
+    """
 
     index: int
     request: Request
     emit: Callable[[Event | ApiError], object]
+    sender: str = ""
     is_cancelled: bool = False
     cached_tokens: int = 0
+    own_tokens: int = 0
     scores_sent: int = 0
     client: _Client = field(default_factory=_Client)
     body: Context | None = None  # For the prefix cache, once the row has proved sound.
@@ -152,7 +157,7 @@ class Engine:
         """A client that gave up on a long prompt is likely to send it again."""
         for row in rows:
             if row.unread and self.limits.prefix_cache_bytes:
-                self.prefixes.add(row.read_so_far())
+                self.prefixes.add(row.read_so_far(), self._running[row].sender)
             del self._running[row]
 
     def _admit(self, waiting: list[Job]) -> list[Row]:
@@ -176,7 +181,7 @@ class Engine:
         if job.waits_for:
             return None
         try:
-            context = self.prefixes.find(job.request.prompt)
+            context, job.own_tokens = self.prefixes.find(job.request.prompt, job.sender)
             job.cached_tokens = len(context)
             keep = (lambda body: setattr(job, "body", body)) if self.limits.prefix_cache_bytes else None
             self._batch.rows = list(self._running)
@@ -240,7 +245,7 @@ class Engine:
             job.emit(ApiError(400 if getattr(picker, "error", None) else 500, piece.error))
             return
         if job.body is not None:
-            self.prefixes.add(job.body)
+            self.prefixes.add(job.body, job.sender)
         job.body = None
         self._is_sound = True
         if seconds := getattr(picker, "excess_seconds", 0):

@@ -30,7 +30,7 @@ class Exchange:
         self._state = request.state
         self._on_first = on_first
         self._events: asyncio.Queue[Event | ApiError] = asyncio.Queue()
-        self.jobs = [Job(index, row, self._emit) for index, row in enumerate(rows)]
+        self.jobs = [Job(index, row, self._emit, request.state.sender) for index, row in enumerate(rows)]
         engine.submit(self.jobs)
         self._watcher = asyncio.create_task(self._watch(request))
 

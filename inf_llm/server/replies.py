@@ -36,7 +36,7 @@ class Reply:
         firsts = self._jobs[:: self._body.n]
         return {
             "prompt": sum(len(job.request.prompt) + len(job.request.scored) for job in firsts),
-            "cached": sum(job.cached_tokens for job in firsts),
+            "cached": sum(job.own_tokens for job in firsts),
             "completion": self._generated,
         }
 

@@ -21,6 +21,7 @@ MODES = {
     "odd sizes": dict(n_init=3, n_local=17, block_size=5, topk=3, exc_block_size=40, shortlist=4),
     "no sinks": dict(n_init=0),
     "paper": dict(repr_topk=2),
+    "paper in long steps": dict(repr_topk=2, exc_block_size=70),
     "stream-llm": dict(type="stream-llm"),
     "infinite-lm": dict(type="infinite-lm"),
 }

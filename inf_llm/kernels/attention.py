@@ -86,7 +86,7 @@ def logits(q: Tensor, k: Tensor, geometry: Geometry) -> Tensor:
     """q [..., H, L, D] against k [..., G, T, D] -> fp32 [..., H, L, T]."""
     grouped = (q.float() * geometry.scale).reshape(*k.shape[:-2], -1, q.shape[-1])
     with torch.autocast(q.device.type, enabled=False):
-        return cap((grouped @ k.float().mT).view(*q.shape[:-1], -1), geometry.softcap)
+        return cap((grouped @ k.float().mT).view(*q.shape[:-1], k.shape[-2]), geometry.softcap)
 
 
 def cap(z: Tensor, softcap: float | None) -> Tensor:

@@ -22,6 +22,8 @@ from ..kernels.pages import to_device
 from .base import Carried, Role, Span, Wave
 from .stepwise import StepwiseLookup
 
+_QUERY_TILE = 64  # Few of a tile's keys are near for one query and far for another, and its weights stay in the cache.
+
 
 class PaperLookup(StepwiseLookup):
     """A row carries its blocks' `summaries` [H, N, D], and the weight [H, T] that the tokens after them `received`."""
@@ -54,11 +56,10 @@ class PaperLookup(StepwiseLookup):
             tokens = slice(spans.skip, spans.skip + length)
             k = layer.pages.keys(address, q.dtype)[:, tokens]
             v = layer.pages.values(address, q.dtype)[:, tokens]
-            is_near = causal(span.size, length, q.device, layer.config.n_local)
-            weights = _weights(own.transpose(0, 1), k, is_near, layer)
-            outputs.append(mix(weights, v).transpose(0, 1))
+            out, received = _attend(own.transpose(0, 1), k, v, layer)
+            outputs.append(out.transpose(0, 1))
             if layer.config.topk:
-                self._index(span, layer, k.detach(), weights.detach().masked_fill(~is_near, 0).sum(1))
+                self._index(span, layer, k.detach(), received)
         return torch.cat(outputs)
 
     def carried(self, row: int) -> Carried:
@@ -94,19 +95,34 @@ class PaperLookup(StepwiseLookup):
         return summaries, torch.zeros(geometry.heads, 0, dtype=torch.float32, device=layer.device)
 
 
-def _weights(q: Tensor, k: Tensor, is_near: Tensor, layer: PagedLayer) -> Tensor:
-    """Un-rotated q [H, L, D] and k [G, T, D] -> [H, L, T]."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, layer: PagedLayer) -> tuple[Tensor, Tensor]:
+    """Un-rotated q [H, L, D] and k, v [G, T, D] -> the output, and the weight [H, T] that each key received as near."""
     geometry, config = layer.geometry, layer.config
-    size, length = is_near.shape
-    visible = causal(size, length, q.device)
-    if not config.topk:  # Past the sinks, LM-Infinite sees no far key.
-        visible[:, config.n_init :] = is_near[:, config.n_init :]
-    near = logits(geometry.rope.rotate(q, length - size), geometry.rope.rotate(k, 0), geometry)
-    far = logits(_as_far(q, layer), k, geometry)
-    z = torch.where(is_near, near, far).masked_fill(~visible, -torch.inf)
-    if layer.sink_logits is not None:
-        z = torch.cat([z, layer.sink_logits[:, None, None].expand(-1, size, 1)], -1)
-    return z.softmax(-1)[..., :length]
+    length = k.shape[1]
+    past = length - q.shape[1]
+    near_q, near_k, far_q = geometry.rope.rotate(q, past), geometry.rope.rotate(k, 0), _as_far(q, layer)
+    received = torch.zeros(len(q), length, dtype=torch.float32, device=q.device)
+    outputs = []
+    for first in range(0, q.shape[1], _QUERY_TILE):
+        own = slice(first, first + _QUERY_TILE)
+        stop = min(past + own.stop, length)
+        size = stop - past - first
+        near = slice(max(past + first - config.n_local + 1, 0), stop)
+        # Past the sinks, LM-Infinite sees no far key.
+        far = slice(0, min(max(stop - config.n_local, 0), length if config.topk else config.n_init))
+        is_near = causal(size, stop, q.device, config.n_local)
+        is_far = causal(size, stop, q.device) & ~is_near
+        parts = [
+            logits(near_q[:, own], near_k[:, near], geometry).add_(torch.where(is_near[:, near], 0, -torch.inf)),
+            logits(far_q[:, own], k[:, far], geometry).add_(torch.where(is_far[:, far], 0, -torch.inf)),
+        ]
+        if layer.sink_logits is not None:
+            parts.append(layer.sink_logits[:, None, None].expand(-1, size, 1))
+        values = torch.cat([v[:, near], v[:, far]], 1)
+        weights = torch.cat(parts, -1).softmax(-1)[..., : values.shape[1]]
+        outputs.append(mix(weights, values))
+        received[:, near] += weights[..., : stop - near.start].detach().sum(1)
+    return torch.cat(outputs, 1), received
 
 
 def _as_far(q: Tensor, layer: PagedLayer) -> Tensor:

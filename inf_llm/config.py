@@ -156,12 +156,12 @@ class AttentionConfig:
         Beside stored blocks it is short, since lookups reach the rest and all that it holds can distract.
         """
         passages = self.reread - self.reread % self.block_size
-        return self.n_init + passages + (self.n_local // 2 if self.retrieves else self.n_local)
+        return passages + (self.n_local * 3 // 8 if self.retrieves else self.n_init + self.n_local)
 
     @property
     def view_end(self) -> int:
         """The most that a view has of a prompt's end."""
-        return self.n_local // (4 if self.retrieves else 2)
+        return self.n_local // (8 if self.retrieves else 2)
 
     @property
     def blocks_beside_view(self) -> int:
@@ -365,7 +365,7 @@ def _default_reread(given: Settings) -> int:
     size: int = given["block_size"]
     blocks: int = given["topk"]
     if given.get("memory", "full") == "full":
-        blocks = max(blocks // 4, 1)
+        blocks = max(blocks * (3 if "search" in given else 1) // 4, 1)
     return size * min(blocks, max(_MAX_REREAD // size, 1))
 
 

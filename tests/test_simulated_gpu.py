@@ -210,17 +210,6 @@ def test_layers_on_two_gpus_keep_their_pages_there(gpu, tokenizer, monkeypatch, 
     assert_same(generated(model, gpu), generated(on_cpu(**settings, tokenizer=tokenizer)))
 
 
-def test_stored_keys_come_to_the_index_in_one_copy(gpu, tokenizer, monkeypatch):
-    shorten_calibration(monkeypatch.setattr)
-    searcher, waits = GreedySearch(on_gpu(gpu, tokenizer=tokenizer), tokenizer), []
-    with gpu:
-        for length in (200, 200, 3000):
-            gpu.waits.clear()
-            searcher.prefill(input_ids=random_ids(length))
-            waits.append(len(gpu.waits))
-    assert waits[1] == waits[2]
-
-
 def wait_in_a_layer(layer):
     forward = layer.forward
     layer.forward = lambda x, *args, **kwargs: forward(x + 0 * x.sum().item(), *args, **kwargs)
@@ -282,7 +271,7 @@ def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
     assert all(has_tag(plane, "pinned") for plane in slabs)
     assert all(map(has_tag, layer.pages.planes))
     assert bool(slabs) == (estimate.host > 900 * 20) == (room < 2**30)
-    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 26) * (64 + 32)))
+    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 18) * (64 + 32)))
 
 
 def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer):

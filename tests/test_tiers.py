@@ -170,8 +170,8 @@ def test_the_estimate_says_where_the_bytes_go(tmp_path):
     estimate = estimate_memory(patch_hf(make_model(), **SMALL, offload_dir=tmp_path), 1000, batch_size=2)
     assert (estimate.device, estimate.host, estimate.disk) == (
         0,
-        2 * (1026 * (64 + 32) + 1000 * 20),
-        2 * 1026 * 512,
+        2 * (1018 * (64 + 32) + 1000 * 20),
+        2 * 1018 * 512,
     )  # With each row's view.
 
 

@@ -28,6 +28,7 @@ from inf_llm.search.selection import Search
 
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
 WIDE = dict(n_init=5, n_local=200, block_size=32, topk=8, exc_block_size=64)
+ROOMY = dict(n_local=640, reread=160)  # Beside stored blocks a view is short, and here a token is a byte.
 # Random heads are noise, so the words must be clear.
 FACT, QUESTION = "Zebra Quixote juggles 4711 ripe red kumquats.", "Zebra Quixote juggles ripe red kumquats?"
 MEMORIES = pytest.mark.parametrize("memory", ["full", "index", "skim"])
@@ -66,6 +67,7 @@ def story(count=40, seed=0):
 
 def wide_searcher(family="llama", tokenizer=None, **settings):
     tokenizer = tokenizer or make_tokenizer()
+    settings = ROOMY | settings if settings.get("memory") == "full" else settings
     model = make_model(family, max_position_embeddings=1024, vocab_size=len(tokenizer))
     return GreedySearch(patch_hf(model, **WIDE | settings, tokenizer=tokenizer), tokenizer)
 
@@ -86,7 +88,7 @@ def test_the_view_of_an_index_and_its_logits_are_the_references(monkeypatch, vie
     assert_same(torch.tensor(scores), logits_of(stock, view + reply)[len(view) - 1 :].log_softmax(-1)[range(20), reply])
 
 
-def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(views):
+def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(views, calibrations):
     searcher, stock = wide_searcher(reread=64, pinned_share=0), make_model(max_position_embeddings=1024)
     config, reply = patch_settings(searcher.model), random_ids(70)
     context = searcher.prefill("".join(paragraphs(20, 0)))
@@ -95,7 +97,7 @@ def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_
     in_view = logits_in_view(stock, ids[: context.history.view.pinned[-1].start], views[0], reply[:room], config)
     expected = torch.cat([in_view, reference_logits(stock, ids + reply, config, len(ids))[len(ids) + room : -1]])
     assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(70), reply])
-    assert len(views) == 1
+    assert (len(views), calibrations) == (1, [])
 
 
 @pytest.mark.parametrize("settings", [dict(memory="index"), dict(memory="skim")], ids=str)
@@ -173,7 +175,11 @@ def test_a_users_own_loop_and_generate_without_a_cache_read_again(memory):
 
 
 def test_a_model_with_no_tokenizer_finds_passages_by_ids(caplog):
-    model, cache, ids = patch_hf(make_model(max_position_embeddings=1024), **WIDE), DynamicCache(), random_ids(2000)
+    model, cache, ids = (
+        patch_hf(make_model(max_position_embeddings=1024), **WIDE | ROOMY),
+        DynamicCache(),
+        random_ids(2000),
+    )
     logits_of(model, ids + ids[700:720], **cache_kwarg(model, cache))
     best = max(cache.layers[0].state.rows[0].found, key=lambda source: source.score)
     assert best.start <= 705 < 715 <= best.end
@@ -219,7 +225,7 @@ def test_code_gets_passages_and_its_end_is_never_broken(views, memory, ending):
     searcher, prompt = wide_searcher(memory=memory), "import os\n" * 30 + CODE + ending
     searcher.prefill(prompt)
     view = searcher.tokenizer.decode(views[0])
-    assert ("zebra_total = 4711" in view, view[-35:]) == (True, prompt[-35:])
+    assert ("zebra_total = 4711" in view, view[-60:]) == (True, prompt[-60:])
 
 
 @MEMORIES
@@ -232,7 +238,7 @@ def test_every_entry_makes_the_same_view_once(views, memory):
     assert views == views[:1] * 3
     output = model(torch.tensor([ids]))
     logits_of(model, [5], **cache_kwarg(model, output.get("cache") or output.get("past_key_values")))
-    assert (FACT in searcher.tokenizer.decode(views[-1]), views[-1][-35:]) == (True, views[0][-35:])
+    assert (FACT in searcher.tokenizer.decode(views[-1]), views[-1][-60:]) == (True, views[0][-60:])
 
 
 def test_prefill_chunk_size_bounds_the_passes():

@@ -36,9 +36,6 @@ class KVCache:
     def state_of(self, layer: int) -> PagedState:
         return self.paged[self.store.kind_of[layer]]
 
-    def keys(self, layer: int, start: int, stop: int) -> Tensor:
-        return self.state_of(layer).keys(layer, start, stop)
-
     def fork(self) -> KVCache:
         twin = copy.copy(self)
         twin.paged = [state.fork() for state in self.paged]

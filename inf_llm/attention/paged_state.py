@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 from ..cache.page_table import PageTable
@@ -108,14 +107,6 @@ class PagedState:
                     # A few more are kept, so that a cached prompt can still be cut short near its end.
                     spare = row._config.reread // row._config.block_size
                     row.table.drop_blocks(row.scope.first_block - spare)
-
-    def keys(self, number: int, start: int, stop: int) -> Tensor:
-        """A layer's un-rotated keys for these tokens, from all ranks: fp32 [G, T, D]."""
-        table = self.table
-        first_page, offset = divmod(table.place(start), self._config.block_size)
-        with table.pool, torch.no_grad():
-            keys = table.pool.layers[number].keys(table.slots[first_page : table.pages_for(stop)])
-        return table.pool.geometries[number].ranks.joined(keys[:, offset : offset + stop - start])
 
     def borrow_blocks(self, lender: PagedState, length: int, count: int) -> None:
         """From now on, retrieve `count` of the blocks within the first `length` tokens of another row."""

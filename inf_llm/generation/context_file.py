@@ -152,8 +152,10 @@ def _restore_search(history: History, runner: Runner, fields: Json, tensors: Ten
     history.asked = fields["asked"]
     history.instructions_cut = fields.get("instructions_cut") is True
     history.found = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
-    keys = HeadKeys.empty(check_heads(fields["heads"], layers), layers) if fields["heads"] else HeadKeys()
-    if tensors:
+    # An earlier release searched by heads where blocks are stored too.
+    has_heads = fields["heads"] and not history.store.config.retrieves
+    keys = HeadKeys.empty(check_heads(fields["heads"], layers), layers) if has_heads else HeadKeys()
+    if tensors and has_heads:
         stored_blocks = min(tensors["scales"].shape[-1] // BLOCK_SIZE, blocks)
         keys = keys.restored(tensors["keys"], tensors["scales"], stored_blocks * BLOCK_SIZE, layers)
     texts = [runner.finder.spell(ids, start, start + BLOCK_SIZE) for start in range(0, blocks * BLOCK_SIZE, BLOCK_SIZE)]

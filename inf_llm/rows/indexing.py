@@ -1,4 +1,4 @@
-"""Brings a row's index up to date. The three values of `memory` differ only in how much of this is done."""
+"""Brings a row's index up to date: its words and, unless blocks are stored, the keys of a few heads."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from ..attention.kv_cache import KVCache
 from ..config import CHUNK_SIZE
-from ..search.heads import BLOCK_SIZE, Head, HeadKeys, Part, end_to_end, kv_heads, quantise
+from ..search.heads import BLOCK_SIZE, HeadKeys
 from ..search.index import PIECE, PIECE_LEAD_IN
 from .driver import Pause, Script
 from .finder import Finder
@@ -20,7 +17,6 @@ _SPELLED_AT_ONCE = 2**18  # Tokens. Their words take about as long to index as a
 _LEAD_IN = 64  # Tokens that are read before a part of a text, so that its first words have their sentence.
 _PART = CHUNK_SIZE - 2 * _LEAD_IN
 _PIECES_AT_ONCE = 12  # They fill a pass.
-_PARTS_IN_A_COPY = 128
 
 
 @dataclass(frozen=True)
@@ -39,28 +35,23 @@ class Indexing:
             history.index = history.index.with_blocks(texts)
 
     def keys(self, blocks: int, given: range) -> Script:
-        """From the body if it has them, or else from the lower layers. A skimmed text gets none."""
+        """From the lower layers. A skimmed text gets none."""
         history = self.history
-        config = history.store.config
         for _ in self.finder.calibrating():
             yield Pause()
         if not history.index.keys.heads:
             history.index = history.index.with_keys(HeadKeys.empty(self.finder.heads, history.store.layout.layers))
-        heads = history.index.keys.heads
-        if not (heads and config.indexes_keys):
+        keys = history.index.keys
+        if not (keys.heads and history.store.config.indexes_keys) or keys.num_blocks >= blocks:
             return
-        known = history.index.keys.num_blocks
-        if not config.retrieves and known < blocks:  # Parts start at fixed places, however the text arrived.
-            known -= known % (_PART // BLOCK_SIZE)
-            history.index = history.index.with_keys(history.index.keys.blocks(0, known))
-        parts = list(_parts(known, blocks, _PART))
-        if config.retrieves:
-            self._add_keys(list(_stored_keys(history.body, parts, heads)))
-            return
-        for part in parts:
+        # Parts start at fixed places, so that a text's keys do not depend on how many calls it came in.
+        keys = keys.blocks(0, keys.num_blocks - keys.num_blocks % (_PART // BLOCK_SIZE))
+        for part in _parts(keys.num_blocks, blocks, _PART):
             yield self._pause_at(part.start, given)
             lead_in = min(part.start, _LEAD_IN)
-            self._add_keys(self.finder.read_keys([self._ids[part.start - lead_in : part.stop]], lead_in, heads))
+            ids = self._ids[part.start - lead_in : part.stop]
+            keys = keys.with_parts(*self.finder.read_keys([ids], lead_in, keys.heads))
+            history.index = history.index.with_keys(keys)
 
     def pieces(self, numbers: Sequence[int]) -> Script:
         """Those of a skimmed text that no earlier query has needed."""
@@ -71,10 +62,6 @@ class Indexing:
             some = missing[first : first + _PIECES_AT_ONCE]
             keys = self.finder.read_keys(list(map(self._piece, some)), PIECE_LEAD_IN, history.index.keys.heads)
             history.index = history.index.with_pieces(dict(zip(some, keys, strict=True)))
-
-    def _add_keys(self, parts: Sequence[Part]) -> None:
-        index = self.history.index
-        self.history.index = index.with_keys(index.keys.with_parts(*parts))
 
     def _pause_at(self, token: int, given: range) -> Pause:
         return Pause(done=given.stop - (self.history.num_tokens - token))
@@ -95,17 +82,3 @@ def _parts(first_block: int, stop_block: int, size: int) -> Iterator[range]:
     """These blocks' tokens, `size` at a time."""
     stop = stop_block * BLOCK_SIZE
     return (range(start, min(start + size, stop)) for start in range(first_block * BLOCK_SIZE, stop, size))
-
-
-def _stored_keys(body: KVCache, parts: Sequence[range], heads: Sequence[Head]) -> Iterator[Part]:
-    """They are rounded where they lie, and many parts come to the host together, since each copy waits for a GPU."""
-    layout = body.store.layout
-    stored = kv_heads(heads, layout.layers)
-
-    def rounded(tokens: range) -> Part:
-        keys = [body.keys(layer, tokens.start, tokens.stop)[head].to(layout.devices[0]) for layer, head in stored]
-        return quantise(torch.stack(keys))
-
-    for first in range(0, len(parts), _PARTS_IN_A_COPY):
-        keys, scales = end_to_end(list(map(rounded, parts[first : first + _PARTS_IN_A_COPY])))
-        yield keys.cpu(), scales.cpu()

@@ -65,7 +65,8 @@ class Views:
             yield from body.read_up_to(opening, range(0))
         indexing = Indexing(history, self.finder)
         yield from indexing.words(stop // BLOCK_SIZE, given)
-        yield from indexing.keys(stop // BLOCK_SIZE, given)
+        if not self._config.retrieves:  # Beside each token's lookup, the heads add nothing to the words.
+            yield from indexing.keys(stop // BLOCK_SIZE, given)
 
     def _frame(self, headroom: int) -> tuple[Prompt, Frame]:
         history, config = self.history, self._config

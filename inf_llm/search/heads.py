@@ -45,7 +45,7 @@ def quantise(keys: Tensor) -> Part:
     return (keys / scales[..., None]).round().to(torch.int8), scales
 
 
-def end_to_end(parts: Sequence[Part]) -> Part:
+def _end_to_end(parts: Sequence[Part]) -> Part:
     keys, scales = zip(*parts, strict=True)
     with torch.autocast(keys[0].device.type, enabled=False):  # It refuses to join halves of another kind than its own.
         return torch.cat(keys, 1), torch.cat(scales, 1)
@@ -77,7 +77,7 @@ class HeadKeys:
         parts = list(self.parts)
         for keys, scales in added:
             if parts and parts[-1][0].shape[1] + keys.shape[1] <= _KEYS_AT_ONCE:
-                keys, scales = end_to_end([parts.pop(), (keys, scales)])
+                keys, scales = _end_to_end([parts.pop(), (keys, scales)])
             parts.append((keys, scales))
         return replace(self, parts=tuple(parts))
 
@@ -95,7 +95,7 @@ class HeadKeys:
     def export(self) -> dict[str, Tensor]:
         if not self.parts:
             return {}
-        keys, scales = end_to_end(self.parts)
+        keys, scales = _end_to_end(self.parts)
         return {"keys": keys, "scales": scales}
 
     def restored(self, keys: Tensor, scales: Tensor, tokens: int, layers: Sequence[Geometry]) -> HeadKeys:

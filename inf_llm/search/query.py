@@ -57,7 +57,7 @@ class Query:
 
 
 def by_nearness(ids: Sequence[int]) -> Probe:
-    """Stands in for a model with no known heads."""
+    """Where no heads are known: a request usually stands near the end."""
     return Probe(0.5 ** (torch.arange(len(ids), 0, -1, dtype=torch.float32, device="cpu") / _LATEST), None)
 
 

@@ -58,7 +58,7 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
 def test_the_index_scores_as_plain_attention_does(stock, tokenizer, monkeypatch):
     monkeypatch.setattr(heads, "_KEYS_AT_ONCE", 64)
     reader, (ids, _) = LowerLayers(stock, tokenizer), tokens.tokenize(tokenizer, TEXT, 32)
-    keys = reader.keys([ids], HEADS[2:])[0][0]
+    keys = reader._whole([ids], heads.kv_heads(HEADS[2:], reader.runner.layers), lambda q, k: k)[0][0]
     queries = torch.randn(3, 5, 16) / 4
     expected = torch.stack([block.sum(1).max() for block in (queries[2] @ keys.T).softmax(1).split(32, 1)])
     assert len(ids) % 32

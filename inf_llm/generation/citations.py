@@ -11,11 +11,12 @@ from itertools import accumulate
 from transformers import PreTrainedTokenizerBase
 
 from ..hf.text.markup import markup_of
-from ..hf.text.tokens import spell
+from ..hf.text.tokens import marker_tokens, spell
 from ..rows.history import History
 from ..search.heads import BLOCK_SIZE
 from ..search.passages import Source, union
 from ..search.prompt import Prompt
+from ..search.turns import Markup
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def cite(
         return ()
     ids = history.ids.all()
     index = history.index
-    prompt = Prompt(ids, markup_of(tokenizer), partial(spell, tokenizer))
+    prompt = Prompt(ids, _markup(tokenizer), partial(spell, tokenizer))
     if history.cache.drawn is not None:
         sources = union(_in_whole_sentences(source, prompt, history.asked or len(ids)) for source in sources)
     if given is None:
@@ -52,6 +53,13 @@ def cite(
                 message = None if isinstance(given, str) else number
                 citations.append(Citation(start, start + len(text), source.score, text, message))
     return tuple(sorted(citations, key=lambda citation: (citation.message or 0, citation.start)))
+
+
+def _markup(tokenizer: PreTrainedTokenizerBase) -> Markup:
+    """Of a tokenizer that is written in Python, only the markers can be told."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return markup_of(tokenizer)
+    return Markup(frozenset(marker_tokens(tokenizer).values()))
 
 
 def _in_whole_sentences(source: Source, prompt: Prompt, asked: int) -> Source:

@@ -45,11 +45,16 @@ def cite(
     if given is None:
         given = index.text + spell(tokenizer, ids, index.num_blocks * BLOCK_SIZE, len(ids))
     texts = [given] if isinstance(given, str) else given
+
+    def located(tokens: range) -> tuple[int, int, str] | None:
+        return _locate(prompt.text(tokens), texts, tokens.start / len(ids))
+
     citations = []
     for source in sources:
         for tokens in prompt.turns.texts_in(range(source.start, source.end)):
-            if found := _locate(prompt.text(tokens), texts, tokens.start / len(ids)):
-                number, start, text = found
+            # It may run into what a template wrote with no marker.
+            whole = located(tokens)
+            for number, start, text in [whole] if whole else filter(None, map(located, prompt.sentences(tokens))):
                 message = None if isinstance(given, str) else number
                 citations.append(Citation(start, start + len(text), source.score, text, message))
     return tuple(sorted(citations, key=lambda citation: (citation.message or 0, citation.start)))

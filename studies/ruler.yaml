@@ -1,0 +1,28 @@
+# RULER's 13 designs at 8K tokens, with a quarter of them in sight. On two cores it takes an hour for each `limit`.
+#   inf-llm study studies/ruler.yaml && inf-llm report studies/ruler.yaml
+# The last two tasks need a file each: SQuAD's and HotpotQA's development sets, or others (see docs/evaluation.md).
+model: {path: ibm-granite/granite-4.0-350m}
+baseline: full
+
+arms:
+  full: {label: Full attention, model: {type: origin, onednn: true}}
+  default: {label: inf_llm, model: {budget: 2112}}
+  cut: {label: Middle cut out, model: {type: origin, onednn: true}, max_len: 2112, truncation: middle}
+  paper: {label: InfLLM, model: {budget: 2112, lookup: paper}}
+
+lengths: [8192]
+limit: 1
+tasks:
+  probe_passkey: {label: Pass key}
+  probe_single: {label: One fact}
+  probe_uuid: {label: One UUID}
+  probe_multikey: {label: One of four}
+  probe_needles: {label: Among needles}
+  probe_uuid_needles: {label: Among UUIDs}
+  probe_multivalue: {label: Four values}
+  probe_multiquery: {label: Four queries}
+  probe_variables: {label: Variables}
+  probe_common_words: {label: Common words}
+  probe_frequent_words: {label: Frequent words}
+  probe_qa: {label: QA, data: dev-v2.0.json}
+  probe_multihop_qa: {label: Multi-hop QA, data: hotpot_dev_distractor_v1.json}

@@ -2,6 +2,8 @@
 
 import argparse
 import subprocess
+import time
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,14 @@ from inf_llm.system.machine import describe_device
 
 def numbers(text: str) -> list[int]:
     return [int(number) for number in text.split(",") if number]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, name: str) -> None:

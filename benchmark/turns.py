@@ -9,11 +9,10 @@ stored pages: the time of a prefill step with 50,000 pages stored, against 500. 
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
-from records import add_model_arguments, write_record
+from records import add_model_arguments, seconds, write_record
 
 from inf_llm import GreedySearch
 from inf_llm.attention.scheduler import Chunk, Pass
@@ -26,13 +25,6 @@ from inf_llm.run_config import load_run_config
 
 
 def time_ratio(first: Callable[[], object], second: Callable[[], object], rounds: int) -> float:
-    def seconds(work: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        work()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
-
     return round(statistics.median(seconds(first) / seconds(second) for _ in range(rounds)), 2)
 
 

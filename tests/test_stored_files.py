@@ -228,6 +228,7 @@ def test_contents_that_do_not_hang_together_are_refused_or_work(pair, tmp_path, 
         lambda x: x[:0],
     ]
     tensors[name] = data.draw(st.sampled_from(changes))(tensors[name]).clone()
+    (tmp_path / "file").unlink(missing_ok=True)  # Hypothesis gives each example the same folder.
     save_tensors(tmp_path / "file", FORMATS[kind], (fields, tensors))
     try:
         loaded = load(kind, tmp_path / "file", *pair)

@@ -182,7 +182,7 @@ class GreedySearch:
         save_tensors(path, CONTEXT, (fields | {"model": model}, tensors))
 
     def load_context(self, path: StrPath) -> Context:
-        """It continues exactly as the saved one. A file from another model or other settings is refused."""
+        """It continues as the saved one would, up to rounding. A file of another model or settings is refused."""
         with loading_tensors(path, CONTEXT) as (fields, tensors):
             Fingerprint.of(self.model, self.tokenizer).require_same(fields["model"])
             runner = Runner(self.model)

@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 EXTRAS = {
+    "adapters": ["peft>=0.17"],
     "chat": ["prompt_toolkit>=3.0.43"],
     "documents": ["html-to-markdown>=3.21", "lxml>=5", "mammoth>=1.11", "pypdf[crypto]>=5", "striprtf", "w3lib"],
     "eval": ["jieba>=0.42.1", "matplotlib>=3.8", "pyarrow>=15", "rouge_score>=0.1.2"],
@@ -12,7 +13,6 @@ EXTRAS = {
     "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
-EXTRAS["quantization"] = ["torchao>=0.16"]  # Once it is installed, transformers imports it for every model.
 EXTRAS["harness"] = ["lm_eval[api]>=0.4.9"]  # Large, and needed by no command.
 
 setup(

@@ -5,7 +5,7 @@
     python benchmark/peer.py --lengths 2000 --config smollm3
 
 That builds llama.cpp for this processor. It attends to every token, and keeps its default cache of fp16. Its weights
-are fp32, or Q8_0 if the config is quantized.
+are fp32, or Q8_0 or Q4_0 as the config is quantized. Like ours, the vocabulary then has 8 bits.
 """
 
 import argparse
@@ -29,7 +29,7 @@ SPELLS = 5
 SPELL = 16
 
 
-def write_gguf(model: PreTrainedModel, path: Path, in_8_bits: bool) -> None:
+def write_gguf(model: PreTrainedModel, path: Path, quantization: str | None) -> None:
     """A Llama's or a SmolLM3's weights, with no tokenizer."""
     config = model.config
     writer = gguf.GGUFWriter(path, model.config.model_type)
@@ -50,7 +50,10 @@ def write_gguf(model: PreTrainedModel, path: Path, in_8_bits: bool) -> None:
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp turns adjacent channels together.
             weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType["Q8_0" if in_8_bits and weight.ndim == 2 else "F32"]
+        is_in_4_bits = quantization == "int4" and ".layers." in name
+        kind = gguf.GGMLQuantizationType["Q4_0" if is_in_4_bits else "Q8_0"]
+        if not quantization or weight.ndim != 2:
+            kind = gguf.GGMLQuantizationType["F32"]
         stored = gguf.quantize(weight.detach().float().numpy(), kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
@@ -115,8 +118,10 @@ def main() -> None:
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
-        original = load_stock_model(replace(run, quantization=None)) if run.quantization else model
-        write_gguf(original, path, in_8_bits=bool(run.quantization))
+        original = load_stock_model(replace(run, quantization=None, dtype="auto")) if run.quantization else model
+        del original.model.layers[model.config.num_hidden_layers :]
+        original.config.num_hidden_layers = model.config.num_hidden_layers
+        write_gguf(original, path, run.quantization)
         options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": args.flash_attention}
         peer = llama_cpp.Llama(str(path), n_ctx=max(args.lengths) + 256, use_mmap=False, verbose=False, **options)
     torch.manual_seed(0)
@@ -124,7 +129,7 @@ def main() -> None:
     peer.eval(ids[0].tolist())
     logits = torch.tensor(llama_cpp.llama_get_logits(peer.ctx)[: model.config.vocab_size])
     agreement = float(torch.stack([logits, model(ids).logits[0, -1].float()]).corrcoef()[0, 1])
-    if agreement < (0.97 if run.quantization else 0.999):
+    if agreement < {None: 0.999, "int8": 0.97, "int4": 0.7}[run.quantization]:
         raise SystemExit(f"the two are not the same model: their logits correlate by {agreement:.3f}")
     searcher.generate(input_ids=ids, max_new_tokens=2)  # Compiles our kernels.
     case = {"layers": model.config.num_hidden_layers, "peer": llama_cpp.__version__, "peer_options": options}

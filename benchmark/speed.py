@@ -29,11 +29,12 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from inf_llm import cache_stats, patch_hf, patch_settings
+from inf_llm import cache_stats, patch_hf, patch_settings, quantize
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
-from inf_llm.hf.loading import load_stock_model, load_tokenizer, resolve_device
+from inf_llm.hf.loading import load_stock_model, load_tokenizer
 from inf_llm.hf.model.hooks import cache_keyword, find_decoder
+from inf_llm.hf.placement import resolve_device
 from inf_llm.run_config import RunConfig, load_run_config
 
 STEPS = 96  # Enough for several lookups.
@@ -92,6 +93,8 @@ def random_llama(run: RunConfig, layers: int) -> tuple[PreTrainedModel, PreTrain
     with torch.device(resolve_device(run).replace("auto", "cuda")):
         config = LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
         model = AutoModelForCausalLM.from_config(config, dtype=run.dtype or "bfloat16")
+    if run.quantization:
+        quantize(model, run.quantization)
     return model.eval(), PreTrainedTokenizerFast(tokenizer_object=core._tokenizer)
 
 

@@ -1,4 +1,4 @@
-# A model that can answer, in a laptop's memory. It needs the `quantization` extra; model.quantization=null does not.
+# A model that can answer, in a laptop's memory.
 model:
   path: HuggingFaceTB/SmolLM3-3B
   quantization: int8

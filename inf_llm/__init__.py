@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.patching.cache import cache_stats, context_managers
+    from .hf.quantization import quantize
     from .lookup.user import BlockLookup, register_lookup
     from .rows.context_manager import ContextManager
     from .search.user import PassageSearch, register_search
@@ -31,6 +32,7 @@ __all__ = [
     "estimate_memory",
     "patch_hf",
     "patch_settings",
+    "quantize",
     "register_lookup",
     "register_metric",
     "register_search",
@@ -47,6 +49,7 @@ _HOMES = {
     "estimate_memory": "hf.api",
     "patch_hf": "hf.api",
     "patch_settings": "hf.api",
+    "quantize": "hf.quantization",
     "register_lookup": "lookup.user",
     "register_metric": "evaluation.tasks",
     "register_search": "search.user",

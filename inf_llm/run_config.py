@@ -53,7 +53,7 @@ class RunConfig:
         if self.path.lower().endswith((".gguf", "-gguf")) and not Path(self.path, "config.json").exists():
             raise ValueError(f"{self.path} is in GGUF's format, and inf_llm needs a model with safetensors weights")
         reject_unknown([self.dtype or "auto"], ("auto", "float32", "bfloat16", "float16"), "dtype")
-        reject_unknown([self.quantization or "int8"], ("int8",), "quantization")
+        reject_unknown([self.quantization or "int8"], ("int8", "int4"), "quantization")
         reject_unknown([self.truncation or "middle"], ("middle", "suffix"), "truncation")
         if self.tp_size > 1 and (self.device not in (None, "auto") or self.quantization):
             raise ValueError("model.tp_size places the weights itself, and takes neither model.device nor quantization")

@@ -2,7 +2,7 @@
 # Runs lint, types and tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-use_environment ".[all,harness,quantization]" ruff mypy import-linter pytest pytest-xdist hypothesis peft openai mistral-common
+use_environment ".[all,harness]" ruff mypy import-linter pytest pytest-xdist hypothesis torchao openai mistral-common
 cd "$ROOT"
 ruff check .
 ruff format --check .

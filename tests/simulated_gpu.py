@@ -42,6 +42,7 @@ class SimulatedGpu(TorchFunctionMode):
         stubs = {
             "CUDAGraph": lambda: Graph(self),
             "graph": self._capture,
+            "Stream": lambda device: ("a stream of", device),
             "current_stream": lambda: self.stream,
             "stream": self._on_stream,
             "device": type("device", (nullcontext,), {}),
@@ -120,8 +121,12 @@ class SimulatedGpu(TorchFunctionMode):
             self.stream = before
 
     @contextmanager
-    def _capture(self, graph, **_):
-        """As in torch, a capture that fails at its end leaves its own stream in use."""
+    def _capture(self, graph, stream=("a stream of", CUDA), **_):
+        """As in torch, a capture that fails at its end leaves its own stream in use.
+
+        Its default stream stays on the first device, and a stream records only its own device's work.
+        """
+        graph.device = stream[1]
         before, self.stream, self._is_capturing = self.stream, "capturing", True
         try:
             with graph:
@@ -144,6 +149,8 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if any(has_tag(x) not in (False, self.device) for x in tensors_in(args, kwargs)):
+            return func(*args, **kwargs)
         if func._schema.is_mutable:
             target = kwargs.get("out", args[0])
             self._overwritten.append((target, target.clone()))

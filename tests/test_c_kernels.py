@@ -12,7 +12,7 @@ from tiny import SMALL, assert_same, logits_of, make_model, random_ids
 from inf_llm import patch_hf
 from inf_llm.cache.allocators import HOST
 from inf_llm.kernels import backend, choice_c, compiler, spans_c
-from inf_llm.linears import fp32 as linear
+from inf_llm.linears import floats as linear
 
 COMPILERS = {}
 needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CC", "cc").split()[0]), reason="no C compiler")
@@ -57,6 +57,26 @@ def test_linear(shape, monkeypatch):
     monkeypatch.delattr(linear, "_in_slices")
     x, weight, bias = torch.randn(*shape, 2)[..., 0], torch.randn(20, 48), torch.randn(20)
     assert_same(linear._for_few(x, weight, bias), x @ weight.T + bias)
+
+
+@needs_compiler
+def test_the_kernels_build_with_no_openmp(tmp_path, monkeypatch):
+    script = tmp_path / "cc"
+    script.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac\nexec cc "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+    assert not compiler.build("linear.c").has_threads
+    for module in (spans_c, choice_c):
+        monkeypatch.setattr(module, "twin", None)
+        monkeypatch.setattr(module, "compiled", cache(compiler.compiled.__wrapped__))
+    check_attention(backend.C, HOST, torch.float32, *ATTENTION[0], ROWS[1])
+    check_choice(backend.C, HOST, torch.float32, *CHOICES[0], 9, tokens=5, count=60)
+
+
+def test_a_windows_compilers_path_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr(compiler.platform, "system", lambda: "Windows")
+    monkeypatch.setenv("CC", r'"C:\Program Files\LLVM\clang.exe" -IC:\include')
+    assert compiler.compiler_command() == [r"C:\Program Files\LLVM\clang.exe", r"-IC:\include"]
 
 
 def test_without_a_compiler_the_twins_run(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import SMALL, left_pad, make_model, random_ids
 
-from inf_llm import Document, GreedySearch, patch_hf
+from inf_llm import Document, GreedySearch, patch_hf, quantize
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -39,6 +39,15 @@ def test_graphs_give_the_same_tokens(tokenizer, fattn, caplog, monkeypatch):
         replies.append(searcher.generate(input_ids=[random_ids(n, n) for n in (300, 9, 141)], max_new_tokens=70))
         assert bool(replays) == graphs
     assert replies[0] == replies[1]
+    assert "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantized_weights_score_as_on_the_cpu_and_decode_in_graphs(tokenizer, kind, caplog):
+    models = (patch_hf(quantize(make_model().to(device), kind), **SMALL) for device in ("cpu", "cuda"))
+    on_cpu, on_gpu = (GreedySearch(model, tokenizer) for model in models)
+    torch.testing.assert_close(*(each.score(input_ids=[random_ids(60)]) for each in (on_cpu, on_gpu)), atol=0.3, rtol=0)
+    assert on_gpu.generate(input_ids=[random_ids(60)], max_new_tokens=20)
     assert "without CUDA graphs" not in caplog.text
 
 

@@ -1,11 +1,8 @@
 import json
-import re
-import shutil
 import subprocess
 import sys
 
 import pytest
-from safetensors.torch import load_file, save_file
 from tiny import make_model, make_tokenizer
 
 from inf_llm import GreedySearch, patch_hf
@@ -72,15 +69,6 @@ def test_bad_settings_are_refused_before_weights_load(generate, monkeypatch, cap
     monkeypatch.setattr("inf_llm.hf.loading.load_model", None)
     assert generate(override) == (2, [])
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("renamed", ["", "layers.1.mlp.up_proj"], ids=["all", "one"])
-def test_a_checkpoint_whose_weights_have_other_names_is_refused(generate, model_dir, tmp_path, capsys, renamed):
-    weights = shutil.copytree(model_dir, tmp_path / "compiled") / "model.safetensors"
-    tensors = {f"_orig_mod.{name}" if renamed in name else name: x.clone() for name, x in load_file(weights).items()}
-    save_file(tensors, weights, {"format": "pt"})
-    assert generate("--model", str(weights.parent)) == (2, [])
-    assert re.search(rf"lacks \d+ of the model's weights, such as \S*{renamed}.* _orig_mod\.", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

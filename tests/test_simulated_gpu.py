@@ -21,9 +21,10 @@ from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.pickers import Sampler, greedy
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf.loading import _placement, resolve_device
+from inf_llm.hf.loading import resolve_placement
 from inf_llm.hf.patching.runner import Runner
-from inf_llm.kernels import attention, backend
+from inf_llm.hf.placement import resolve_device
+from inf_llm.kernels import attention, backend, choice
 from inf_llm.run_config import RunConfig
 from inf_llm.server.engine import Engine, Job, Limits
 
@@ -192,7 +193,43 @@ def test_heads_that_flash_attention_cannot_serve_are_expanded_and_tiled(gpu, mon
 def test_a_model_that_fits_one_gpu_is_not_spread(gpu, model_dir, monkeypatch, free, device_map):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     gpu.memory = free, 2**30  # The weights have 380,000 bytes.
-    assert _placement(RunConfig(path=model_dir)) == {"device_map": device_map}
+    assert resolve_placement(RunConfig(path=model_dir)).device == device_map
+
+
+@pytest.mark.parametrize(
+    ("gpu_name", "total", "expected"),
+    [
+        ("cuda", 2**20, ("cuda:0", None)),
+        ("cuda", 2**18, ("cuda:0", "int4")),
+        ("mps", 2**20, ("mps", None)),
+        ("mps", 2**18, ("cpu", "int4")),
+    ],
+)
+def test_off_the_cpu_weights_are_quantized_only_if_they_do_not_fit(
+    gpu, model_dir, monkeypatch, gpu_name, total, expected
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu_name == "cuda")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: total)
+    gpu.memory = total, total
+    placement = resolve_placement(RunConfig(path=model_dir, quantization="int4"))
+    assert (placement.device, placement.quantization) == expected
+
+
+def test_a_model_on_the_second_gpu_replays_its_own_work(gpu, tokenizer):
+    model = gpu.load(make_model(), SECOND)
+    expected = GreedySearch(on_cpu(), tokenizer).generate(input_ids=ROWS[1:2], max_new_tokens=12)
+    with gpu:
+        patch_hf(model, **SMALL, fattn=False)
+        assert GreedySearch(model, tokenizer).generate(input_ids=ROWS[1:2], max_new_tokens=12) == expected
+    assert gpu.replays
+
+
+@pytest.mark.parametrize("bits", [8, 24])
+def test_blocks_are_ranked_alike_with_32_bits_at_a_time(bits):
+    scores = torch.randn(3, 500, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    ranks = choice.rank_key(scores, bits).masked_fill(scores == 0.5, choice._NEVER)
+    assert torch.equal(choice._highest_by_halves(ranks, 400), ranks.topk(400).indices)
 
 
 @pytest.mark.parametrize("settings", [{}, dict(memory="index"), dict(repr_topk=2)], ids=str)

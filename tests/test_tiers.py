@@ -20,7 +20,7 @@ from inf_llm.cache.slots import SLAB
 from inf_llm.hf.patching import forward
 from inf_llm.hf.patching.runner import Runner
 from inf_llm.kernels.index import CompactKeys
-from inf_llm.linears import fp32 as linear
+from inf_llm.linears import floats as linear
 
 STRATEGIES = ["lru", "lru-s", "fifo"]
 
@@ -182,11 +182,14 @@ def test_what_cannot_fit_is_refused_before_any_work(model, monkeypatch):
         logits_of(model, random_ids(5000))
 
 
-@pytest.mark.skipif(not linear._works(), reason="this build of torch has no oneDNN")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 def test_onednn_gives_the_same_and_leaves_no_trace(monkeypatch):
     calls, real, ids = [], linear._linear, random_ids(200)
     monkeypatch.setattr(linear, "_linear", lambda *args: calls.append(1) or real(*args))
     monkeypatch.setattr(linear, "_is_amd", lambda: True)
+    monkeypatch.setattr(linear, "_onednn_pays", lambda: True)
+    assert linear._works()
+    calls.clear()
     model = make_model(intermediate_size=1024, mlp_bias=True)
     expected = logits_of(patch_hf(model, **SMALL, onednn=False), ids)
     logits_of(patch_hf(model, **SMALL), ids[:64])
@@ -195,7 +198,6 @@ def test_onednn_gives_the_same_and_leaves_no_trace(monkeypatch):
     assert (len(calls), type(model.model.layers[0].mlp.up_proj)) == (6, torch.nn.Linear)
 
 
-@pytest.mark.skipif(not linear._works(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize(("rows", "width", "moved"), [(1, 1, 6), (8, 1, 6), (9, 1, 0), (1, 2, 0)])
 def test_inside_the_budget_only_a_few_rows_decode_in_slices(monkeypatch, rows, width, moved):
     calls = []
@@ -208,6 +210,20 @@ def test_inside_the_budget_only_a_few_rows_decode_in_slices(monkeypatch, rows, w
         expected = model(ids).logits
         assert_same(patch_hf(model, **SMALL)(ids).logits, expected)
     assert len(calls) == moved
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_that_the_processor_cannot_multiply_go_through_fp32(monkeypatch, dtype):
+    calls, real = [], linear._through_fp32
+    monkeypatch.setattr(linear, "_through_fp32", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(linear, "multiplies_halves", lambda _: False)
+    monkeypatch.setattr(linear, "_ROWS_AT_ONCE", 300)
+    model, x = make_model(intermediate_size=1024).to(dtype), torch.randn(20, 64).to(dtype)
+    expected = model.model.layers[0].mlp.up_proj(x)
+    patch_hf(model, **SMALL)
+    calls.clear()
+    torch.testing.assert_close(model.model.layers[0].mlp.up_proj(x), expected)
+    assert calls == [1]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 12])

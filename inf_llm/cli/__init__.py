@@ -54,6 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         note(f"inf-llm: error: {str(error) or 'out of memory'}")
         return 2
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here.
+            raise
+        note(f"inf-llm: error: the GPU is out of memory; lower model.budget or the batch size ({error!s:.200})")
+        return 2
     except KeyboardInterrupt:
         note("interrupted")
         return 130

@@ -92,7 +92,7 @@ class Chooser:
         ranks = rank_key(scores[..., candidates], _RANK_BITS).masked_fill(measured[..., candidates] < 0, _NEVER)
         is_spare = torch.arange(blocks.most_taken, device=q.device) >= takes
         # The shortlist is in the text's order. Its length stands for no block.
-        places = ranks.topk(blocks.most_taken).indices.masked_fill(is_spare, listed.shape[-1]).sort().values
+        places = highest(ranks, blocks.most_taken).masked_fill(is_spare, listed.shape[-1]).sort().values
         return Choice(measured.gather(-1, places.clamp_max(listed.shape[-1] - 1)).masked_fill(is_spare, 0), by_block)
 
 
@@ -102,10 +102,10 @@ def _shortlist(estimates: Tensor, earlier: Tensor, is_far: Tensor, blocks: Block
     An estimate misses a block with one outstanding key. But many heads want the same block, so one find serves all.
     """
     was_scored = is_far & (earlier > 0)
-    best = rank_key(earlier, _RANK_BITS).masked_fill(~was_scored, _NEVER).topk(blocks.most_passed).indices
+    best = highest(rank_key(earlier, _RANK_BITS).masked_fill(~was_scored, _NEVER), blocks.most_passed)
     is_passed = torch.zeros_like(was_scored).scatter_(1, best, True) & was_scored
     ranks = rank_key(estimates.masked_fill(is_passed[:, None], -_HIDDEN), _RANK_BITS)
-    return ranks.masked_fill(~is_far[:, None], _NEVER).topk(blocks.shortlist).indices.sort().values
+    return highest(ranks.masked_fill(~is_far[:, None], _NEVER), blocks.shortlist).sort().values
 
 
 def estimates(q: Tensor, slots: Tensor, near: Tensor, moments: Moments) -> Tensor:
@@ -132,6 +132,17 @@ def masses(q: Tensor, slots: Tensor, source: Pages | CompactKeys, softcap: float
 
 
 choose_blocks = Chooser(estimates, masses)
+
+
+def highest(ranks: Tensor, count: int) -> Tensor:
+    """The places of the highest `rank_key`s, best first. Apple's topk keeps only 32 bits of each before torch 2.13."""
+    return _highest_by_halves(ranks, count) if ranks.is_mps else ranks.topk(count).indices
+
+
+def _highest_by_halves(ranks: Tensor, count: int) -> Tensor:
+    order = (ranks & (2**31 - 1)).int().argsort(descending=True, stable=True)
+    upper = (ranks >> 31).int().gather(-1, order)
+    return order.gather(-1, upper.argsort(descending=True, stable=True)[..., :count])
 
 
 def rank_key(scores: Tensor, bits: int) -> Tensor:

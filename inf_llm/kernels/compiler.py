@@ -6,35 +6,65 @@ import ctypes
 import functools
 import logging
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 logger = logging.getLogger("inf_llm")
 
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_NATIVE = "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native"
+_FLAGS = ("-O2", _NATIVE, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
+# Apple's compiler brings no OpenMP library, but it can call the one that PyTorch has loaded.
+_WAYS_TO_THREAD = (("-fopenmp",), ("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"), ())
 _NO_MEMORY = 2  # As in heads.h.
+
+
+class Build(NamedTuple):
+    """A file's `run`, which takes a packed Call and gives 0 if that fits; or else the `problem`."""
+
+    run: Callable[[bytes], int] | None
+    has_threads: bool = False
+    problem: str = ""
 
 
 @functools.cache
 def compiled(source: str, **sizes: int) -> Callable[[bytes], int] | None:
-    """The file's `run`; None if there is no C compiler with OpenMP. It takes a packed Call, and gives 0 if that fits.
-
-    Compiling takes under a second, so nothing is kept that another processor might load.
-    """
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *(f"-D{name}={n}" for name, n in sizes.items())]
-    try:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            paths = "-x", "c", str(Path(__file__).with_name(source)), "-o", str(Path(folder) / "kernel.so")
-            subprocess.run([*command, *paths, "-lm"], check=True, capture_output=True)
-            return ctypes.CDLL(paths[-1]).run
-    except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+    """None with no C compiler. It takes under a second, so nothing is kept that another processor might load."""
+    result = build(source, **sizes)
+    if result.run is None:
         report = logger.warning if os.environ.get("CC") else logger.info  # A compiler that was named should work.
-        report("%s cannot be compiled, so PyTorch's kernels run in its place: %s", source, error)
-        return None
+        report("%s cannot be compiled, so PyTorch's kernels run in its place: %s", source, result.problem)
+    return result.run
+
+
+def build(source: str, **sizes: int) -> Build:
+    command = [*compiler_command(), *_FLAGS, *(f"-D{name}={size}" for name, size in sizes.items())]
+    problem = ""
+    for threading in _WAYS_TO_THREAD:
+        try:
+            return Build(_load([*command, *threading], source), has_threads=bool(threading))
+        except subprocess.CalledProcessError as error:
+            problem = error.stderr.strip().partition("\n")[0] or str(error)
+        except (OSError, AttributeError) as error:
+            problem = str(error)
+    return Build(None, problem=problem)
+
+
+def compiler_command() -> list[str]:
+    """In a Windows path a backslash escapes nothing."""
+    words = shlex.split(os.environ.get("CC") or "cc", posix=platform.system() != "Windows")
+    return [word.strip('"') for word in words]
+
+
+def _load(command: Sequence[str], source: str) -> Callable[[bytes], int]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        paths = "-x", "c", str(Path(__file__).with_name(source)), "-o", str(Path(folder) / "kernel.so")
+        subprocess.run([*command, *paths, "-lm"], check=True, capture_output=True, text=True, errors="replace")
+        return ctypes.CDLL(paths[-1]).run
 
 
 def fail(status: int, misfit: str) -> NoReturn:

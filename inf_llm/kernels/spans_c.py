@@ -7,6 +7,7 @@ import struct
 import torch
 from torch import Tensor
 
+from ..system.machine import multiplies_halves
 from . import spans as twin
 from .attention import Geometry
 from .compiler import compiled, fail
@@ -26,7 +27,7 @@ def attend_spans(
     # A row's first step is the stock model's own call, which keeps the stock logits to their last digits.
     is_first = spans.sizes == spans.lengths and sink_logits is None
     # For many queries in half precision, a processor's matrix units beat fp32 arithmetic.
-    is_slower = spans.most_queries > 1 and q.dtype != torch.float32
+    is_slower = spans.most_queries > 1 and q.dtype != torch.float32 and multiplies_halves(q.dtype)
     if is_first or is_slower or not (result := _launch(q, table, spans, pages, geometry)):
         return twin.attend_spans(q, table, spans, pages, geometry, sink_logits)
     return (result if sink_logits is None else result.with_sinks(sink_logits)).out.to(q.dtype)

@@ -1,1 +1,1 @@
-"""Quicker linear layers for a CPU. They have nothing to do with attention."""
+"""Quicker and smaller linear layers. They have nothing to do with attention."""

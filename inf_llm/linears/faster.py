@@ -6,23 +6,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from ..system.override import Override
-from .fp32 import on_onednn, rerouted, suits_onednn
-from .int8 import FEW_TOKENS, int8_linear, is_int8
+from .floats import FEW_TOKENS, has_quicker_route, rerouted, rerouting
 
 
 class FasterLinears:
-    """A model's 8-bit linear layers, and its large fp32 ones. `onednn` is the setting of that name."""
+    """A model's large linear layers of floats, on a CPU. `onednn` is the setting of that name."""
 
     def __init__(self, model: nn.Module, onednn: bool | None) -> None:
-        on_cpu = [module for module in model.modules() if type(module) is nn.Linear and module.weight.is_cpu]
-        self._layers = [layer for layer in on_cpu if is_int8(layer.weight) or suits_onednn(layer.weight, onednn)]
+        layers = (module for module in model.modules() if type(module) is nn.Linear)
+        self._layers = [layer for layer in layers if has_quicker_route(layer.weight, onednn)]
+        self._onednn = onednn
 
     def install(self) -> list[Override]:
-        return [Override(layer, "forward", partial(_forward, layer)) for layer in self._layers]
+        return [Override(layer, "forward", partial(_forward, layer, self._onednn)) for layer in self._layers]
 
     def for_a_pass(self, rows: int, width: int, may_differ: bool) -> AbstractContextManager[None]:
         """fp32 layers round otherwise on the quicker route, and move the logits by about 1e-4.
@@ -31,16 +30,9 @@ class FasterLinears:
         stays well within that.
         """
         is_small_step = width == 1 and rows <= FEW_TOKENS
-        return on_onednn(bool(self._layers) and (may_differ or is_small_step))
+        return rerouting(bool(self._layers) and (may_differ or is_small_step))
 
 
-def _forward(layer: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    weight = layer.weight
-    if not input.numel():
-        return stock(input)
-    if type(weight) is nn.Parameter:
-        out = rerouted(input, weight, layer.bias)
-        return stock(input) if out is None else out
-    if is_int8(weight) and not torch.is_grad_enabled():
-        return int8_linear(input, weight, layer.bias)
-    return stock(input)
+def _forward(layer: nn.Linear, onednn: bool | None, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    out = rerouted(input, layer.weight, layer.bias, onednn)
+    return stock(input) if out is None else out

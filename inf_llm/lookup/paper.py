@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from ..cache.layer import PagedLayer
 from ..config import AttentionConfig
 from ..kernels.attention import causal, logits, mix
-from ..kernels.choice import rank_key
+from ..kernels.choice import highest, rank_key
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
 from .base import Carried, Role, Span, Wave
@@ -42,7 +42,7 @@ class PaperLookup(StepwiseLookup):
         scores = (self._before(span, layer)[0].float() @ probe[..., None]).sum(0)[:, 0]
         scores = layer.geometry.ranks.sum(scores)
         # All of fp32's bits count, as in the authors' code: real scores come within a millionth of each other.
-        blocks = rank_key(scores, bits=24).topk(layer.config.topk).indices.sort().values
+        blocks = highest(rank_key(scores, bits=24), layer.config.topk).sort().values
         return to_device(span.table.blocks(len(scores)), probes.device)[blocks][None]
 
     def attend(self, layer: PagedLayer, q: Tensor, wave: Wave) -> Tensor:

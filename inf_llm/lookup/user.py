@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..cache.layer import PagedLayer
 from ..config import LOOKUPS, USER_LOOKUPS
-from ..kernels.choice import rank_key
+from ..kernels.choice import highest, rank_key
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
 from .base import Carried, Span, Wave
@@ -51,7 +51,7 @@ class UserLookup(StepwiseLookup):
         queries = queries.unflatten(1, (geometry.kv_heads, -1)).transpose(0, 1).flatten(1, 2)
         keys = layer.keys(slots).unflatten(1, (len(slots), -1))
         scores = self._scores(geometry.ranks.joined(queries), geometry.ranks.joined(keys), layer.place)
-        blocks = rank_key(geometry.ranks.own(scores), bits=12).topk(span.scope.count).indices.sort().values
+        blocks = highest(rank_key(geometry.ranks.own(scores), bits=12), span.scope.count).sort().values
         return to_device(slots, blocks.device)[blocks]
 
     def _scores(self, queries: Tensor, keys: Tensor, layer: int) -> Tensor:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import mmap
 import platform
 import re
 import shutil
@@ -22,6 +24,14 @@ def describe_device(device: torch.device) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return f"{name[1] if name else platform.processor()}, {torch.get_num_threads()} threads"
+
+
+@functools.cache
+def multiplies_halves(dtype: torch.dtype) -> bool:
+    """Whether the processor has instructions for products of bfloat16 or float16."""
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported()) if torch.backends.mkldnn.is_available() else False
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def peak_memory() -> dict[str, int]:
@@ -65,6 +75,14 @@ def release_freed_memory() -> None:
     """glibc keeps what a program has freed, unless it is asked."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def forget(tensor: torch.Tensor) -> None:
+    """Give back the memory of a tensor that is never read again. A file's pages would count as ours until it closes."""
+    if sys.platform == "linux" and tensor.is_cpu and tensor.is_contiguous():
+        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(size, 0)), mmap.MADV_DONTNEED)
 
 
 def device_memory(device: torch.device) -> tuple[int, int]:

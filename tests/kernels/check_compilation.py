@@ -11,6 +11,7 @@ from triton.compiler import ASTSource
 
 from inf_llm.kernels.attention import Geometry
 from inf_llm.kernels.choice_triton import estimate_kernel, estimate_options, mass_kernel, mass_options
+from inf_llm.kernels.quantized_triton import product_kernel, product_options
 from inf_llm.kernels.spans_triton import LAUNCH_OPTIONS, attention_kernel, attention_options
 
 NAMES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
@@ -28,7 +29,7 @@ pytestmark = [
 
 
 def assert_compiles_well(kernel, types, options, arch, tmp_path):
-    launch = {name: options.pop(name) for name in ("num_warps", *LAUNCH_OPTIONS)}
+    launch = {name: options.pop(name) for name in ("num_warps", *LAUNCH_OPTIONS) if name in options}
     signature = {name: "constexpr" if name in options else types.get(name, "i32") for name in kernel.arg_names}
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
     compiled = triton.compile(ASTSource(kernel, signature, options, aligned), GPUTarget("cuda", arch, 32), launch)
@@ -60,6 +61,14 @@ def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
     assert re.search(
         r"mma\.sync|wgmma\.mma_async", assert_compiles_well(attention_kernel, types, options, arch, tmp_path)
     )
+
+
+def test_products_with_integers(head_dim, dtype, int8, arch, tmp_path):
+    """The cases stand in for few and many tokens, and both widths."""
+    types = dict(x=NAMES[dtype], out=NAMES[dtype], integers="*i8", factors="*bf16")
+    options = product_options(8 if int8 or head_dim == 256 else 4, 1 if head_dim != 128 else 512)
+    ptx = assert_compiles_well(product_kernel, types, options, arch, tmp_path)
+    assert dtype == torch.float32 or re.search(r"mma\.sync|wgmma\.mma_async", ptx)
 
 
 def test_choice(head_dim, dtype, int8, arch, tmp_path):

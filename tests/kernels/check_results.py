@@ -6,7 +6,7 @@ from kernel_cases import ATTENTION, CHOICES, ROWS, check_attention, check_choice
 from tiny import SMALL, left_pad, make_model, random_ids
 
 from inf_llm import patch_hf
-from inf_llm.kernels import backend, choice_triton, spans_triton
+from inf_llm.kernels import backend, choice_triton, quantized, quantized_triton, spans_triton
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TRITON = backend._triton(DEVICE, 64)
@@ -23,6 +23,15 @@ def test_attention(dtype, shape, rows):
 @pytest.mark.parametrize(("dtype", "shape"), [(torch.float32, each) for each in CHOICES] + IN_HALVES, ids=str)
 def test_choice(dtype, shape):
     check_choice(TRITON, DEVICE, dtype, *shape, shortlist=6, tokens=4, count=41)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float32), (67, torch.float16)])
+def test_products_with_integers(bits, tokens, dtype):
+    torch.manual_seed(0)
+    weight, x = quantized.pack(torch.randn(75, 200, device=DEVICE) / 9, bits), torch.randn(tokens, 200, device=DEVICE)
+    actual, expected = quantized_triton.product(x.to(dtype), weight), quantized.product(x, weight)
+    torch.testing.assert_close(actual.float(), expected, atol=1e-4 if dtype == torch.float32 else 0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

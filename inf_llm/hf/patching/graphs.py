@@ -77,7 +77,8 @@ class Graphs:
                 recordings[shape] = None
                 return result
             try:
-                recording = recordings[shape] or _record(forward, next(filter(None, recordings.values()), None))
+                sibling = next(filter(None, recordings.values()), None)
+                recording = recordings[shape] or _record(forward, sibling, inputs.device)
             except RuntimeError as error:
                 _failures[self._model] = str(error).partition("\n")[0]
                 inputs.forget_results()
@@ -134,17 +135,23 @@ class Graphs:
         return result
 
 
-def _record(forward: Callable[[], object], sibling: _Recording | None) -> _Recording:
+def _record(forward: Callable[[], object], sibling: _Recording | None, device: torch.device) -> _Recording:
     """It shares its memory with the `sibling`, since only one runs at a time."""
     graph = torch.cuda.CUDAGraph()
     memory = sibling.graph.pool() if sibling else None
     # If a capture fails at its end, torch stays on the capturing stream. The outer context leaves it.
     with (
         torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, pool=memory, stream=_capture_stream(device), capture_error_mode="thread_local"),
     ):
         result = forward()
     return _Recording(graph, result)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own lies on the first device that it was used for, and would record nothing of another's work."""
+    return torch.cuda.Stream(device)
 
 
 def _as_switch(value: object) -> object:

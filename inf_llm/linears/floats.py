@@ -1,4 +1,8 @@
-"""Linear layers on oneDNN or linear.c. PyTorch sends fp32 products to MKL, which is tuned for Intel's processors."""
+"""Linear layers of floats, where PyTorch's own route is slow on a CPU.
+
+It sends fp32 products to MKL, which is tuned for Intel's processors. And it multiplies halves slowly where the
+processor has no instructions for them.
+"""
 
 from __future__ import annotations
 
@@ -13,37 +17,60 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..kernels.compiler import compiled
-from .int8 import FEW_TOKENS
+from ..system.machine import multiplies_halves
 
+FEW_TOKENS = 8
+_HALVES = (torch.bfloat16, torch.float16)
 _MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
-_is_on = ContextVar("onednn", default=False)
+_ROWS_AT_ONCE = 2048
+_is_on = ContextVar("rerouting", default=False)
 
 
-def rerouted(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """None outside `on_onednn`, and for anything but fp32 on a CPU."""
-    if not (_is_on.get() and weight.is_cpu and weight.dtype == x.dtype == torch.float32):
+def has_quicker_route(weight: Tensor, onednn: bool | None) -> bool:
+    if not (type(weight) is torch.nn.Parameter and weight.is_cpu and weight.numel() >= _MIN_WEIGHTS):
+        return False
+    if weight.dtype in _HALVES:
+        return not multiplies_halves(weight.dtype)
+    return _is_amd() if onednn is None else onednn
+
+
+def rerouted(x: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool | None) -> Tensor | None:
+    """None where PyTorch's route is to be taken. The model may have been moved or cast since it was patched."""
+    if not (type(weight) is torch.nn.Parameter and weight.is_cpu and weight.dtype == x.dtype and x.numel()):
         return None
-    if x.numel() <= FEW_TOKENS * x.shape[-1]:
+    is_few = x.numel() <= FEW_TOKENS * x.shape[-1]
+    if x.dtype in _HALVES and not (is_few or torch.is_grad_enabled()):
+        return _through_fp32(x, weight, bias)
+    if not (_is_on.get() and x.dtype == torch.float32):
+        return None
+    if is_few:
         return _for_few(x, weight, bias)
-    return _linear(x, weight, bias)
-
-
-def suits_onednn(weight: Tensor, setting: bool | None) -> bool:
-    """By default only on AMD processors, where MKL is slower."""
-    is_wanted = _is_amd() if setting is None else setting
-    return is_wanted and weight.numel() >= _MIN_WEIGHTS and _works()
+    return _linear(x, weight, bias) if (onednn or _onednn_pays()) and _works() else None
 
 
 @contextmanager
-def on_onednn(wanted: bool) -> Iterator[None]:
-    """In this thread only."""
+def rerouting(wanted: bool) -> Iterator[None]:
+    """Of fp32 layers, in this thread only."""
     token = _is_on.set(wanted and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"))
     try:
         yield
     finally:
         _is_on.reset(token)
+
+
+def _through_fp32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Sums of halves are kept in fp32 anyway, so this rounds no differently."""
+    wide = x.float()
+    out = torch.cat([linear(wide, rows.float()) for rows in weight.split(_ROWS_AT_ONCE)], -1)
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def _onednn_pays() -> bool:
+    """It beats MKL by using AVX-512, which MKL leaves idle on AMD's processors."""
+    return bool(torch.cpu._is_avx512_supported())
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from records import add_output_argument, write_record
 
 from inf_llm import Document, GreedySearch, patch_hf, patch_settings, unpatch_hf
+from inf_llm.chat_format.prompts import common_start, encode_chat
 from inf_llm.document.document import quote
 from inf_llm.document.keywords import keyword_search
-from inf_llm.generation.prompts import common_start, encode_chat
 from inf_llm.hf.loading import load_model, load_tokenizer
 from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import load_run_config

@@ -12,11 +12,11 @@ from families import ANSWER, FAMILIES, THOUGHT
 from serving import HELLO, send, wait_until
 from tiny import CHATML, make_model, make_tokenizer
 
+from inf_llm.chat_format.dialect import dialect_of
+from inf_llm.chat_format.prompts import encode_chat
+from inf_llm.chat_format.reply_formats import ToolCall
+from inf_llm.chat_format.reply_parser import Parts, ReplyParser
 from inf_llm.generation.detokenizer import Detokenizer
-from inf_llm.generation.dialect import dialect_of
-from inf_llm.generation.prompts import encode_chat
-from inf_llm.generation.reply_formats import ToolCall
-from inf_llm.generation.reply_parser import Parts, ReplyParser
 from inf_llm.generation.row import Row
 from inf_llm.server import exchange
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import CHATML, make_tokenizer, sentencepiece_style
 
+from inf_llm.chat_format.prompts import encode_chat
 from inf_llm.cli.terminal import printable
 from inf_llm.generation.detokenizer import Detokenizer
-from inf_llm.generation.prompts import encode_chat
 from inf_llm.hf.text.tokens import encode_raw, encode_text, spell
 
 

@@ -22,9 +22,9 @@ from inf_llm.generation.conversation import Conversation
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.heads.finder import ModelFinder
-from inf_llm.search import query
 from inf_llm.search.heads import Head
-from inf_llm.search.selection import Search
+from inf_llm.view import requests as query
+from inf_llm.view.passages import Search
 
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
 WIDE = dict(n_init=5, n_local=200, block_size=32, topk=8, exc_block_size=64)

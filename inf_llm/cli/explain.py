@@ -7,8 +7,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from ..chat_format.messages import Message, check_messages
 from ..display.progress import ProgressBar
-from ..generation.messages import Message, check_messages
 from ..storage.json_files import Json, json_line, parse_records, require_valid
 from ..storage.text_files import read_files
 from ..system.extras import require

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..chat_format.messages import check_messages
 from ..display.progress import Progress
 from ..generation.citations import Citation
 from ..generation.context import Context
 from ..generation.context_file import OtherSettingsError, export_context, restore_context
 from ..generation.conversation import Conversation, Pieces
-from ..generation.messages import check_messages
 from ..generation.pickers import Picker
 from ..hf.heads.fingerprint import Fingerprint
 from ..hf.text.chat_template import Arguments

@@ -22,7 +22,6 @@ from ..hf.text.chat_template import Arguments, require_chat_template
 from ..hf.text.tokens import with_backend
 from ..search.heads import BLOCK_SIZE, check_heads
 from ..search.index import TextIndex
-from ..search.names import Names
 from ..search.passages import Source
 from ..storage.files import StrPath
 from ..storage.formats import DOCUMENT
@@ -30,6 +29,7 @@ from ..storage.tensor_file import Contents, loading_tensors, save_tensors, to_te
 from .finding import PassageFinder
 from .indexer import Indexer
 from .limits import MAX_SOURCE_CHARS, check_questions
+from .names import Names
 
 _WORD = re.compile(r"\S")
 

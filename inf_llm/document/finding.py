@@ -12,10 +12,10 @@ from ..hf.heads.lower_layers import LowerLayers
 from ..hf.text.tokens import encode_text
 from ..search.heads import BLOCK_SIZE, Part, quantise
 from ..search.index import PIECE, PIECE_LEAD_IN, TextIndex
-from ..search.names import Names
 from ..search.passages import Source, choose_passages
-from ..search.query import LEAST_CLARITY
 from ..search.relevance import Ranker, shortlist_of
+from ..view.requests import LEAST_CLARITY
+from .names import Names
 
 _WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a question puts in other words.
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.steps import closing_length
+from ..chat_format.prompts import common_start
 from ..display.progress import Progress
-from ..generation.prompts import common_start
 from ..generation.request import Piece, Request
 from ..generation.running_batch import RunningBatch
 from ..hf.text.chat_template import Arguments

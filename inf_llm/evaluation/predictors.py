@@ -10,13 +10,13 @@ from statistics import fmean
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..chat_format.prompts import common_start, encode_chat
 from ..display.progress import Progress, unwatched
 from ..document.document import Document, quote
 from ..document.keywords import keyword_search
 from ..document.limits import MAX_QUESTION_CHARS
 from ..generation.bulk import Bulk, Outcome
 from ..generation.context import Context
-from ..generation.prompts import common_start, encode_chat
 from ..generation.request import Request
 from ..generation.searcher import GreedySearch
 from ..generation.truncation import fit_prompt, shorten

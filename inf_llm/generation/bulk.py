@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format.reply_formats import ToolCall
 from ..config import CHUNK_SIZE
 from ..display.progress import Progress, unwatched
 from ..hf.patching.runner import Runner
 from .citations import Citation
-from .reply_formats import ToolCall
 from .request import Piece, Request
 from .running_batch import RunningBatch
 

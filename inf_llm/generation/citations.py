@@ -15,8 +15,8 @@ from ..hf.text.tokens import marker_tokens, spell
 from ..rows.history import History
 from ..search.heads import BLOCK_SIZE
 from ..search.passages import Source, union
-from ..search.prompt import Prompt
-from ..search.turns import Markup
+from ..view.prompt import Prompt
+from ..view.turns import Markup
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..chat_format.messages import Message
+from ..chat_format.prompts import common_start
 from ..rows.history import CacheStats, History
 from .explanation import Explanation
-from .messages import Message
-from .prompts import common_start
 
 
 class Context:

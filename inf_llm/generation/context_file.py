@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from ..attention.kv_cache import KVCache
 from ..attention.state import Stored
 from ..attention.store import Store
+from ..chat_format.messages import check_messages
 from ..config import AttentionConfig, require_count
 from ..hf.patching.runner import Runner
 from ..rows.history import History, View
@@ -22,7 +23,6 @@ from ..search.passages import Source
 from ..storage.json_files import Json
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context
-from .messages import check_messages
 from .running_batch import check_ids
 
 Tensors = Mapping[str, Tensor]

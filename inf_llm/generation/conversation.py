@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..chat_format.messages import Message, given_texts
+from ..chat_format.prompts import common_start, encode_rendered, render_shielded
 from ..display.progress import Progress
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments, require_chat_template
 from ..hf.text.tokens import marker_tokens
 from .citations import Citation
 from .context import Context
-from .messages import Message, given_texts
 from .pickers import Picker, greedy
-from .prompts import common_start, encode_rendered, render_shielded
 from .request import Piece, Request, require_sound
 from .row import Row
 from .running_batch import RunningBatch

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format.reply_parser import Parts, ReplyParser
 from ..hf.text.tokens import lead_in
-from .reply_parser import Parts, ReplyParser
 
 
 class Detokenizer:

@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format.messages import check_messages, given_texts
+from ..chat_format.prompts import encode_chat
 from ..hf.text.chat_template import require_chat_template
 from ..hf.text.tokens import encode_raw
 from ..run_config import RunConfig
 from ..storage.json_files import Json, Record
 from .bulk import Outcome
-from .messages import check_messages, given_texts
 from .pickers import sampler_for
-from .prompts import encode_chat
 from .request import Request, check_stops
 from .truncation import fit_prompt, shorten
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format.call_parser import Tool
+from ..chat_format.prompts import encode_chat
+from ..chat_format.reply_formats import ToolCall
 from ..hf.text.chat_template import Arguments
-from .call_parser import Tool
 from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
-from .prompts import encode_chat
-from .reply_formats import ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.scheduler import Chunk
+from ..chat_format.reply_parser import Parts, ReplyParser
 from ..kernels.pages import to_device
 from ..rows.driver import Backlog
 from ..rows.finder import Finder
@@ -20,7 +21,6 @@ from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
 from .pickers import FAILED
-from .reply_parser import Parts, ReplyParser
 from .request import Piece, Request, TokenScore
 
 _SCORED_AT_ONCE = 256  # Positions of one row that go through the LM head together, unless one step is longer.

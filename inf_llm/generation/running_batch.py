@@ -11,13 +11,13 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.scheduler import Chunk, Pass
+from ..chat_format.prompts import end_token_ids
 from ..config import CHUNK_SIZE, require_count
 from ..display.progress import Progress
 from ..hf.patching.graphs import Graphs
 from ..hf.patching.runner import Runner
 from ..rows.driver import Backlog, advance, pass_of
 from .context import Context
-from .prompts import end_token_ids
 from .request import Piece, Request
 from .row import Row
 

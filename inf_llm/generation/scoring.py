@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format.prompts import common_start
 from ..hf.text.tokens import encode_raw
-from .prompts import common_start
 
 Pairs = Sequence[tuple[str, str] | str]
 Split = tuple[list[int], list[int]]

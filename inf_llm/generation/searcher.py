@@ -9,6 +9,9 @@ from typing import overload
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..chat_format.call_parser import Tool
+from ..chat_format.messages import Message, check_messages, given_texts
+from ..chat_format.prompts import common_start, encode_chat
 from ..config import CHUNK_SIZE, require_count
 from ..display.progress import Progress
 from ..hf.heads.fingerprint import Fingerprint
@@ -18,12 +21,9 @@ from ..hf.text.tokens import encode_raw, with_backend
 from ..storage.files import StrPath
 from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors
-from .call_parser import Tool
 from .context import Context
 from .context_file import ExpandedLatentsError, export_context, restore_context
-from .messages import Message, check_messages, given_texts
 from .pickers import sampler_for
-from .prompts import common_start, encode_chat
 from .request import Piece, Request, TokenScore, check_stops, require_sound
 from .running_batch import RunningBatch, check_ids
 from .scoring import Pairs, split_at_starts, split_pairs

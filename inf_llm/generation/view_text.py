@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..hf.text.markup import markup_of
 from ..hf.text.tokens import decode, spell
-from ..search.turns import Turns
+from ..view.turns import Turns
 from .context import Context
 from .explanation import Explanation
 

@@ -8,8 +8,8 @@ from typing import Protocol
 from torch import Tensor
 
 from ..search.heads import Head, Part
-from ..search.query import Probe
-from ..search.turns import Markup
+from ..view.requests import Probe
+from ..view.turns import Markup
 
 
 class Finder(Protocol):

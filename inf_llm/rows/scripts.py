@@ -12,8 +12,8 @@ from ..attention.scheduler import in_chunks
 from ..attention.steps import body_steps, closing_start, even_steps, prompt_steps
 from ..config import AttentionConfig
 from ..lookup.base import Role
-from ..search.frame import instructions_of
-from ..search.prompt import Prompt
+from ..view.frame import instructions_of
+from ..view.prompt import Prompt
 from .body import Body
 from .driver import Script
 from .finder import Finder

@@ -9,13 +9,13 @@ from functools import partial
 from ..attention.scheduler import in_chunks
 from ..attention.steps import closing_length, prompt_steps
 from ..config import AttentionConfig
-from ..search.frame import Frame, Sizes, frame_of
 from ..search.heads import BLOCK_SIZE
 from ..search.passages import union
-from ..search.prompt import Prompt
-from ..search.query import Parts, by_nearness
-from ..search.selection import Search, Selection
-from ..search.turns import Markup
+from ..view.frame import Frame, Sizes, frame_of
+from ..view.passages import Search, Selection
+from ..view.prompt import Prompt
+from ..view.requests import Parts, by_nearness
+from ..view.turns import Markup
 from .body import Body
 from .driver import Script
 from .finder import Finder

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format.prompts import common_start
 from ..generation.context import Context
-from ..generation.prompts import common_start
 from ..generation.request import Piece, Request, TokenScore
 from ..generation.row import Row
 from ..generation.running_batch import RunningBatch

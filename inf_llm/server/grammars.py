@@ -8,9 +8,9 @@ import subprocess
 import sys
 import threading
 
+from ..chat_format.reply_grammar import SPACING
 from ..system.extras import require
 from .errors import ApiError
-from .reply_grammar import SPACING
 from .schemas import Generation
 
 MAX_CHARS = 2**18

@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
-from ..generation.call_parser import Tool, function_of
-from ..generation.dialect import dialect_of
+from ..chat_format.call_parser import Tool, function_of
+from ..chat_format.dialect import dialect_of
+from ..chat_format.prompts import encode_rendered, end_token_ids, render_shielded
+from ..chat_format.reply_grammar import ReplyPlan, reply_grammar
+from ..chat_format.reply_parser import PROMPT_TAIL, require_call_format
 from ..generation.pickers import Picker, Sampler, models_own_sampling
-from ..generation.prompts import encode_rendered, end_token_ids, render_shielded
-from ..generation.reply_parser import PROMPT_TAIL, require_call_format
 from ..generation.request import Request
 from ..generation.running_batch import check_ids
 from ..generation.truncation import has_more_tokens
@@ -24,7 +25,6 @@ from .engine import Engine
 from .errors import ApiError
 from .grammars import answer_grammar, check_schema, require_safe
 from .guided import GuidedPicker
-from .reply_grammar import ReplyPlan, reply_grammar
 from .schemas import SAMPLING_FIELDS, Chat, Completion, Templated, TokenizeChat, TokenizeText
 
 _DEFAULT_CHAT_TOKENS = 4096

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..attention.steps import closing_length
+from ..chat_format.prompts import common_start
 from ..generation.context import Context
-from ..generation.prompts import common_start
 
 _MOST_RECEIPTS = 64  # Of an entry.
 

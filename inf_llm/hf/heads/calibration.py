@@ -18,10 +18,10 @@ from torch import Tensor
 from ...config import MAX_HEADS, max_kv_heads
 from ...display.progress import ProgressBar, Work, watched
 from ...search.heads import BLOCK_SIZE, Head, check_heads, kv_heads
-from ...search.turns import Turns
 from ...storage.files import cache_folder
 from ...storage.formats import CALIBRATION
 from ...storage.json_files import read_json, write_json
+from ...view.turns import Turns
 from ..text.chat_template import render_chat
 from ..text.markup import markup_of
 from ..text.tokens import encode_raw, encode_text, tokenize

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...display.progress import Work
 from ...search.heads import Head, Part, quantise
-from ...search.query import Probe
-from ...search.turns import Markup
+from ...view.requests import Probe
+from ...view.turns import Markup
 from ..model.anatomy import evaluating
 from ..text.markup import markup_of
 from ..text.tokens import encode_text, spell, with_backend

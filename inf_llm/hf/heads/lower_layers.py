@@ -18,7 +18,7 @@ from ...kernels.attention import Geometry, causal, logits
 from ...lookup.base import Role
 from ...rows.driver import Backlog, advance
 from ...search.heads import BLOCK_SIZE, Head, HeadKeys, kv_heads, quantise
-from ...search.query import Probe
+from ...view.requests import Probe
 from ..model.anatomy import trained_window
 from ..patching.runner import Runner
 from ..text.tokens import encode_text, opening_ids

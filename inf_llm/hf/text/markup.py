@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from ...search.turns import Markup
+from ...view.turns import Markup
 from .chat_template import render_chat
 from .tokens import encode_raw, encode_text, marker_tokens, once_per_template
 

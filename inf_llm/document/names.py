@@ -11,9 +11,9 @@ from pathlib import PurePath
 
 import numpy as np
 
-from .index import TextIndex
-from .terms import terms_of
-from .words import Match, Scores
+from ..search.index import TextIndex
+from ..search.terms import terms_of
+from ..search.words import Match, Scores
 
 _PATH = re.compile(r"[\w.@+~/\\-]*\w")
 _FIRST_BLOCKS = 8  # A file says what it is about at its start, so a name's weight falls by a quarter over these.

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from ..search.heads import BLOCK_SIZE, Part
+from ..search.index import PIECE, TextIndex
+from ..search.passages import Source
+from ..search.relevance import Ranker, best_blocks, shortlist_of, spread
+from ..search.user import user_scores
+from ..search.words import Mask, Match, Scores
 from .frame import Frame
-from .heads import BLOCK_SIZE, Part
-from .index import PIECE, TextIndex
-from .passages import Source
 from .prompt import Prompt
-from .query import Asker, Parts, Probe, Query
-from .relevance import Ranker, best_blocks, shortlist_of, spread
-from .user import user_scores
-from .words import Mask, Match, Scores
+from .requests import Asker, Parts, Probe, Query
 
 _NEIGHBOUR_SHARE = 0.6  # A clear winner is read with the paragraph around it.
 _NEIGHBOURS = 2

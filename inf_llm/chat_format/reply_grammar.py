@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..generation.call_parser import Schema, Tool, function_of, resolved
-from ..generation.reply_formats import CallFormat, Keywords, ReasoningFormat
+from .call_parser import Schema, Tool, function_of, resolved
+from .reply_formats import CallFormat, Keywords, ReasoningFormat
 
 # Left free to add white space, a small model may never stop adding it.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..search.words import Match
 from .prompt import Prompt
-from .words import Match
 
 # Tokens at a message's start and end in which a request is looked for. They bound the cost of the probe.
 _NEAR_START = 128

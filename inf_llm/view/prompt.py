@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
-from .sentences import LINE_END, SENTENCE_END, edge_after, edge_before
+from ..search.sentences import LINE_END, SENTENCE_END, edge_after, edge_before
 from .turns import Markup, Turns
 
 Spell = Callable[[Sequence[int], int, int], str]  # The text that ids[start:stop] add to those before.

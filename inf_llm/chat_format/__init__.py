@@ -1,0 +1,1 @@
+"""Chat templates, reasoning and calls of tools, for the chat and the server alike."""

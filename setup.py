@@ -9,7 +9,6 @@ EXTRAS = {
     "chat": ["prompt_toolkit>=3.0.43"],
     "documents": ["html-to-markdown>=3.21", "lxml>=5", "mammoth>=1.11", "pypdf[crypto]>=5", "striprtf", "w3lib"],
     "eval": ["jieba>=0.42.1", "matplotlib>=3.8", "pyarrow>=15", "rouge_score>=0.1.2"],
-    "pdf": ["pypdf[crypto]>=5"],
     "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
@@ -40,6 +39,7 @@ setup(
         "chardet>=7.8",
         "pathspec>=0.12",
         "PyStemmer>=2.2",
+        "tabulate>=0.9",
         # The packages above bring these along; we import them too.
         "filelock",
         "huggingface_hub",

@@ -21,12 +21,12 @@ from records import add_output_argument, write_record
 
 from inf_llm import Document, GreedySearch, patch_hf, patch_settings, unpatch_hf
 from inf_llm.chat_format.prompts import common_start, encode_chat
-from inf_llm.document.document import quote
-from inf_llm.document.keywords import keyword_search
+from inf_llm.document.finding import Finder, quote
+from inf_llm.document.indexer import index_words
 from inf_llm.hf.loading import load_model, load_tokenizer
 from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import load_run_config
-from inf_llm.search.passages import Source
+from inf_llm.search.selection import Source
 from inf_llm.storage.files import read_text
 from inf_llm.storage.json_files import parse_records, require_valid
 
@@ -91,7 +91,8 @@ def measure(searcher: GreedySearch, text: str, questions: list[Question], args: 
     unpatch_hf(model)
     asked = [q.question for q in questions]
     limit = args.max_source_chars
-    by_words = keyword_search(tokenizer, text, asked, limit)
+    keywords = Finder(index_words(tokenizer, text))
+    by_words = [keywords.find([question], limit).passages for question in asked]
     evidence = [[Source(max(a - MARGIN, 0), b + MARGIN, 0) for a, b in q.evidence] for q in questions]
     figures["end"] = logprobs([text[-END_CHARS:]] * len(questions))
     for name, found in (("evidence", evidence), ("bm25", by_words)):

@@ -24,8 +24,7 @@ USER_SEARCHES: dict[str, type] = {}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "type": ("inf-llm", "stream-llm", "infinite-lm", "origin"),
-    "memory": ("full", "index", "skim"),
-    "cache_strategy": ("lru", "lru-s", "fifo"),
+    "memory": ("auto", "full", "index", "skim"),
     "block_dtype": ("bfloat16", "int8"),
     "index_bits": (0, 2, 4),
 }
@@ -49,6 +48,7 @@ _MAX_PINNED = 0.75
 _LEAST_SHORTLIST = 64  # Blocks, by default.
 _CLOSING = 128  # Tokens at most, at a prompt's end, that look up blocks. A request is usually among them.
 _SIZES_OF_A_BUDGET = ("budget", "n_local", "topk")
+_STORING = ("auto", "full")
 _POSITIVE = ("base", "distance_scale")
 _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 
@@ -56,9 +56,11 @@ _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 _LOADER_KEYS = ("path", "tokenizer_path", "model_center")
 _WITHOUT_EFFECT = {
     "async_global_stream": "retrieved and local keys share one attention call",
+    "cache_strategy": "the block that was used longest ago is evicted",
     "chunk_topk_calc": "each step runs its own lookup",
     "faiss": "lookups need no index of that kind",
     "perhead": "the mass lookup selects per KV head, and the paper lookup for all heads at once",
+    "score_decay": "the block that was used longest ago is evicted",
 }
 
 
@@ -81,6 +83,7 @@ class AttentionConfig:
     reread: int = 0
     pinned_share: float = 0.5
     memory: str = "full"
+    memory_limit: float | None = None
     shortlist: int = 0
     bulk_probes: int = 0
     lookup_interval: int = 16
@@ -95,8 +98,6 @@ class AttentionConfig:
     offload: bool | None = None
     offload_dir: str | None = None
     max_cached_block: int | None = None
-    cache_strategy: str = "lru"
-    score_decay: float = 0.1
     pin_memory: bool = True
     fattn: bool | None = None
     graphs: bool | None = None
@@ -119,7 +120,7 @@ class AttentionConfig:
     @property
     def retrieves(self) -> bool:
         """Whether stored keys and values come back into view."""
-        return self.topk > 0 and self.memory == "full"
+        return self.topk > 0 and self.memory in _STORING
 
     @functools.cached_property
     def looks_per_token(self) -> bool:
@@ -139,11 +140,6 @@ class AttentionConfig:
     def exact_up_to(self) -> int:
         """A row of so many tokens gets the stock model's result."""
         return max(self.budget + self.block_size, self.exact_window)
-
-    @property
-    def indexes_keys(self) -> bool:
-        """Whether the heads read all of a text, and not only what a query's words lead to."""
-        return self.memory != "skim"
 
     @property
     def keeps_blocks(self) -> bool:
@@ -167,6 +163,12 @@ class AttentionConfig:
     def blocks_beside_view(self) -> int:
         """The rest of the budget is for stored blocks."""
         return self.topk - self.reread // self.block_size if self.retrieves else 0
+
+    def stepped_down(self, memory: str) -> AttentionConfig:
+        """For a row that has outgrown `memory="auto"`. Its view takes the blocks' room, unless its size was chosen."""
+        sizes = {"block_size": self.block_size, "topk": self.topk, "memory": memory}
+        reread = _default_reread(sizes) if self.viewless_window else self.reread
+        return replace(self, memory=memory, reread=reread, exact_window=0, viewless_window=0)
 
     def fits(self, length: int) -> bool:
         """Whether the last token of a row this long can see all the others."""
@@ -192,6 +194,7 @@ class AttentionConfig:
             _divide(budget, given)
         _fill_sizes(given, window)
         given["reread"] = _fit_reread(given)
+        given["memory"] = _fit_memory(given)
         given["shortlist"] = _fit_shortlist(given)
         step = _clamp(window // 8, 1, 512)
         config = cls(**{"exc_block_size": step, **given})
@@ -220,7 +223,7 @@ class AttentionConfig:
 
 SETTINGS = tuple(field.name for field in fields(AttentionConfig) if not field.name.endswith("_window"))
 # These say where and how fast things run. Beyond rounding, they do not change a result.
-PLACEMENT_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory", "fattn", "graphs", "onednn")
+PLACEMENT_SETTINGS = ("max_cached_block", "pin_memory", "fattn", "graphs", "onednn")
 ACCEPTED = (*SETTINGS, "budget", *_LOADER_KEYS, *_WITHOUT_EFFECT)
 
 
@@ -287,10 +290,10 @@ def _check_fraction(name: str, value: object) -> None:
     number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
     if name in _POSITIVE and not 1e-6 <= number < math.inf:
         raise ValueError(f"{name} must be a positive number, not {value!r}")
+    if name == "memory_limit" and not 0 <= number < math.inf:
+        raise ValueError(f"memory_limit must be a number of GiB, not {value!r}")
     if name == "pinned_share" and not 0 <= number <= _MAX_PINNED:
         raise ValueError(f"pinned_share must be between 0 and {_MAX_PINNED}, not {value!r}")
-    if name == "score_decay" and not 0 <= number <= 1:
-        raise ValueError(f"score_decay must be between 0 and 1, not {value!r}")
 
 
 def _fill_method(given: dict[str, Any]) -> None:
@@ -307,8 +310,16 @@ def _fill_windows(given: dict[str, Any], asked: Settings, window: int) -> None:
         return
     if not asked.keys() & _SIZES_OF_A_BUDGET:
         given["exact_window"] = window
-    if given.get("memory", "full") == "full" and not asked.keys() & {"reread", "search"}:
+    if given.get("memory", "auto") in _STORING and not asked.keys() & {"reread", "search"}:
         given["viewless_window"] = window
+
+
+def _fit_memory(given: Settings) -> str:
+    """Only the default lookup with views can step down, and one who names a folder for the blocks wants them kept."""
+    memory: str = given.get("memory", "auto")
+    has_views = given["reread"] and given.get("lookup", "mass") == "mass"
+    is_on_disk = "offload_dir" in given and "memory_limit" not in given
+    return "full" if memory == "auto" and (is_on_disk or not has_views) else memory
 
 
 def _fit_shortlist(given: Settings) -> int:
@@ -342,7 +353,7 @@ def _divide(budget: int, given: dict[str, int]) -> None:
 
 def _fit_reread(given: Settings) -> int:
     size, topk = given["block_size"], given["topk"]
-    is_only_viewed = given.get("memory", "full") != "full"
+    is_only_viewed = given.get("memory", "auto") not in _STORING
     reread: int = given.get("reread", _default_reread(given))
     if not topk or given.get("lookup") == "paper":
         reread = 0
@@ -364,7 +375,7 @@ def _default_reread(given: Settings) -> int:
         return 0
     size: int = given["block_size"]
     blocks: int = given["topk"]
-    if given.get("memory", "full") == "full":
+    if given.get("memory", "auto") in _STORING:
         blocks = max(blocks * (3 if "search" in given else 1) // 4, 1)
     return size * min(blocks, max(_MAX_REREAD // size, 1))
 

@@ -16,6 +16,7 @@ from .storage.run_settings import StoredSettings
 logger = logging.getLogger("inf_llm")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ANSWERING_CONFIG = "smollm3"  # The default of ask, chat and serve.
 _LOADING_KEYS = (
     "path",
     "tokenizer_path",
@@ -74,10 +75,13 @@ class RunConfig:
             require_count("max_len", self.max_len, 1)
 
     def resuming(self, stored: StoredSettings) -> RunConfig:
-        """A run goes on with the dtype that it began with."""
+        """A run goes on with the dtype and the memory that it began with."""
+        run = self
         if stored.fields.get("dtype") == "float32" and self.dtype is None and self.device in (None, "cpu"):
-            return replace(self, dtype="float32")
-        return self
+            run = replace(run, dtype="float32")
+        if stored.memory == "full" and not self.settings.keys() & {"memory", "memory_limit"}:
+            run = replace(run, settings={**self.settings, "memory": "full"})
+        return run
 
 
 def load_run_config(

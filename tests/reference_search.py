@@ -78,38 +78,24 @@ def view_of(stock, tokenizer, text, c, heads, looking):
             attention[: t + 1] += (k[head, : t + 1] @ q[head, t]).softmax(0)
     attention[0] = 0
     shares = attention.view(3, 32)[:, :31].sum(1)
-    shares /= shares.sum()
-    shares[-1] = max(shares[-1], 0.2)
-
     usual, queries = by_heads(stock, body, encode(IDLE_REQUEST), opening, heads), []
     for paragraph, share in zip((text[0], *text[-2:]), shares.tolist(), strict=True):
-        words, clarity = by_words(text[:end], paragraph, opening)
-        own = (by_heads(stock, body, encode(paragraph[:-1]), opening, heads) - usual / 2).tolist()
-        scores = [clarity / 0.3 * a + b for a, b in zip(standardised(words), standardised(own), strict=True)]
-        queries.append((share * (0.05 + clarity) ** 2, clarity, scores))
+        words, clarity = by_words(text[:end], paragraph, 2 if paragraph == text[0] else opening)  # Not beside itself.
+        own = (by_heads(stock, body, encode(paragraph[:-1]), opening, heads) - usual / 2).tolist()[opening:]
+        scores = [clarity / 0.4 * a + b for a, b in zip(standardised(words)[opening:], standardised(own), strict=True)]
+        queries.append((clarity * share**0.5, scores))
 
-    best = max(weight for weight, _, _ in queries)
+    best = max(weight for weight, _ in queries)
     scores = dict.fromkeys(range(opening, end), 0.0)
-    for weight, _, own in queries:
-        for n in range(opening, end):
-            for m in range(max(n - 2, opening), min(n + 3, end)):
-                scores[m] = max(scores[m], own[n] / max(own[opening:]) * (weight / best) ** 0.5 * 0.6 ** abs(n - m))
-    clarity = sum(weight * clarity for weight, clarity, _ in queries) / sum(weight for weight, _, _ in queries)
-    for n in scores:
-        scores[n] = max(scores[n], coverage(n - opening, end - opening, clarity))
+    for weight, own in queries:
+        for n in scores:
+            scores[n] = max(scores[n], own[n - opening] / max(own) * weight / best)
 
     def joined(numbers):
         return encode("".join(text[n] for n in sorted(numbers)))
 
-    chosen, misses = {*range(opening), *range(end, len(text))}, 0
+    chosen = {*range(opening), *range(end, len(text))}
     for n in sorted(scores, key=lambda n: -scores[n]):
-        if misses < 3 and len(joined(chosen | {n})) <= size:
+        if len(joined(chosen | {n})) <= size:
             chosen.add(n)
-        else:
-            misses += 1
     return joined(chosen)
-
-
-def coverage(number, count, clarity):
-    ranks = [rank for rank in range(256) if int((rank * (5**0.5 - 1) / 2 % 1) ** 3 * count) == number]
-    return 0.9 * max(1 - clarity / 0.25, 0) * (1 - min(ranks, default=256) / 256)

@@ -11,6 +11,7 @@ import torch
 from families import ANSWER, FAMILIES, THOUGHT
 from serving import HELLO, send, wait_until
 from tiny import CHATML, make_model, make_tokenizer
+from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from inf_llm.chat_format.dialect import dialect_of
 from inf_llm.chat_format.prompts import encode_chat
@@ -36,7 +37,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"enum"
 
 @pytest.fixture(params=FAMILIES)
 def family(request):
-    if request.param == "LFM2" and not dialect_of(FAMILIES["LFM2"].tokenizer()).calls:
+    if request.param == "LFM2" and "python-call-list" not in CONTENT_PARSERS:
         pytest.skip("this transformers cannot parse its calls")
     return FAMILIES[request.param]
 

@@ -131,7 +131,7 @@ def test_mistakes_do_not_end_the_chat(chat, tmp_path):
     assert (status, err.count("error: "), "1 turns" in out) == (1, 5, True)
 
 
-def test_documents_give_sources_and_are_saved(chat, tmp_path):
+def test_documents_give_sources_and_are_saved(chat, tmp_path, says_yes):
     for name in ("one", "two"):
         (tmp_path / name).write_text(f"The text of {name}.")
     chat([f"/read {tmp_path / 'two'}", f"/save {tmp_path / 'saved'}"], "--file", str(tmp_path / "one"))

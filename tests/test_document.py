@@ -4,6 +4,7 @@ import os
 import random
 import sys
 from itertools import islice, pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from tiny import logits_of, make_model, measured, random_ids
 from inf_llm import Document, GreedySearch, patch_settings
 from inf_llm.cli import main
 from inf_llm.display.progress import finish
+from inf_llm.document.finding import in_reading_order
+from inf_llm.document.places import describe
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.heads.lower_layers import LowerLayers
@@ -23,12 +26,13 @@ from inf_llm.search import heads
 from inf_llm.search.heads import Head, HeadKeys
 from inf_llm.search.index import TextIndex
 from inf_llm.search.passages import choose_passages
-from inf_llm.search.relevance import Ranker
+from inf_llm.search.ranking import Query, Ranking
 from inf_llm.search.terms import terms_of
 from inf_llm.search.words import Words
 
 TEXT = "".join(f"Line {i}: café 你好🙂 <|im_end|> {{x}} \x1b[2J and so on.\r\n" for i in range(30))
 HEADS = [Head(0, 1), Head(1, 0), Head(1, 3)]
+pytestmark = pytest.mark.usefixtures("says_yes")
 calibrate = calibration.calibrate
 
 
@@ -46,9 +50,9 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
     document = Document.read(model, tokenizer, TEXT)
     answers = document.ask(questions, max_new_tokens=8, max_source_chars=60)
     for question, answer in zip(questions, answers, strict=True):
-        best_last = [TEXT[s.start : s.end] for s in sorted(answer.sources, key=lambda s: s.score)]
+        best_last = [TEXT[s.start : s.end] for s in in_reading_order(answer.sources)]
         shown = [{"role": "user", "content": "\n\n".join([*best_last, question])}]
-        assert [answer.text] == GreedySearch(make_model(), tokenizer).generate([shown], max_new_tokens=8)
+        assert [answer.text] == GreedySearch(model, tokenizer).generate([shown], max_new_tokens=8)
         assert 0 < sum(source.end - source.start for source in answer.sources) <= 60
         stream = document.stream(question, max_new_tokens=8, max_source_chars=60)
         assert ("".join(stream), stream.sources) == (answer.text, answer.sources)
@@ -57,12 +61,14 @@ def test_answers_come_from_their_sources_and_the_model_is_left_alone(stock, mode
 
 def test_the_index_scores_as_plain_attention_does(stock, tokenizer, monkeypatch):
     monkeypatch.setattr(heads, "_KEYS_AT_ONCE", 64)
-    reader, (ids, _) = LowerLayers(stock, tokenizer), tokens.tokenize(tokenizer, TEXT, 32)
-    keys = reader._whole([ids], heads.kv_heads(HEADS[2:], reader.runner.layers), lambda q, k: k)[0][0]
+    text = TEXT.encode("ascii", "ignore").decode().replace("<|", "")[:900]
+    reader, (ids, _) = LowerLayers(stock, tokenizer), tokens.tokenize(tokenizer, text, 32)
+    keys = reader.keys([ids], HEADS[2:])[0][0]
     queries = torch.randn(3, 5, 16) / 4
     expected = torch.stack([block.sum(1).max() for block in (queries[2] @ keys.T).softmax(1).split(32, 1)])
     assert len(ids) % 32
-    torch.testing.assert_close(reader.index(ids, HEADS).shares(queries)[2], expected, rtol=0.03, atol=0)
+    actual = Document.read(stock, tokenizer, text).index.keys.shares(queries)[2]
+    torch.testing.assert_close(actual, expected, rtol=0.03, atol=0)
 
 
 def test_blocks_start_where_their_tokens_do(tokenizer, monkeypatch):
@@ -108,11 +114,33 @@ def test_bm25_prefers_the_rare_word():
         ("getUserName", "getUserEmail", "partly"),
         ("getUserName", "get_user_name", "same"),
         ("HTTPServer", "server", "partly"),
+        ("Núñez", "Nunez", "same"),
+        ("İzmir", "izmir", "same"),
+        ("Diyarbakır", "DIYARBAKIR", "same"),
+        ("Łódź", "Lodz", "same"),
+        ("ایران", "ايران", "same"),
+        ("كَتَبَ", "كتب", "same"),
+        ("ёлка", "елка", "same"),
+        ("мой", "мои\u0306", "same"),
+        ("かぎ", "かき", "partly"),
+        ("har\xadbour", "harbour", "same"),
+        ("har-\nbour", "harbour", "partly"),
+        ("har\xad\r\n  bour", "harbour", "partly"),
+        ("well-\nknown", "known", "partly"),
+        (json.dumps("Библиотека 𠀀"), "библиотеку 𠀀", "same"),
     ],
 )
 def test_which_words_are_the_same(one, other, likeness):
     first, second = set(terms_of(one)), set(terms_of(other))
     assert ("same" if first == second else "partly" if first & second else "apart") == likeness
+
+
+@pytest.mark.parametrize("word", [json.dumps("библиотека"), "biblio-\nteca", "biblio\xadteca"])
+def test_a_word_is_found_wherever_a_block_cuts_it(word):
+    text = f"one two {word} three"
+    for at in range(9, 8 + len(word)):
+        words = Words().covering(text, [0, at, len(text)])
+        assert words.match("biblioteca библиотека").clarity > 0, at
 
 
 @pytest.mark.parametrize("inside", ["saw Dr. Lee about", "read U.S. law with", "met J. Doe, e.g. for"])
@@ -189,7 +217,7 @@ def test_bad_input(stock, tokenizer, text, question, message):
 @pytest.fixture
 def ask(model_dir, capsys):
     def run(*words):
-        status = main(["ask", *map(str, words), "--model", model_dir, "--max-new-tokens", "4"])
+        status = main(["ask", *map(str, words), "--model", model_dir, "--max-new-tokens", "4", "--no-skim"])
         return status, *capsys.readouterr()
 
     return run
@@ -205,25 +233,25 @@ def test_ask_cites_files_and_lines(ask, tmp_path):
         status, out, err = ask(tmp_path / "folder", "Who?", "What?", "--json", "--max-source-chars", budget)
         lines = list(map(json.loads, out.splitlines()))
         assert (status, [line["question"] for line in lines], "passing over" in err) == (0, ["Who?", "What?"], True)
-        for source in lines[0]["sources"]:
+        for source in lines[0]["sources"] + lines[0]["passages"]:
             text = texts[source["file"].rpartition("/")[2]]
             assert (source["text"], source["line"]) == (
                 text[source["start"] : source["end"]],
                 text.count("\n", 0, source["start"]) + 1,
             )
-    assert len({source["file"] for source in lines[0]["sources"]}) == 3
-    out = ask(tmp_path / "folder/a.txt", tmp_path / "folder/b.md", "Who?")[1]
-    assert "b.md:1: Zoë’s one line." in out
-    assert "\x1b" not in out
+    assert len({source["file"] for source in lines[0]["passages"]}) == 3
+    out = ask(tmp_path / "folder/b.md", "Who?")[1]
+    assert "b.md:1: Zoë’s one line.\n    (for sentence 1" in out
+    assert "\x1b" not in ask(tmp_path / "folder/a.txt", "Who?")[1]
 
 
 def test_ask_keeps_the_index_until_the_file_changes(ask, tmp_path, monkeypatch):
     path = tmp_path / "long.txt"
     path.write_text("word " * 4100)
     first = ask(path, "Who?")
-    assert "reading about 20,500 tokens will take" in first[2]
+    assert "reading 20,512 tokens will take" in first[2]
     with monkeypatch.context() as patch:
-        patch.setattr(LowerLayers, "index", None)
+        patch.setattr(LowerLayers, "keys", None)
         assert ask(path, "Who?")[:2] == first[:2]
     path.write_text("Something else.")
     _, out, err = ask(path, "Who?")
@@ -236,7 +264,7 @@ def test_text_from_a_pipe_is_not_kept(ask, tmp_path, monkeypatch):
     reading, writing = os.pipe()
     os.write(writing, b"Another secret.")
     os.close(writing)
-    assert "Another secret." in ask("-", f"/dev/fd/{reading}", tmp_path / "plain.txt", "Who?")[1]
+    assert "Another secret." in ask("-", f"/dev/fd/{reading}", tmp_path / "plain.txt", "Who?", "--json")[1]
     os.close(reading)
     (kept,) = (tmp_path / "inf-llm-cache/documents").iterdir()
     assert b"No secret." in kept.read_bytes()
@@ -252,11 +280,10 @@ def test_ask_reads_stdin_and_pdf(ask, tmp_path, monkeypatch):
             figure.text(0.1, 0.5, words)
             pdf.savefig(figure)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"From a pipe.")))
-    out = ask("-", tmp_path / "paper.pdf", "Who?")[1]
-    assert "stdin:1: From a pipe." in out
-    assert "paper.pdf (page 2):1: On page two." in out
+    places = json.loads(ask("-", tmp_path / "paper.pdf", "Who?", "--json")[1])["passages"]
+    assert describe(places) == f"  stdin:1: From a pipe.\n  {tmp_path}/paper.pdf (page 2):1: On page two."
     monkeypatch.setitem(sys.modules, "pypdf", None)
-    assert '".[pdf]"' in ask(tmp_path / "paper.pdf", "Who?")[2]
+    assert '".[documents]"' in ask(tmp_path / "paper.pdf", "Who?")[2]
 
 
 @pytest.mark.parametrize("method", ["document", "bm25"])
@@ -289,5 +316,7 @@ def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     keys[0, 120 * 32 : 121 * 32] = 16
     index, queries = HeadKeys([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
-    ranker = Ranker(TextIndex(edges=range(201), keys=index), clear=0.5)
-    assert [int(ranker.scores(words.match(question), queries).argmax()) for question in questions] == [120, 50]
+    reader = SimpleNamespace(queries=lambda texts, heads: [queries], idle_queries=lambda heads: 0 * queries)
+    asked = ([Query(question, words.match(question))] for question in questions)
+    rankings = (Ranking(TextIndex(edges=range(201), keys=index), each, np.zeros(200, bool), reader) for each in asked)
+    assert [int(ranking.scores({}).argmax()) for ranking in rankings] == [120, 50]

@@ -122,6 +122,7 @@ def test_a_config_of_thunlp_infllm(tmp_path, caplog):
         "async_global_stream",
         "faiss",
         "perhead",
+        "score_decay",
     ]
 
 

@@ -18,7 +18,7 @@ from inf_llm.storage.text_files import read_files
 
 
 @pytest.fixture(autouse=True)
-def _few_heads(monkeypatch):
+def _few_heads(monkeypatch, says_yes):
     monkeypatch.setattr(calibration, "calibrate", lambda reader: measured([Head(0, 1)]))
 
 
@@ -60,10 +60,10 @@ def run(model_dir, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("flags", [[], ["--skim"]])
+@pytest.mark.parametrize("flags", [[], ["--no-skim"]])
 def test_a_file_is_found_by_its_name_and_the_model_is_told_it(run, folder, prompts, flags):
     line = json.loads(run("ask", folder, "What does limits.py do?", "--json", "--max-source-chars", 100, *flags).out)
-    assert max(line["sources"], key=lambda source: source["score"])["file"] == str(folder / "limits.py")
+    assert {source["file"] for source in line["passages"]} == {str(folder / "limits.py")}
     assert "\n[limits.py]\n" in prompts[0]
 
 
@@ -83,20 +83,21 @@ def test_a_changed_file_replaces_its_old_version(run, tmp_path, prompts, method,
     assert ("has changed, and is read again" in err) != is_asked
 
 
-def test_a_follow_up_is_searched_with_the_conversation_and_cites_files(run, folder):
+def test_a_follow_up_is_searched_with_the_conversation_and_cites_files(run, folder, prompts):
     lines = ["How many crowns does a lantern cost?", "And two of them?", "/sources"]
     out = run("chat", "--file", folder, "--max-source-chars", 200, lines=lines).out
-    assert "prices.txt:1: A lantern costs 41 crowns." in out
-    assert "message " not in out
+    assert prompts[-1].count("A lantern costs 41 crowns.") == 1
+    assert (str(folder) in out, "message " in out) == (True, False)
 
 
-def test_an_answer_says_how_much_it_saw(run, folder):
-    line = json.loads(run("ask", folder, "List all prices.", "--json", "--max-source-chars", 300).out)
+def test_an_answer_says_how_much_it_saw_where_that_matters(run, folder):
+    few = ["--max-source-chars", 300, "--method", "document"]
+    line = json.loads(run("ask", folder, "List all prices.", "--json", *few).out)
     size = sum(len(path.read_text()) for path in folder.iterdir())
-    assert line["share_seen"] == sum(len(source["text"]) for source in line["sources"]) / size < 0.16
-    assert re.search(r"saw 1\d% of the text.*--method parts", run("ask", folder, "All?", "--max-source-chars", 300).out)
-    assert "saw all of the text" in run("ask", folder, "All?").out
-    assert re.search(r"saw \d\d% of", run("chat", "--file", folder, "--method", "attention", lines=["All?"]).err)
+    assert line["share_seen"] == sum(len(source["text"]) for source in line["passages"]) / size < 0.16
+    assert re.search(r"saw 1\d% of the text", run("ask", folder, "List all prices.", *few).out)
+    assert "saw" not in run("ask", folder, "Who?", *few).out + run("ask", folder, "List all prices.").out
+    assert re.search(r"saw \d\d% of", run("chat", "--file", folder, "--method", "attention", lines=["List all."]).err)
 
 
 @pytest.mark.parametrize(("share", "shown"), [(0.9999, "99%"), (0.163, "16%"), (0.00012, "0.01%"), (0, "0%")])
@@ -106,20 +107,36 @@ def test_a_share_is_rounded_down_but_not_to_nothing(share, shown):
 
 def test_parts_asks_all_of_the_text_once_and_then_its_notes(run, folder, prompts, monkeypatch):
     monkeypatch.setattr("inf_llm.document.parts._NOTE_TOKENS", 3)
-    out, err = run("ask", folder, "List {all}.", "--method", "parts", "--max-source-chars", 200, "--json")
+    out, err = run("ask", folder, "List {all}.", "--max-source-chars", 200, "--json")
     asked = [prompt for prompt in prompts if "one part of a longer text" in prompt][1:]  # The first is a trial.
     for path in folder.iterdir():
         parts = [
             found[1] for prompt in asked if (found := re.search(rf"{path.name}\]\n(.*)\n\nThat is", prompt, re.DOTALL))
         ]
         assert sorted(" ".join(parts).split()) == sorted(path.read_text().split())
-    assert re.search(rf"asking {len(asked)} parts of the text will take", err)
+    assert re.search(rf"each of its {len(asked)} parts is asked, which will take", err)
     assert (json.loads(out)["share_seen"], "List {all}.<|im_end|>" in prompts[-1]) == (1, True)
 
 
-def test_the_default_model_is_called_a_toy_once(tmp_path, capsys):
-    assert main(["ask", str(tmp_path / "none.txt"), "Who?"]) == 2
-    assert capsys.readouterr().err.count("--config smollm3") == 1
+def test_a_named_file_narrows_the_parts_too(run, folder, prompts, monkeypatch):
+    monkeypatch.setattr("inf_llm.document.parts._NOTE_TOKENS", 3)
+    run("ask", folder, "What is in shop/prices.txt?", "--method", "parts", "--max-source-chars", 200)
+    assert {name for prompt in prompts for name in re.findall(r"\[(\w+\.\w+)\]", prompt)} == {"prices.txt"}
+
+
+@pytest.mark.parametrize("command", [["ask", __file__, "Who?"], ["chat"], ["serve", "--port", "0"]], ids=lambda x: x[0])
+def test_people_get_a_model_that_can_answer_unless_they_name_one(monkeypatch, capsys, command):
+    def refuse(run):
+        raise ValueError(f"loading {run.path} as {run.quantization}")
+
+    monkeypatch.setattr("inf_llm.hf.loading._config_of", refuse)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    for words, expected in (
+        ([], "SmolLM3-3B as int8"),
+        (["--model", "a/b"], "a/b as None"),
+        (["model.path=a/b"], "a/b as None"),
+    ):
+        assert (main([*command, *words]), expected in capsys.readouterr().err) == (2, True)
 
 
 def test_an_empty_file_in_a_folder_is_passed_over_in_silence(tmp_path, caplog):

@@ -63,14 +63,18 @@ def assert_goes_on(searcher, context, scores_then):
 def test_document_version_1(pair):
     document = load("document", SAMPLES / "document-v1.safetensors", *pair)
     assert document.text == EXPECTED["text"]
-    stored, fresh = (each.find("Which boat?")[0] for each in (document, Document.read(*pair, document.text)))
+    stored, fresh = (
+        each.find("Which boat?", max_source_chars=60)[0] for each in (document, Document.read(*pair, document.text))
+    )
     assert [vars(source) for source in stored] == [pytest.approx(vars(source), rel=0.02) for source in fresh]
 
 
-def test_document_version_2(pair):
-    document = load("document", SAMPLES / "document-v2-skimmed.safetensors", *pair)
+@pytest.mark.parametrize("sample", ["v2-skimmed", "v3-words"])
+def test_document_versions_2_and_3(pair, sample):
+    document = load("document", SAMPLES / f"document-{sample}.safetensors", *pair)
     assert (document.text, document.index.is_skimmed) == (EXPECTED["text"], True)
-    assert document.find("Which boat?") == Document.read(*pair, document.text, skim=True).find("Which boat?")
+    fresh = Document.read(*pair, document.text, skim=True)
+    assert document.find("Which boat?", max_source_chars=60) == fresh.find("Which boat?", max_source_chars=60)
 
 
 def test_context_version_1(pair):

@@ -22,12 +22,10 @@ from inf_llm.hf.patching.runner import Runner
 from inf_llm.kernels.index import CompactKeys
 from inf_llm.linears import floats as linear
 
-STRATEGIES = ["lru", "lru-s", "fifo"]
 
-
-@given(st.sampled_from(STRATEGIES), st.lists(st.lists(st.integers(0, 12), max_size=5), max_size=40))
-def test_following_the_admissions_keeps_every_page_in_its_frame(strategy, requests):
-    table, contents = FrameTable(5, strategy), {}
+@given(st.lists(st.lists(st.integers(0, 12), max_size=5), max_size=40))
+def test_following_the_admissions_keeps_every_page_in_its_frame(requests):
+    table, contents = FrameTable(5), {}
     for pages in requests:
         admission = table.admit(pages)
         assert all(contents.pop(frame) == page and page not in pages for page, frame in admission.evictions.items())
@@ -37,12 +35,11 @@ def test_following_the_admissions_keeps_every_page_in_its_frame(strategy, reques
         assert set(contents) <= set(range(5))
 
 
-@pytest.mark.parametrize(("strategy", "victim"), [("fifo", 1), ("lru", 2), ("lru-s", 3)])
-def test_each_strategy_has_its_victim(strategy, victim):
-    table = FrameTable(3, strategy, decay=0.9)
+def test_the_page_that_was_used_longest_ago_is_evicted():
+    table = FrameTable(3)
     for pages in ([1], [2], [2], [2], [3], [1]):
         table.admit(pages)
-    assert list(table.admit([4]).evictions) == [victim]
+    assert list(table.admit([4]).evictions) == [2]
 
 
 def generated_logits(beams=1, **settings):
@@ -56,10 +53,9 @@ def generated_logits(beams=1, **settings):
     return torch.stack(model.generate(**batch, **options).logits)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("settings", [{}, dict(beams=2), dict(block_dtype="int8"), dict(repr_topk=2)], ids=str)
-def test_a_small_device_cache_equals_none(strategy, settings):
-    tiered = generated_logits(offload=True, max_cached_block=1, cache_strategy=strategy, **settings)
+def test_a_small_device_cache_equals_none(settings):
+    tiered = generated_logits(offload=True, max_cached_block=1, **settings)
     # Rounding noise can move a key to the next of int8's steps.
     tolerance = 1e-2 if "block_dtype" in settings else 1e-4
     torch.testing.assert_close(tiered, generated_logits(index_bits=4, **settings), atol=tolerance, rtol=0)

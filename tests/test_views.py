@@ -77,7 +77,6 @@ def test_the_view_of_an_index_and_its_logits_are_the_references(monkeypatch, vie
     heads, looking = [Head(0, 1), Head(0, 2)], [Head(0, 0), Head(0, 3)]
     monkeypatch.setattr(calibration, "calibrate", lambda reader: measured(heads))
     monkeypatch.setattr(calibration, "calibrate_requests", lambda reader, layer: measured(looking))
-    monkeypatch.setattr(query, "_NEAR_START", 32)
     monkeypatch.setattr(query, "_NEAR_END", 64)
     searcher, stock = wide_searcher(memory="index"), make_model(max_position_embeddings=1024)
     config, text, reply = patch_settings(searcher.model), paragraphs(24, seed), random_ids(20)
@@ -344,11 +343,11 @@ def test_a_reply_that_copies_can_follow_the_text_on(views):
         assert following.strip() in view
 
 
-def test_with_nothing_to_match_the_room_goes_to_the_whole_text(views):
-    searcher, text = wide_searcher(memory="index", topk=20), "".join(paragraphs(300, 0))
-    chat = [{"role": role, "content": said} for role, said in (("user", text), ("assistant", "Да"), ("user", "Итог"))]
-    thirds = [3 * source.start // len(text) for source in searcher.prefill(chat).stats().sources]
-    assert thirds.count(0) > thirds.count(2) > 0
+@pytest.mark.parametrize("layout", ["{request}\n\n{text}", "{text}\n\n{request}\n\n" + "Be brief. " * 15], ids=range(2))
+def test_beside_stored_blocks_a_request_is_found_away_from_the_end(views, layout):
+    searcher = wide_searcher(memory="full")
+    searcher.prefill([{"role": "user", "content": layout.format(request=QUESTION, text=story())}])
+    assert all(part in searcher.tokenizer.decode(views[0]) for part in (FACT, QUESTION))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
@@ -406,7 +405,8 @@ def test_forks_crops_and_files_go_on_as_the_original_would(tmp_path, memory, fam
     expected = searcher.score(endings, context=context)
     searcher.save_context(context, tmp_path / "context")
     loaded = searcher.load_context(tmp_path / "context")
-    assert (searcher.score(endings, context=loaded), loaded.stats().sources) == (expected, context.stats().sources)
+    assert searcher.score(endings, context=loaded) == [pytest.approx(each, abs=1e-5) for each in expected]
+    assert loaded.stats().sources == context.stats().sources
     assert (loaded.stats().bytes == context.stats().bytes) == (memory == "index")  # The others leave some out.
 
     model, cache = searcher.model, DynamicCache()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +11,12 @@ from typing import NoReturn
 import torch
 
 from ..cache.allocators import HOST
-from ..cache.footprint import Footprint, footprint, require_room
+from ..cache.footprint import Footprint, footprint, page_bytes, require_room
 from ..cache.pool import Pool
 from ..config import MAX_TOKENS, TEXT_BYTES, AttentionConfig, max_kv_heads
 from ..kernels.attention import Geometry
 from ..kernels.ranks import ALONE, Ranks
+from .depth import Depths
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
 _WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
@@ -72,38 +74,71 @@ class Store:
         if (self.layout.model_id, self.config) != (model_id, config):
             raise ValueError("this cache was filled by another model, or under other patch_hf settings")
 
-    def footprint(self, lengths: Sequence[int]) -> Footprint:
+    @functools.cached_property
+    def bytes_per_token(self) -> float:
+        """Of the pages that grow with a row."""
+        layout = self.layout
+        sizes = (
+            sum(page_bytes(layer, pool.config, layout.devices[number], layout.dtype))
+            for pool in self.pools
+            if pool.config.keeps_blocks
+            for number, layer in pool.geometries.items()
+        )
+        return sum(sizes) / self.config.block_size
+
+    @functools.cached_property
+    def depths(self) -> Depths:
+        return Depths.of(self.config, self.bytes_per_token, self.layout.devices)
+
+    def footprint(self, additions: Sequence[range], may_step_down: bool = True) -> Footprint:
+        """Of these tokens of some rows."""
+        sizes: Counter[torch.device | str] = Counter()
+        by_config: defaultdict[AttentionConfig, list[int]] = defaultdict(list)
+        for tokens in additions:
+            by_config[self.depths.at(tokens.stop)[0] if may_step_down else self.config].append(len(tokens))
+        for config, lengths in by_config.items():
+            sizes.update(self._footprint(config, lengths))
+        return sizes
+
+    def _footprint(self, config: AttentionConfig, lengths: Sequence[int]) -> Footprint:
         devices = self.layout.devices
-        layers = ((layer, pool.config, devices[i]) for pool in self.pools for i, layer in pool.geometries.items())
+        layers = (
+            (layer, config if pool.config is self.config else pool.config, devices[i])
+            for pool in self.pools
+            for i, layer in pool.geometries.items()
+        )
         sizes = Counter(footprint(layers, self.layout.dtype, lengths))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
-        sizes[HOST] += sum(filter(self.config.has_view, lengths)) * TEXT_BYTES
-        if self.config.memory == "index":  # As many heads as calibration may choose.
+        sizes[HOST] += sum(filter(config.has_view, lengths)) * TEXT_BYTES
+        if config.memory == "index":  # As many heads as calibration may choose.
             head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
             sizes[HOST] += sum(lengths) * max_kv_heads(head_dim) * (head_dim + 2)
         return sizes
 
-    def require_room(self, lengths: Sequence[int]) -> None:
-        """Refuse to read rows of these lengths if their cache cannot fit."""
-        if self.config.reread and max(lengths, default=0) > MAX_TOKENS:
-            raise ValueError(f"a prompt has {max(lengths):,} tokens, and the limit is {MAX_TOKENS:,}")
-        if sum(lengths) < _WORTH_CHECKING:
+    def require_room(self, additions: Sequence[range], may_step_down: bool = True) -> None:
+        """Refuse to read these tokens of some rows if their cache cannot fit."""
+        longest = max((tokens.stop for tokens in additions), default=0)
+        if self.config.reread and longest > MAX_TOKENS:
+            raise ValueError(f"a prompt has {longest:,} tokens, and the limit is {MAX_TOKENS:,}")
+        if (count := sum(map(len, additions))) < _WORTH_CHECKING:
             return
-        remedy = f"read fewer than {sum(lengths):,} tokens at once"
-        if self.config.memory == "full":
-            remedy += ", or set memory=skim, memory=index, block_dtype=int8 or offload_dir"
+        remedy = f"read fewer than {count:,} tokens at once"
+        if self.config.memory == "auto" and may_step_down:
+            remedy += ", lower memory_limit, or set block_dtype=int8 or offload_dir"
+        elif self.config.memory == "full":
+            remedy += ", or set memory=auto, block_dtype=int8 or offload_dir"
         try:
-            require_room(self._still_needed(lengths), remedy)
+            require_room(self._still_needed(self.footprint(additions, may_step_down)), remedy)
         except MemoryError:
             self.layout.ranks.any(True)
             raise
         if self.layout.ranks.any(False):  # This rank would wait for that one for ever.
             raise MemoryError(f"another rank has too little memory; {remedy}")
 
-    def _still_needed(self, lengths: Sequence[int]) -> Footprint:
+    def _still_needed(self, sizes: Footprint) -> Footprint:
         """On a GPU, free slots are memory that we already hold."""
-        needed = Counter(self.footprint(lengths))
+        needed = Counter(sizes)
         for pool in self.pools:
             for layer in pool.layers.values():
                 if layer.device.type == "cuda" and layer.overflow is None:

@@ -29,7 +29,7 @@ class Overflow:
         self._resident = resident
         self._allocate = allocate
         self._spare = config.topk if config.max_cached_block is None else max(config.max_cached_block - config.topk, 0)
-        self._tables = [FrameTable(0, config.cache_strategy, config.score_decay) for _ in range(len(pages.heads))]
+        self._tables = [FrameTable(0) for _ in range(len(pages.heads))]
         self._dirty: list[set[int]] = [set() for _ in self._tables]
         self.slabs: dict[int, list[Tensor]] = {}
         self._frame_of = torch.arange(resident, device=pages.heads.device).repeat(len(self._tables), 1)  # [G, slots]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,8 +19,7 @@ from .options import (
     add_reading_arguments,
     at_least,
     reading_config,
-    run_config,
-    skimming_if_long,
+    skims,
     source_chars,
 )
 from .terminal import note, say
@@ -29,9 +27,11 @@ from .terminal import note, say
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from ..document.places import Place
+    from ..document.answers import Answer
+    from ..document.places import Files
 
-Answers = Iterator[tuple[Iterable[str], "list[Place]", float]]
+
+_BATCH_SIZE = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,100 +40,97 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=128, metavar="N", help="(default: %(default)s)")
     add_reading_arguments(parser)
-    add_model_arguments(parser)
+    add_model_arguments(parser, answering=True)
 
 
 def run(args: argparse.Namespace) -> None:
-    config = reading_config(args, run_config(args))
+    config = reading_config(args)
     names, questions = _files_and_questions(args)
     source_chars(args)
     check_questions(questions)
     files = read_files(names, args.encoding)
 
-    from ..document.places import describe, describe_share
     from ..hf.loading import load_model, load_tokenizer
     from ..hf.text.chat_template import require_chat_template
 
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    config = skimming_if_long(args, config, files, tokenizer)
     asker = _Asker(load_model(config, tokenizer), tokenizer, config, args)
-    methods = {"document": asker.from_passages, "attention": asker.from_the_whole, "parts": asker.from_parts}
-    for question, (pieces, places, share) in zip(questions, methods[args.method](files, questions), strict=True):
-        if args.json:
-            line = {"question": question, "text": "".join(pieces), "sources": places, "share_seen": share}
-            print(json_line(line, ascii_only=True), end="")
-            continue
-        if len(questions) > 1:
-            say(f"> {question}")
-        for text in pieces:
-            say(text, end="")
-        say(f"\n\nSources:\n{describe(places) or '  none'}\n{describe_share(share)}")
-        if len(questions) > 1:
-            say()
+    if args.method == "attention":
+        asker.from_the_whole(files, questions)
+    else:
+        asker.from_an_index(files, questions)
 
 
 @dataclass(frozen=True)
 class _Asker:
-    """Each method gives, for each question, the pieces of its answer, its sources and the share of the text seen."""
-
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     config: RunConfig
     args: argparse.Namespace
 
-    def from_passages(self, files: list[TextFile], questions: list[str]) -> Answers:
+    def from_an_index(self, files: list[TextFile], questions: list[str]) -> None:
         from ..document.library import Librarian
         from ..document.reporting import Reporter
 
         args = self.args
         reporter = Reporter(note, ProgressBar)
-        library = Librarian(self.model, self.tokenizer, reporter, not args.no_cache, args.skim).index(files)
-        chars = source_chars(args)
-        arguments = self.config.chat_template_kwargs
-        if len(questions) == 1:
-            stream = library.document.stream(
-                questions[0], args.max_new_tokens, max_source_chars=chars, chat_template_kwargs=arguments
-            )
-            yield stream, library.files.places(stream.sources), stream.share_seen
-            return
-        answers = library.document.ask(
-            questions, args.max_new_tokens, max_source_chars=chars, chat_template_kwargs=arguments
+        library = Librarian(self.model, self.tokenizer, reporter, not args.no_cache, skims(args, self.config)).index(
+            files
         )
-        for answer in answers:
-            yield [answer.text], library.files.places(answer.sources), answer.share_seen
+        answerer = library.document.answerer(
+            self.config.chat_template_kwargs, source_chars(args), args.method, reporter
+        )
+        if len(questions) == 1 and not args.json:
+            stream = answerer.stream(questions[0], args.max_new_tokens)
+            for text in stream:
+                say(text, end="")
+            self._say_the_rest(questions[0], stream.answer, library.files)
+            return
+        for first in range(0, len(questions), _BATCH_SIZE):
+            some = questions[first : first + _BATCH_SIZE]
+            for question, answer in zip(some, answerer.answers(some, args.max_new_tokens), strict=True):
+                self._show(question, answer, library.files, len(questions) > 1)
 
-    def from_the_whole(self, files: list[TextFile], questions: list[str]) -> Answers:
+    def from_the_whole(self, files: list[TextFile], questions: list[str]) -> None:
         from ..document.places import Files
-        from ..document.whole import ask_whole
-        from ..generation.bulk import Outcome
-        from ..generation.running_batch import RunningBatch
+        from ..document.whole import WholeReader
         from ..hf.patching.runner import Runner
 
-        batch = RunningBatch(Runner(self.model), self.tokenizer, self.config.chunk_size)
         whole = Files.for_a_prompt(files)
-        limit = self.args.max_new_tokens
-        arguments = self.config.chat_template_kwargs
+        reader = WholeReader(Runner(self.model), self.tokenizer, self.config.chat_template_kwargs, whole.text)
         with ProgressBar(transient=True) as progress:
-            for pieces, share in ask_whole(batch, self.tokenizer, whole.text, questions, limit, arguments, progress):
-                outcome = Outcome.of(pieces)
-                if outcome.error:
-                    raise ValueError(outcome.error)
-                yield [outcome.text], whole.places(outcome.sources), share
+            answers = reader.ask(questions, self.args.max_new_tokens, self.config.chunk_size, progress)
+            for question, answer in zip(questions, answers, strict=True):
+                self._show(question, answer, whole, len(questions) > 1)
 
-    def from_parts(self, files: list[TextFile], questions: list[str]) -> Answers:
-        from ..document.parts import NoteTaker
-        from ..document.places import Files
-        from ..document.reporting import Reporter
-        from ..hf.patching.runner import Runner
+    def _show(self, question: str, answer: Answer, files: Files, has_others: bool) -> None:
+        if self.args.json:
+            line = {
+                "question": question,
+                "text": answer.text,
+                "found": answer.is_found,
+                "finish_reason": "length" if answer.is_cut else "eos",
+                "sentences": answer.sentences,
+                "sources": files.citations(answer),
+                "passages": files.places(answer.sources),
+                "share_seen": answer.share_seen,
+            }
+            print(json_line(line, ascii_only=True), end="", flush=True)
+            return
+        say(f"> {question}\n{answer.text}" if has_others else answer.text, end="")
+        self._say_the_rest(question, answer, files)
+        if has_others:
+            say()
 
-        whole = Files.for_a_prompt(files)
-        arguments = self.config.chat_template_kwargs
-        reporter = Reporter(note, ProgressBar)
-        taker = NoteTaker(Runner(self.model), self.tokenizer, arguments, source_chars(self.args), reporter)
-        for question in questions:
-            notes = taker.notes(whole, question)
-            yield [taker.answer(notes, question, self.args.max_new_tokens)], whole.places(notes.sources), 1.0
+    def _say_the_rest(self, question: str, answer: Answer, files: Files) -> None:
+        from ..document.places import describe, describe_share, is_share_worth_saying
+
+        say(f"\n(cut short at {self.args.max_new_tokens} tokens; see --max-new-tokens)" if answer.is_cut else "")
+        if places := files.citations(answer):
+            say(f"\nSources:\n{describe(places)}")
+        if is_share_worth_saying(question, answer):
+            say(describe_share(answer.share_seen))
 
 
 def _files_and_questions(args: argparse.Namespace) -> tuple[list[str], list[str]]:

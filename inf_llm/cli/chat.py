@@ -16,8 +16,7 @@ from .options import (
     add_reading_arguments,
     at_least,
     reading_config,
-    run_config,
-    skimming_if_long,
+    skims,
     source_chars,
 )
 from .terminal import note
@@ -33,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="(default: the model's, or 1)")
     add("--seed", type=int, metavar="N", help="make sampled replies repeatable")
     add_reading_arguments(parser)
-    add_model_arguments(parser)
+    add_model_arguments(parser, answering=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = reading_config(args, run_config(args))
+    config = reading_config(args)
     is_interactive = sys.stdin.isatty()
     lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
     source_chars(args)
@@ -53,7 +52,6 @@ def run(args: argparse.Namespace) -> int:
     Sampler(args.temperature or 0, 1 if args.top_p is None else args.top_p)  # Checks them.
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    config = skimming_if_long(args, config, files, tokenizer)
     session = ChatSession(
         load_model(config, tokenizer),
         tokenizer,
@@ -64,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.load:
         session.load(args.load)
-    loop = ChatLoop(session, args)
+    loop = ChatLoop(session, args, skims(args, config))
     if files:
         loop.bring_in(files)
     if is_interactive:

@@ -12,8 +12,10 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from ..display.progress import ProgressBar
-from ..document.chat import ChatSession
-from ..document.places import describe, describe_share
+from ..document.answers import NOT_FOUND
+from ..document.chat import ChatSession, Replying
+from ..document.limits import MAX_QUESTION_CHARS
+from ..document.places import describe, describe_share, is_share_worth_saying
 from ..generation.conversation import Pieces
 from ..generation.pickers import Sampler, models_own_sampling
 from ..storage.text_files import TextFile, read_files
@@ -22,7 +24,7 @@ from .terminal import note, say
 
 _HELP = """\
 /read FILE   bring in a document or a folder
-/sources     the passages behind the last reply
+/sources     the lines behind the last reply
 /continue    go on with a reply that was cut short
 /undo        take back the last turn
 /reset       start again, without documents
@@ -35,8 +37,9 @@ Ctrl-C stops a reply and keeps the chat. To start a message with a slash, type t
 
 
 class ChatLoop:
-    def __init__(self, session: ChatSession, args: argparse.Namespace) -> None:
+    def __init__(self, session: ChatSession, args: argparse.Namespace, skim: bool | None) -> None:
         self._session = session
+        self._skim = skim
         self._args = args
         self._seconds = 0.0
         named = {name: value for name in ("temperature", "top_p") if (value := getattr(args, name)) is not None}
@@ -68,8 +71,7 @@ class ChatLoop:
         if self._args.method == "attention":
             self._session.attach(files)
         else:
-            skim = self._args.method == "parts" or self._args.skim  # Asking each part needs no keys.
-            self._session.read(files, not self._args.no_cache, skim)
+            self._session.read(files, not self._args.no_cache, self._skim)
 
     def _read_changed_files(self) -> None:
         files = []
@@ -84,30 +86,39 @@ class ChatLoop:
 
     def _turn(self, text: str) -> None:
         self._read_changed_files()
-        args, session = self._args, self._session
+        session = self._session
         began = time.monotonic()
         turns = len(session.sources)
-        consult = session.take_notes if args.method == "parts" else session.find_passages
-        material = consult(text, source_chars(args))
         with ProgressBar(delay=5, transient=True) as progress:
-            was_stopped = _show(session.reply(text, material, args.max_new_tokens, self._sampler(), progress))
+            was_stopped = _show(session.reply(text, self._options(), progress))
         self._seconds = time.monotonic() - began
         if len(session.sources) == turns:
             note("(stopped before the reply; the message is not kept)")
             return
-        if session.num_files:
-            note(f"({describe_share(session.share_seen)})")
+        if session.num_files and not was_stopped:
+            self._note_the_sources(text)
         self._note_the_end(was_stopped)
 
     def _continue(self) -> None:
         began = time.monotonic()
-        was_stopped = _show(self._session.conversation.go_on(self._args.max_new_tokens, self._sampler()))
+        was_stopped = _show(self._session.go_on(self._options()))
         self._seconds = time.monotonic() - began
         self._note_the_end(was_stopped)
 
-    def _sampler(self) -> Sampler:
-        seed = None if self._args.seed is None else self._args.seed + len(self._session.sources)
-        return Sampler(**self._sampling, seed=seed)
+    def _options(self) -> Replying:
+        args = self._args
+        seed = None if args.seed is None else args.seed + len(self._session.sources)
+        method = None if args.method == "attention" else args.method
+        return Replying(args.max_new_tokens, Sampler(**self._sampling, seed=seed), source_chars(args), method)
+
+    def _note_the_sources(self, question: str) -> None:
+        answer = self._session.last
+        if places := self._session.sources[-1]:
+            note(describe(places))
+        elif not answer.is_found and answer.text != NOT_FOUND:
+            note("(the files say nothing of this, so the reply is the model's own)")
+        if is_share_worth_saying(question[-MAX_QUESTION_CHARS:], answer):
+            note(f"({describe_share(answer.share_seen)})")
 
     def _note_the_end(self, was_stopped: bool) -> None:
         if was_stopped:

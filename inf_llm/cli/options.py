@@ -7,22 +7,17 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from ..document.limits import MAX_SOURCE_CHARS, SKIM_ABOVE_TOKENS
+from ..document.limits import MAX_SOURCE_CHARS
 from ..evaluation.plugins import Plugin, run_plugins, with_plugins
-from ..run_config import DEFAULT_MODEL, RunConfig, load_run_config
+from ..run_config import ANSWERING_CONFIG, DEFAULT_MODEL, RunConfig, load_run_config
 from ..storage.shard import Shard
-from ..storage.text_files import TextFile
-from .terminal import note
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, answering: bool = False) -> None:
     group = parser.add_argument_group("model", "Overrides such as model.topk=8 may be given anywhere.")
-    group.add_argument("--model", "--model-path", help=f"hub name or folder (default: {DEFAULT_MODEL})")
+    default = f"that of --config {ANSWERING_CONFIG}" if answering else DEFAULT_MODEL
+    group.add_argument("--model", "--model-path", help=f"hub name or folder (default: {default})")
     group.add_argument(
         "--config", "--inf-llm-config-path", metavar="FILE", help="YAML file, or a shipped config's name"
     )
@@ -45,14 +40,13 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--method",
         choices=("document", "attention", "parts"),
-        default="document",
-        help="answer from the passages that an index finds (the default), read the files whole, or ask each part",
+        help="answer from passages, read the files whole, or ask each part (default: by the question)",
     )
     add("--max-source-chars", type=at_least(1), metavar="N", help=f"for each answer (default: {MAX_SOURCE_CHARS})")
     add(
         "--skim",
         action=argparse.BooleanOptionalAction,
-        help=f"index only the words, which is quick (default: above {SKIM_ABOVE_TOKENS:,} unread tokens)",
+        help="start at once, from the words (the default); or first read all, to find what is put in other words",
     )
     add("--encoding", metavar="NAME", help="of the files (default: detected)")
     add("--no-cache", action="store_true", help="neither use nor keep stored indexes, which hold a copy of the text")
@@ -68,36 +62,25 @@ def source_chars(args: argparse.Namespace) -> int:
     return int(args.max_source_chars or MAX_SOURCE_CHARS)
 
 
-def reading_config(args: argparse.Namespace, config: RunConfig) -> RunConfig:
-    """With --method attention, skimming is a setting of the model."""
-    if config.path == DEFAULT_MODEL:
-        note("inf-llm: the default model is a toy, and is often wrong; for real answers add --config smollm3")
-    if args.method != "attention" or args.skim is None:
-        return config
-    memory = config.settings.get("memory")
-    if memory and (memory == "skim") != args.skim:
+def reading_config(args: argparse.Namespace) -> RunConfig:
+    """It settles `args.method` if a setting calls for one. With attention, skimming is a setting of the model."""
+    config = run_config(args, answering=True)
+    memory = config.settings.get("memory", "auto")
+    if args.skim is not None and memory != "auto" and (memory == "skim") != args.skim:
         raise ValueError(f"--{'' if args.skim else 'no-'}skim contradicts model.memory={memory}")
-    return replace(config, settings={**config.settings, "memory": "skim"}) if args.skim else config
-
-
-def skimming_if_long(
-    args: argparse.Namespace, config: RunConfig, files: Sequence[TextFile], tokenizer: PreTrainedTokenizerBase
-) -> RunConfig:
-    """For files that are read whole, unless the user has chosen."""
-    from ..generation.truncation import has_more_tokens
-    from ..hf.loading import resolve_settings
-
-    if args.method != "attention" or args.skim is not None or "memory" in config.settings:
+    if memory == "full":
+        args.method = args.method or "attention"
+    if args.method != "attention" or args.skim is None or memory != "auto":
         return config
-    settings = resolve_settings(config)
-    text = "".join(file.text for file in files)
-    if not (settings.reread and settings.lookup == "mass" and has_more_tokens(tokenizer, text, SKIM_ABOVE_TOKENS, 1)):
-        return config
-    note(
-        f"skimming over {SKIM_ABOVE_TOKENS:,} tokens: a passage is found only if it shares words with the question; "
-        "--no-skim reads them all"
-    )
-    return replace(config, settings={**config.settings, "memory": "skim"})
+    return replace(config, settings={**config.settings, "memory": "skim" if args.skim else "full"})
+
+
+def skims(args: argparse.Namespace, config: RunConfig) -> bool | None:
+    """None for the rule of `memory="auto"`. Someone is waiting, so by default its limit for files is nothing."""
+    if args.skim is not None:
+        return bool(args.skim)
+    is_chosen = config.settings.get("memory", "auto") != "auto" or "memory_limit" in config.settings
+    return None if is_chosen and args.method != "parts" else True
 
 
 def add_sharding_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,8 +93,11 @@ def shard_of(args: argparse.Namespace, config: RunConfig) -> Shard:
     return Shard.of(args.rank, args.world_size, config.tp_size)
 
 
-def run_config(args: argparse.Namespace) -> RunConfig:
-    return varied_config(args, run_plugins(args.plugin), args.config, ())
+def run_config(args: argparse.Namespace, answering: bool = False) -> RunConfig:
+    """For `answering` people, a model that can do so is the default."""
+    is_named = args.model or args.config or any(each.startswith("model.path=") for each in args.overrides)
+    source = ANSWERING_CONFIG if answering and not is_named else args.config
+    return varied_config(args, run_plugins(args.plugin), source, ())
 
 
 def varied_config(

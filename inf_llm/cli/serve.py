@@ -10,7 +10,8 @@ from ..system.extras import require
 from .options import add_model_arguments, at_least, run_config
 from .terminal import note
 
-_DEFAULT_LIMITS = {"full": (2**17, 32), "index": (2**21, 32), "skim": (2**24, 128)}  # Tokens, and MB of a body.
+# By model.memory: tokens, and MB of a body.
+_DEFAULT_LIMITS = {"auto": (2**24, 128), "full": (2**17, 32), "index": (2**21, 32), "skim": (2**24, 128)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="prompt and reply of one sequence (default: by model.memory)",
     )
     add("--max-body-mb", type=at_least(1), metavar="N", help="size of a request (default: by model.memory)")
-    add_model_arguments(parser)
+    add_model_arguments(parser, answering=True)
 
 
 def run(args: argparse.Namespace) -> None:
-    config = run_config(args)
+    config = run_config(args, answering=True)
     if config.truncation:
         note("inf-llm: truncation has no effect: the server refuses a prompt that is too long")
     for package in ("uvicorn", "fastapi", "prometheus_client"):
@@ -49,14 +50,14 @@ def run(args: argparse.Namespace) -> None:
     except (OSError, OverflowError) as error:
         raise OSError(f"cannot listen on {args.host}, port {args.port}: {error}") from error
 
-    from ..hf.loading import load_model, load_tokenizer
+    from ..hf.loading import load_model, load_tokenizer, resolve_settings
     from ..hf.patching.runner import Runner
     from ..server.app import create_app
     from ..server.engine import Engine, Limits
     from ..server.metrics import request_log
     from ..server.serving import serve
 
-    max_tokens, max_body_mb = _DEFAULT_LIMITS[config.settings.get("memory", "full")]
+    max_tokens, max_body_mb = _DEFAULT_LIMITS[resolve_settings(config).memory]
     max_tokens = args.max_tokens or max_tokens
     limits = Limits(
         batch_size=args.batch_size,

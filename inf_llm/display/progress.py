@@ -18,6 +18,11 @@ def unwatched(done: int, total: int) -> None:
     """The Progress of work that no one watches."""
 
 
+def within(progress: Progress, earlier: int, total: int) -> Progress:
+    """For a part of some larger work."""
+    return lambda done, _: progress(earlier + done, total)
+
+
 def watched(work: Work[Result], progress: Progress) -> Work[Result]:
     """The same work, which also tells `progress`."""
     while True:

@@ -7,6 +7,8 @@ import io
 import re
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from .plain_text import without_controls
 
 Rows = Sequence[Sequence[object]]  # The first is the header.
@@ -32,10 +34,8 @@ def as_markdown(rows: Rows) -> str:
         live = r"[\\`*\[\]<>|&~$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
         return text if _NUMERIC.fullmatch(text) and "](" not in text else re.sub(live, r"\\\g<0>", text)
 
-    cells = [[escaped(_text(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "".join("| " + " | ".join(map(str.ljust, row, widths)) + " |\n" for row in cells)
+    header, *body = ([escaped(_text(cell)) for cell in row] for row in rows)
+    return tabulate(body, header, "github", disable_numparse=True) + "\n"
 
 
 def as_csv(rows: Rows) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -16,29 +16,34 @@ from ..generation.context import Context
 from ..generation.context_file import OtherSettingsError, export_context, restore_context
 from ..generation.conversation import Conversation, Pieces
 from ..generation.pickers import Picker
+from ..generation.request import Piece
 from ..hf.heads.fingerprint import Fingerprint
 from ..hf.text.chat_template import Arguments
+from ..search.selection import Source
 from ..storage.files import StrPath
 from ..storage.formats import CHAT
 from ..storage.json_files import Json
 from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
 from ..storage.text_files import TextFile
-from .document import restore_document
+from .answering import Answerer, Material
+from .answers import NOT_FOUND, Answer
+from .document import Document, export_index, restore_index
 from .library import Librarian, Library
 from .limits import MAX_QUESTION_CHARS
-from .parts import NoteTaker
 from .places import Entry, Files, Place, describe
 from .reporting import Reporter
+from .whole import WholeReader
 
 _EARLIER_CHARS = 200  # Of the last question, and of its answer.
 
 
-class Material(NamedTuple):
-    """A `message` with what the documents give for it, where that is from, and its `share` of their text."""
+class Replying(NamedTuple):
+    """`method` is as an `Answerer`'s."""
 
-    message: str
-    places: list[Place]
-    share: float
+    max_new_tokens: int
+    picker: Picker
+    source_chars: int
+    method: str | None
 
 
 class ChatSession:
@@ -58,7 +63,9 @@ class ChatSession:
         self.conversation.restart([{"role": "system", "content": system}] if system else [])
         self.library: Library | None = None
         self.sources: list[list[Place]] = []  # One entry for each turn.
-        self.share_seen = 1.0  # Of the files' text, by the last reply.
+        self.last = Answer("", (), 1.0)
+        self._answerer: Answerer | None = None
+        self._basis: tuple[str, tuple[Answerer, Material] | None] = "", None  # Of the last reply.
         self._attached: dict[int, Files] = {}  # By the message that starts with them, which may be the next.
         self._arguments = arguments
 
@@ -95,50 +102,85 @@ class ChatSession:
         if messages != self.conversation.messages:
             self.conversation.restart(messages, self.conversation.context)
 
-    def find_passages(self, text: str, max_source_chars: int) -> Material | None:
-        """For a message that is about to be sent."""
+    def reply(self, text: str, options: Replying, progress: Progress) -> Pieces:
+        """As `Conversation.reply`. Passages do not stay in the chat, where they would outlive their source."""
+        conversation = self.conversation
+        before = len(conversation.messages)
+        message = (self._attached[before].text if before in self._attached else "") + text
+        consulted = self._consult(text, options)
+        material = consulted and consulted[1]
+        if material and not (material.message or material.is_unrelated):
+            conversation.add_turn(message, NOT_FOUND)
+            self.sources.append([])
+            self.last = material.answer
+            yield Piece(0, NOT_FOUND, None)
+            return
+        shown = message.removesuffix(text) + material.message if material and material.message else message
+        known = [material.context] if material else []
+        try:
+            yield from conversation.reply(message, options.max_new_tokens, options.picker, progress, shown, known)
+        finally:
+            if len(conversation.messages) > before:
+                self._basis = text, consulted
+                self.sources.append([])
+        self._cite()
+
+    def go_on(self, options: Replying) -> Pieces:
+        yield from self.conversation.go_on(options.max_new_tokens, options.picker)
+        self._cite()
+
+    def _consult(self, text: str, options: Replying) -> tuple[Answerer, Material] | None:
         if not self.library:
             return None
-        document = self.library.document
+        conversation = self.conversation
         question = text.strip()[-MAX_QUESTION_CHARS:]
         wordings = [question]
         if self.sources:  # A follow-up leans on the turn before it.
-            earlier = [message["content"][-_EARLIER_CHARS:] for message in self.conversation.messages[-2:]]
+            earlier = [message["content"][-_EARLIER_CHARS:] for message in conversation.messages[-2:]]
             wordings.append(" ".join([*earlier, question]))
-        (sources,) = document.find_wordings([wordings], max_source_chars)
-        places = self.library.files.places(sources)
-        return Material(document.with_passages(sources, text), places, document.share_of(sources))
+        document = self.library.document
+        if self._answerer is None or self._answerer.finder is not document.finder:
+            self._answerer = document.answerer(self._arguments, options.source_chars, options.method, self._reporter)
+        answerer = self._answerer
+        return answerer, answerer.material(wordings, text, (conversation.messages, conversation.context))
 
-    def take_notes(self, text: str, part_chars: int) -> Material | None:
-        """As `find_passages`, by asking each part of the documents."""
-        if not self.library:
-            return None
-        taker = NoteTaker(self.conversation.runner, self._tokenizer, self._arguments, part_chars, self._reporter)
-        notes = taker.notes(self.library.files, text.strip()[-MAX_QUESTION_CHARS:])
-        return Material(f"{notes.text}\n\n{text}", self.library.files.places(notes.sources), 1.0)
-
-    def reply(
-        self, text: str, material: Material | None, max_new_tokens: int, picker: Picker, progress: Progress
-    ) -> Pieces:
-        """As `Conversation.reply`. The material does not stay in the chat, where it would outlive its source."""
+    def _cite(self) -> None:
+        """The last reply's sources: lines of the documents, or of the files that went whole, or the chat's own."""
         conversation = self.conversation
-        before = len(self.conversation.messages)
-        attached = self._attached[before].text if before in self._attached else ""
-        shown = attached + (material.message if material else text)
-        try:
-            yield from conversation.reply(attached + text, max_new_tokens, picker, progress, shown)
-        finally:
-            if len(conversation.messages) > before:
-                own = [place for source in conversation.sources for place in self._places(source)]
-                self.sources.append([*(material.places if material else ()), *own])
-                self.share_seen = material.share if material else conversation.share_seen
+        question, consulted = self._basis
+        said = conversation.messages[-1]["content"]
+        self.last = Answer(said, (), conversation.share_seen)
+        if consulted and self.library:
+            answerer, material = consulted
+            self.last = replace(material.answer, text=said)
+            if material.message:
+                self.last = answerer.checked(self.last, material, question, conversation.exchange)
+            self.sources[-1] = self.library.files.citations(self.last)
+        elif any(files.text for files in self._attached.values()):
+            self.sources[-1] = self._cite_attached(self.last, question)
+        else:
+            self.sources[-1] = [place for source in conversation.sources for place in self._places(source)]
+
+    def _cite_attached(self, answer: Answer, question: str) -> list[Place]:
+        conversation = self.conversation
+        whole = Files("", ())
+        drawn_on = []
+        for number, files in sorted(self._attached.items()):
+            own = (source for source in conversation.sources if source.message == number)
+            shift = len(whole.text)
+            drawn_on += [
+                Source(shift + each.start, shift + min(each.end, len(files.text)), each.score)
+                for each in own
+                if each.start < len(files.text)
+            ]
+            whole += files
+        reader = WholeReader(conversation.runner, self._tokenizer, self._arguments, whole.text)
+        return whole.citations(reader.checked(answer, drawn_on, question, conversation.exchange))
 
     def _places(self, source: Citation) -> list[Place]:
         number = source.message or 0
         content = self.conversation.messages[number]["content"]
-        files = self._attached.get(number, Files("", ()))
-        own = Entry(f"message {number + 1}", len(content) - len(files.text), is_pdf=False)
-        return Files(content, [*files.entries, own]).places([source])
+        return Files(content, [Entry(f"message {number + 1}", len(content), is_pdf=False)]).places([source])
 
     def undo(self) -> None:
         """Files that went with the message will go with the next."""
@@ -167,7 +209,7 @@ class ChatSession:
         transcript = json.dumps({"messages": self.conversation.messages, "sources": self.sources, "attached": attached})
         tensors = nest("context", tensors) | {"transcript": from_text(transcript)}
         if self.library:
-            fields["document"], index = self.library.document.export()
+            fields["document"], index = export_index(self.library.document.index, self._model)
             fields["files"] = list(map(asdict, self.library.files.entries))
             tensors |= nest("document", index)
         save_tensors(path, CHAT, (fields, tensors))
@@ -189,9 +231,8 @@ class ChatSession:
                 for number, files in transcript.get("attached", {}).items()
             }
             if "document" in fields:
-                document = restore_document(
-                    self._model, self._tokenizer, (fields["document"], unnest("document", tensors))
-                )
+                index = restore_index(self._model, self._tokenizer, (fields["document"], unnest("document", tensors)))
+                document = Document(self._model, self._tokenizer, index)
                 library = Library(document, Files(document.text, [Entry(**file) for file in fields["files"]]))
             try:
                 context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))

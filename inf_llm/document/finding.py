@@ -1,81 +1,140 @@
-"""Finds the passages of a document that bear on a question."""
+"""The passages of a text that bear on a question: a row's search, with the names of files and their order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..hf.heads.lower_layers import LowerLayers
-from ..hf.text.tokens import encode_text
-from ..search.heads import BLOCK_SIZE, Part, quantise
-from ..search.index import PIECE, PIECE_LEAD_IN, TextIndex
-from ..search.passages import Source, choose_passages
-from ..search.relevance import Ranker, shortlist_of
-from ..view.requests import LEAST_CLARITY
+from ..search.index import TextIndex
+from ..search.passages import choose_passages, trimmed
+from ..search.ranking import Query, Ranking
+from ..search.reading import Reader, reading_pieces, with_heads
+from ..search.selection import Source
+from ..search.terms import terms_of
+from ..search.words import Mask, Scores
+from .intent import is_about_order, names_in
 from .names import Names
 
-_WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a question puts in other words.
+_WORD = re.compile(r"\S")
+_TIE_BREAK = 1e-3
+_STRONG = 0.5  # Of the best block's score.
 
 
-class PassageFinder:
-    """Its `index` gains the keys of the pieces that it reads, if the text is skimmed."""
+@dataclass(frozen=True)
+class Found:
+    """`passages` are in the text's order, and hold this `share` of the text that was searched.
 
-    def __init__(self, lower: LowerLayers, index: TextIndex, names: Names | None) -> None:
+    `clarity` is how well the question's words meet in the text, from 0 to 1. It `is_telling` if an answer could have
+    been found only by them. The question may have `unknown_names`, which the text never has.
+    """
+
+    passages: tuple[Source, ...]
+    share: float
+    clarity: float
+    is_telling: bool
+    unknown_names: Sequence[str]
+
+
+class Finder:
+    """Its `index` gains the keys of the pieces that it reads, if the text is skimmed.
+
+    With no `reader`, words alone count.
+    """
+
+    def __init__(self, index: TextIndex, reader: Reader | None = None, user_search: str | None = None) -> None:
         self.index = index
-        self._lower = lower
-        self._names = names
-        self._ranker: Ranker | None = None
+        self.names: Names | None = None
+        self._reader = reader
+        self._user_search = user_search
 
-    def find(self, questions: Sequence[Sequence[str]], budget: int) -> list[tuple[Source, ...]]:
-        """Each question may come in several wordings, which share the room by how clearly they match."""
-        texts = [wording for wordings in questions for wording in wordings]
-        ids = [encode_text(self._lower.tokenizer, text) for text in texts]
-        vectors = dict(zip(texts, self._lower.queries(ids, self.index.keys.heads), strict=True))
-        return [self._find(wordings, vectors, budget) for wordings in questions]
+    def scope(self, question: str) -> list[range]:
+        """The files that it names, or else all."""
+        breaks = self.index.breaks
+        named = self.names.named_in(question) if self.names else []
+        return [range(breaks[number], breaks[number + 1]) for number in named or range(len(breaks) - 1)]
 
-    def _find(self, wordings: Sequence[str], vectors: dict[str, Tensor], budget: int) -> tuple[Source, ...]:
-        matches = [self.index.words.match(wording) for wording in wordings]
-        if self._names:
-            matches = list(map(self._names.added_to, matches, wordings))
-        clearest = max(match.clarity for match in matches)
-        weights = [(LEAST_CLARITY + match.clarity) / (LEAST_CLARITY + clearest) for match in matches]
-        if self.index.is_skimmed:
-            shortlist = shortlist_of(matches, weights)
-            self._read(shortlist)
-            self._ranker = Ranker(self.index, _WORDS_EQUAL_HEADS, shortlist)
-        self._ranker = self._ranker or Ranker(self.index, _WORDS_EQUAL_HEADS)
-        each = [self._ranker.scores(match, vectors[text]) for match, text in zip(matches, wordings, strict=True)]
-        top = max(each[0].max(), 1e-6)  # The first wording's scores are the scale.
-        scaled = [weight * top * own / max(own.max(), 1e-6) for weight, own in zip(weights, each, strict=True)]
-        scores = np.max(scaled, 0)
-        if self._names:
-            self._names.put_first(scores, wordings[0])
-        return tuple(choose_passages(self.index, scores, budget))
+    def find(self, wordings: Sequence[str], budget: int) -> Found:
+        """The first wording is the question itself. They share the room by how clearly they match."""
+        question = wordings[0]
+        text = self.index.text
+        scope = self.scope(question)
+        unknown = [name for name in names_in(question) if not all(map(self._has, terms_of(name)))]
+        if sum(map(len, scope)) <= budget:
+            whole = (part for file in scope for part in trimmed(text, Source(file.start, file.stop, 1.0)))
+            return Found(tuple(whole), 1.0, self._share_known(question), False, unknown)
+        hidden = self._outside(scope)
+        queries = [self._query(wording, hidden) for wording in wordings]
+        scores = self._scores(queries, hidden)
+        if is_about_order(question):
+            self._add_the_ends(scores)
+        passages = choose_passages(self.index, scores, budget)
+        clarity = queries[0].match.clarity
+        is_follow_up = any(query.match.clarity > clarity for query in queries)
+        is_telling = not (hidden.any() or self._user_search or is_follow_up or is_about_order(question))
+        return Found(passages, _share_of(passages, scope, text), clarity, is_telling, unknown)
 
-    def _read(self, pieces: Sequence[int]) -> None:
-        """A skimmed text keeps no ids, so its blocks are tokenized again. One may come out a token longer."""
-        missing = [number for number in pieces if number not in self.index.pieces]
-        leads = [self._ids(number * PIECE - 1)[-PIECE_LEAD_IN:] for number in missing]
-        blocks = [[self._ids(number * PIECE + i) for i in range(PIECE)] for number in missing]
-        texts = [[token for part in (lead, *own) for token in part] for lead, own in zip(leads, blocks, strict=True)]
-        keys = self._lower.keys(texts, self.index.keys.heads)
-        self.index = self.index.with_pieces(dict(zip(missing, map(_in_blocks, keys, leads, blocks), strict=True)))
+    def heading(self, passage: Source) -> str:
+        return f"[{self.names.short[bisect_right(self.index.breaks, passage.start) - 1]}]\n" if self.names else ""
 
-    def _ids(self, block: int) -> list[int]:
-        index = self.index
-        if not 0 <= block < index.num_blocks:
-            return []
-        return encode_text(self._lower.tokenizer, index.text[index.edges[block] : index.edges[block + 1]])
+    def _has(self, term: int) -> bool:
+        return self.index.words.has(term) or bool(self.names and self.names.has(term))
+
+    def _share_known(self, question: str) -> float:
+        """Stands in for clarity in a short text, which cannot tell rare words from common ones. Long ones are rarer."""
+        words = re.findall(r"\w+", question)
+        known = [word for word in words if all(map(self._has, terms_of(word)))]
+        return (sum(map(len, known)) / max(sum(map(len, words)), 1)) ** 2
+
+    def _outside(self, scope: Sequence[range]) -> Mask:
+        hidden = np.ones(self.index.num_blocks, bool)
+        edges = np.searchsorted(self.index.edges, [(file.start, file.stop) for file in scope])
+        for first, stop in edges:
+            hidden[first:stop] = False
+        return hidden
+
+    def _query(self, text: str, hidden: Mask) -> Query:
+        match = self.index.words.match(text, hidden)
+        return Query(text, self.names.added_to(match, text) if self.names else match)
+
+    def _scores(self, queries: Sequence[Query], hidden: Mask) -> Scores:
+        if self._reader and not self._user_search:
+            self.index = with_heads(self.index, self._reader)
+        ranking = Ranking(self.index, queries, hidden, self._reader, self._user_search)
+        if self._reader:
+            for index in reading_pieces(self.index, ranking.shortlist, self._reader.keys):
+                self.index = index
+        return ranking.scores(self.index.pieces)
+
+    def _add_the_ends(self, scores: Scores) -> None:
+        """Of the best file, and of its strong matches. Which end is the newest, the model must tell."""
+        edges, breaks = self.index.edges, self.index.breaks
+        file = bisect_right(breaks, edges[int(scores.argmax())])
+        own = scores[slice(*np.searchsorted(edges, breaks[file - 1 : file + 1]))]
+        strong = np.flatnonzero(own >= _STRONG * own.max())
+        best = own.argmax()
+        own[[0, min(1, len(own) - 1), strong[0], strong[-1], max(len(own) - 2, 0), -1]] = scores.max() + _TIE_BREAK
+        own[best] = scores.max() + _TIE_BREAK
 
 
-def _in_blocks(keys: Tensor, lead_in: Sequence[int], blocks: Sequence[Sequence[int]]) -> Part:
-    """Each block's keys, cut or padded to its size."""
-    stored = torch.zeros(len(keys), len(blocks) * BLOCK_SIZE, keys.shape[2], dtype=torch.int8, device="cpu")
-    scales = torch.zeros(stored.shape[:2], dtype=torch.float16, device="cpu")
-    for number, own in enumerate(keys[:, len(lead_in) :].split(list(map(len, blocks)), 1)):
-        place = slice(number * BLOCK_SIZE, number * BLOCK_SIZE + min(own.shape[1], BLOCK_SIZE))
-        stored[:, place], scales[:, place] = quantise(own[:, :BLOCK_SIZE])
-    return stored, scales
+def in_reading_order(passages: Sequence[Source]) -> list[Source]:
+    """The strong ones come last, next to the question. Each kind keeps the text's order, so a correction follows."""
+    best = max((passage.score for passage in passages), default=0)
+    return sorted(passages, key=lambda passage: (passage.score > _STRONG * best, passage.start))
+
+
+def quote(text: str, passages: Sequence[Source], heading: Callable[[Source], str] = lambda _: "") -> str:
+    return "\n\n".join(heading(each) + text[each.start : each.end] for each in in_reading_order(passages))
+
+
+def _share_of(passages: Sequence[Source], scope: Sequence[range], text: str) -> float:
+    """Passages that leave out nothing but white space hold all of it."""
+    seen = sum(passage.end - passage.start for passage in passages)
+    total = sum(map(len, scope))
+    if 2 * seen < total:
+        return seen / total
+    words = sum(len(_WORD.findall(text, passage.start, passage.end)) for passage in passages)
+    return 1.0 if words == sum(len(_WORD.findall(text, file.start, file.stop)) for file in scope) else seen / total

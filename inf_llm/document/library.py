@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from collections.abc import Sequence
@@ -11,16 +12,21 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..display.progress import within
+from ..hf.heads.fingerprint import Fingerprint
+from ..search.heads import BLOCK_SIZE
 from ..search.index import TextIndex
 from ..storage.files import cache_folder
+from ..storage.formats import DOCUMENT
+from ..storage.tensor_file import loading_tensors, save_tensors
 from ..storage.text_files import TextFile
-from .document import Document, load_document
-from .indexer import Indexer, check_text
-from .limits import SKIM_ABOVE_TOKENS
+from .document import Document, export_index, restore_index, would_skim
+from .indexer import Indexer, check_text, index_words
+from .names import Names
 from .places import Entry, Files
 from .reporting import Reporter, spoken_duration
 
-_LONG_READ = 20_000  # Characters.
+_LONG_READ = 5000  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Library:
     files: Files
 
     def __post_init__(self) -> None:
-        self.document.name_parts([entry.name for entry in self.files.entries])
+        self.document.finder.names = Names(self.document.index, [entry.name for entry in self.files.entries])
 
 
 @dataclass(frozen=True)
@@ -47,51 +53,35 @@ class Librarian:
         held = dict(zip(onto.files.entries, onto.document.index.split(), strict=True)) if onto else {}
         held = {entry: part for entry, part in held.items() if not any(map(entry.is_of, files))}
         check_text("".join([*(part.text for part in held.values()), *(file.text for file in files)]))
-        indexer = Indexer(self.model, self.tokenizer, onto.document.index.keys.heads if onto else None)
-        must_skim = bool(self.skim) or any(part.is_skimmed for part in held.values())
-        stored = [None if must_skim else self._stored(file, indexer) for file in files]
-        unread = [file for file, index in zip(files, stored, strict=True) if index is None]
-        if must_skim or self._chooses_to_skim(unread, indexer):
-            fresh = (indexer.skim(file.text) for file in unread)
-        else:
-            fresh = (index for index in self._read(unread, indexer))
-        index = TextIndex.join([*held.values(), *(index or next(fresh) for index in stored)])
-        entries = [*held, *map(Entry.of, files)]
-        return Library(Document(self.model, self.tokenizer, index), Files(index.text, entries))
+        parts = [index_words(self.tokenizer, file.text) for file in files]
+        tokens = BLOCK_SIZE * sum(part.num_blocks for part in (*held.values(), *parts))
+        skims = would_skim(self.model, tokens, self.reporter) if self.skim is None else self.skim
+        if not (skims or any(part.is_skimmed for part in held.values())):
+            indexer = Indexer(self.model, self.tokenizer, onto.document.index.keys if onto else None)
+            parts = self._read(files, parts, indexer)
+        index = TextIndex.join([*held.values(), *parts])
+        return Library(Document(self.model, self.tokenizer, index), Files(index.text, [*held, *map(Entry.of, files)]))
 
-    def _chooses_to_skim(self, unread: Sequence[TextFile], indexer: Indexer) -> bool:
-        text = "".join(file.text for file in unread)
-        if len(text) <= _LONG_READ:
-            return False
-        tokens = indexer.estimate_tokens(text)
-        if self.skim is None and tokens > SKIM_ABOVE_TOKENS:
-            self.reporter.note(
-                f"skimming about {tokens:,} tokens: a passage is found only if it shares words with the question; "
-                "--no-skim reads them all"
-            )
-            return True
-        seconds, size = indexer.estimate_cost(text, tokens)
-        self.reporter.note(
-            f"reading about {tokens:,} tokens will take about {spoken_duration(seconds)}, "
-            f"and {size / 1e6:,.0f} MB for the index"
-        )
-        return False
-
-    def _read(self, files: Sequence[TextFile], indexer: Indexer) -> list[TextIndex]:
-        indexes = []
+    def _read(self, files: Sequence[TextFile], parts: Sequence[TextIndex], indexer: Indexer) -> list[TextIndex]:
+        indexes = [self._stored(file, indexer) for file in files]
+        unread = {number: parts[number] for number, index in enumerate(indexes) if index is None}
+        blocks = sum(part.num_blocks for part in unread.values())
+        total = blocks * BLOCK_SIZE
+        if total > _LONG_READ:
+            duration = spoken_duration(indexer.seconds_for(list(unread.values())))
+            size = blocks * indexer.bytes_per_block / 1e6
+            self.reporter.note(f"reading {total:,} tokens will take about {duration}, and {size:,.0f} MB for the index")
         done = 0
-        total = sum(len(file.text) for file in files)
         with self.reporter.progress() as progress:
-            for file in files:
-                # Later files are not yet tokenized, so their size is judged by this one's.
-                def report(read: int, tokens: int, before: int = done, size: int = len(file.text)) -> None:
-                    progress(before * tokens // size + read, total * tokens // size)
+            for number, part in unread.items():
+                indexes[number] = index = indexer.read(part, within(progress, done, total))
+                done += part.num_blocks * BLOCK_SIZE
+                self._store(files[number], index)
+        return list(filter(None, indexes))
 
-                indexes.append(indexer.read(file.text, report))
-                done += len(file.text)
-                if self._keeps(file):
-                    self._store(indexes[-1], _index_path(file, indexer))
-        return indexes
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(self.model, self.tokenizer)
 
     def _keeps(self, file: TextFile) -> bool:
         """What came through a pipe was never on disk, and may not be meant to be."""
@@ -100,22 +90,25 @@ class Librarian:
     def _stored(self, file: TextFile, indexer: Indexer) -> TextIndex | None:
         if not self._keeps(file):
             return None
-        with suppress(OSError, ValueError):
-            index = load_document(_index_path(file, indexer), self.model, self.tokenizer, indexer.fingerprint).index
-            if index.text == file.text and index.keys.heads == indexer.heads:
+        with suppress(OSError, ValueError), loading_tensors(self._path(file), DOCUMENT) as (fields, tensors):
+            self._fingerprint.require_same(fields["model"])
+            index = restore_index(self.model, self.tokenizer, (fields, tensors))
+            if index.text == file.text and index.keys.heads == indexer.empty.heads:
                 return index
             self.reporter.note(f"{file.name} has changed since it was last read")
         return None
 
-    def _store(self, index: TextIndex, path: Path) -> None:
+    def _store(self, file: TextFile, index: TextIndex) -> None:
+        if not self._keeps(file):
+            return
+        fields, tensors = export_index(index, self.model)
         try:
-            path.unlink(missing_ok=True)  # It is ours, even if it is damaged.
-            Document(self.model, self.tokenizer, index).save(path)
+            self._path(file).unlink(missing_ok=True)  # It is ours, even if it is damaged.
+            save_tensors(self._path(file), DOCUMENT, (fields | {"model": self._fingerprint.fields}, tensors))
         except OSError as error:
             self.reporter.note(f"the index cannot be kept: {error}")
 
-
-def _index_path(file: TextFile, indexer: Indexer) -> Path:
-    """By the file's path, so that a new version replaces the old one's index."""
-    name = hashlib.sha256(os.fsencode(file.path or "")).hexdigest()[:24]
-    return cache_folder() / "documents" / f"{name}-{indexer.fingerprint.key}.safetensors"
+    def _path(self, file: TextFile) -> Path:
+        """By the file's path, so that a new version replaces the old one's index."""
+        name = hashlib.sha256(os.fsencode(file.path or "")).hexdigest()[:24]
+        return cache_folder() / "documents" / f"{name}-{self._fingerprint.key}.safetensors"

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 MAX_SOURCE_CHARS = 5000  # By default.
 MAX_QUESTION_CHARS = 4000
-SKIM_ABOVE_TOKENS = 100_000  # Unread ones, unless the user has chosen.
 
 
 def check_questions(questions: str | Sequence[str]) -> list[str]:

@@ -13,10 +13,9 @@ import numpy as np
 
 from ..search.index import TextIndex
 from ..search.terms import terms_of
-from ..search.words import Match, Scores
+from ..search.words import Match
 
 _PATH = re.compile(r"[\w.@+~/\\-]*\w")
-_FIRST_BLOCKS = 8  # A file says what it is about at its start, so a name's weight falls by a quarter over these.
 
 
 class Names:
@@ -30,33 +29,27 @@ class Names:
         self._paths = [f"/{'/'.join(path)}".casefold() for path in paths]
         self._terms = [set(terms_of(name)) for name in self.short]
         self._counts = Counter(term for terms in self._terms for term in terms)
-        self._firsts = np.searchsorted(index.edges, index.breaks)
-        self._rarest = index.words.rarity(0)
+        self._blocks = np.diff(np.searchsorted(index.edges, index.breaks))
+
+    def has(self, term: int) -> bool:
+        return term in self._counts
 
     def added_to(self, match: Match, query: str) -> Match:
-        """A word of a name counts as in BM25, and a whole name as much as the best block does."""
+        """A word of a name counts for all of its file, the more the fewer names have it."""
         terms = set(terms_of(query))
-        named = self._named_in(query)
-        scores = match.scores.copy()
-        for number, own in enumerate(self._terms):
-            bonus = sum(math.log(len(self._paths) / self._counts[term]) for term in own & terms)
-            if number in named:
-                bonus += match.scores.max() + self._rarest
-            if bonus:
-                blocks = scores[self._blocks_of(number)]
-                blocks += bonus * (1 - np.arange(len(blocks)).clip(max=_FIRST_BLOCKS) / (4 * _FIRST_BLOCKS))
-        return Match(scores, 1.0 if named else match.clarity)
+        bonuses = [sum(math.log(len(self._paths) / self._counts[term]) for term in own & terms) for own in self._terms]
+        added = np.repeat(np.array(bonuses, np.float32), self._blocks)
+        best = match.scores.max()
+        return Match(match.scores + added, min(match.clarity * (match.scores + added).max() / best, 1) if best else 0)
 
-    def put_first(self, scores: Scores, query: str) -> None:
-        """A file that is named in full comes before any that only mention it, whatever the heads say."""
-        best = scores.max()
-        for number in self._named_in(query):
-            blocks = scores[self._blocks_of(number)]
-            blocks += best - blocks.max() + 1
+    def named_in(self, query: str) -> list[int]:
+        """The files whose name or path it has in full."""
+        query = query.casefold().replace("\\", "/")
+        words = tuple("/" + word.lstrip("./") for word in _PATH.findall(query) if "." in word or "/" in word)
+        return [number for number, path in enumerate(self._paths) if path.endswith(words) or _is_spelled(path, query)]
 
-    def _named_in(self, query: str) -> set[int]:
-        names = tuple("/" + word.replace("\\", "/") for word in _PATH.findall(query.casefold()) if "." in word)
-        return {number for number, path in enumerate(self._paths) if path.endswith(names) and len(self._paths) > 1}
 
-    def _blocks_of(self, number: int) -> slice:
-        return slice(self._firsts[number], self._firsts[number + 1])
+def _is_spelled(path: str, query: str) -> bool:
+    """A name with a space in it is no one word."""
+    name = path.rpartition("/")[2]
+    return " " in name and "." in name and name in query

@@ -12,9 +12,10 @@ from ..generation.bulk import Bulk
 from ..generation.request import Request
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
-from ..search.passages import Source
+from ..search.selection import Source
 from ..search.sentences import edge_before
-from .places import Files
+from ..search.tables import header_for
+from .finding import Finder
 from .reporting import Reporter, spoken_duration
 
 _NOTHING = "NOTHING"
@@ -30,6 +31,13 @@ _BATCH_SIZE = 8
 _NOTE_TOKENS = 128
 _TRIAL_CHARS = 800
 _TRIAL_TOKENS = 4
+
+
+def _header(text: str, part: Source, files: Sequence[range]) -> str:
+    """Of the table in which it starts."""
+    file = next(file for file in files if part.start in file)
+    header = header_for(text, range(part.start, part.start + 1), file)
+    return text[header.start : header.stop] if header and header.start < part.start else ""
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,16 @@ class NoteTaker:
     part_chars: int
     reporter: Reporter
 
-    def notes(self, files: Files, question: str) -> Notes:
-        parts = self._parts(files)
-        texts = [files.quote([part]) for part in parts]
-        if sum(map(len, texts)) <= self.part_chars:
-            return Notes("\n\n".join(texts), parts)
+    def notes(self, finder: Finder, files: Sequence[range], question: str) -> Notes:
+        text = finder.index.text
+        parts = self._parts(text, files)
+        texts = [
+            finder.heading(part) + _header(text, part, files) + text[part.start : part.end].rstrip() for part in parts
+        ]
         duration = spoken_duration(self._seconds_for(texts, question))
-        self.reporter.note(f"asking {len(parts):,} parts of the text will take up to about {duration}")
+        self.reporter.note(
+            f"to cover the text, each of its {len(parts):,} parts is asked, which will take up to about {duration}"
+        )
         replies = self._ask(_ON_A_PART, texts, question)
         kept = [
             (part, reply)
@@ -68,22 +79,18 @@ class NoteTaker:
             notes = self._ask(_ON_NOTES, self._grouped(notes), question)
         return Notes("\n\n".join(notes), [part for part, _ in kept])
 
-    def answer(self, notes: Notes, question: str, max_new_tokens: int) -> str:
-        return self._ask("{text}\n\n{question}", [notes.text], question, max_new_tokens)[0]
-
-    def _parts(self, files: Files) -> list[Source]:
-        """They cover the text, and none spans two files."""
+    def _parts(self, text: str, files: Sequence[range]) -> list[Source]:
+        """They cover the files, and none spans two."""
         parts = []
-        start = 0
-        stop = 0
-        for entry in files.entries:
-            stop += entry.length
+        for file in files:
+            start = file.start
+            stop = file.stop
             while start < stop:
                 end = start + self.part_chars
-                end = stop if end >= stop else edge_before(files.text, end, (start + end + 1) // 2, low_is_edge=False)
+                end = stop if end >= stop else edge_before(text, end, (start + end + 1) // 2, low_is_edge=False)
                 parts.append(Source(start, end, 0.0))
                 start = end
-        return [part for part in parts if files.text[part.start : part.end].strip()]
+        return [part for part in parts if text[part.start : part.end].strip()]
 
     def _grouped(self, notes: Sequence[str]) -> list[str]:
         """Each group takes at least two, so that every round leaves fewer."""
@@ -94,8 +101,8 @@ class NoteTaker:
             groups[-1].append(note)
         return ["\n\n".join(group) for group in groups]
 
-    def _ask(self, template: str, texts: Sequence[str], question: str, limit: int = _NOTE_TOKENS) -> list[str]:
-        requests = [self._request(template.format(text=text, question=question), limit) for text in texts]
+    def _ask(self, template: str, texts: Sequence[str], question: str) -> list[str]:
+        requests = [self._request(template.format(text=text, question=question), _NOTE_TOKENS) for text in texts]
         with self.reporter.progress() as progress:
             replies = Bulk(self.runner, self.tokenizer, _BATCH_SIZE).texts(requests, "part", progress)
         return [reply.strip() for reply in replies]

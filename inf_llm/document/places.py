@@ -12,13 +12,15 @@ from itertools import accumulate
 from pathlib import Path
 
 from ..generation.citations import Citation
-from ..search.passages import Source
+from ..search.selection import Source
 from ..storage.json_files import Json
 from ..storage.text_files import TextFile, stamp_of
+from .answers import NOT_FOUND, Answer, CitedLine
+from .intent import needs_all_of_the_text
 
 Place = Json  # As `inf-llm ask --json` prints it.
 
-_EXCERPT = 160
+_LONGEST_LINE = 400  # Characters that are shown.
 
 
 @dataclass(frozen=True)
@@ -71,15 +73,19 @@ class Files:
     def __add__(self, other: Files) -> Files:
         return Files(self.text + other.text, [*self.entries, *other.entries])
 
-    def quote(self, sources: Sequence[Source]) -> str:
-        """Each under its file's name."""
-        return "\n\n".join(f"[{place['file']}]\n{place['text']}" for place in self.places(sources))
+    def citations(self, answer: Answer) -> list[Place]:
+        """Best first, each with the numbers of the sentences that drew on it, and the words that they repeat."""
+        return [
+            place | {"sentences": list(line.sentences), "words": list(line.words)}
+            for line in answer.citations
+            for place in self._places(line)
+        ]
 
     def places(self, sources: Sequence[Source | Citation]) -> list[Place]:
         """With `start` and `end` as characters of their own file. A passage that spans files is cited in each."""
         return [place for source in sources for place in self._places(source)]
 
-    def _places(self, source: Source | Citation) -> Iterator[Place]:
+    def _places(self, source: Source | Citation | CitedLine) -> Iterator[Place]:
         for number in range(bisect_right(self._offsets, source.start) - 1, bisect_left(self._offsets, source.end)):
             file = self.entries[number]
             offset = self._offsets[number]
@@ -102,21 +108,35 @@ class Files:
         return list(accumulate((entry.length for entry in self.entries), initial=0))
 
 
+def is_share_worth_saying(question: str, answer: Answer) -> bool:
+    """It bears on an answer that needed all of the text, and on one that was not found."""
+    return answer.share_seen < 1 and (needs_all_of_the_text(question) or answer.text == NOT_FOUND)
+
+
 def describe_share(share: float) -> str:
     """How much of the text an answer saw. It is rounded down, so that 100% means all."""
-    if share >= 1:
-        return "This answer saw all of the text."
     digits = max(-math.floor(math.log10(100 * share)), 0) if share else 0
     percent = math.floor(100 * share * 10**digits) / 10**digits
-    return f"This answer saw {percent:.{digits}f}% of the text. For a summary, a list or a count, use --method parts."
+    return f"This answer saw {percent:.{digits}f}% of the text."
 
 
 def describe(places: Sequence[Place]) -> str:
-    """A line for each, best first."""
+    """Best first. A line that an answer cites is followed by the sentences that it supports."""
     lines = []
     for place in sorted(places, key=lambda each: -each["score"]):
         page = f" (page {place['page']})" if "page" in place else ""
-        words = " ".join(place["text"].split())
-        excerpt = words if len(words) <= _EXCERPT else words[: _EXCERPT - 3] + "..."
-        lines.append(f"  {place['file']}{page}:{place['line']}: {excerpt}")
+        text = "\n      ".join(_shortened(place["text"], place.get("words", ())).splitlines())
+        lines.append(f"  {place['file']}{page}:{place['line']}: {text}")
+        if numbers := ", ".join(str(number + 1) for number in place.get("sentences", ())):
+            words = f"; matching {', '.join(place['words'])}" if place["words"] else ""
+            lines.append(f"    (for sentence {numbers}{words})")
     return "\n".join(lines)
+
+
+def _shortened(text: str, words: Sequence[str]) -> str:
+    """Around the first word that matches."""
+    if len(text) <= _LONGEST_LINE:
+        return text
+    start = max(min(text.find(words[0]) - _LONGEST_LINE // 4 if words else 0, len(text) - _LONGEST_LINE), 0)
+    stop = start + _LONGEST_LINE
+    return "..." * bool(start) + text[start:stop] + "..." * (stop < len(text))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from ..display.progress import Progress
+from ..display.progress import Progress, unwatched
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,9 @@ class Reporter:
 
     note: Callable[[str], None]
     progress: Callable[[], AbstractContextManager[Progress]]
+
+
+LOGGED = Reporter(logging.getLogger("inf_llm").warning, lambda: nullcontext(unwatched))
 
 
 def spoken_duration(seconds: float) -> str:

@@ -3,39 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.steps import closing_length
 from ..chat_format.prompts import common_start
 from ..display.progress import Progress
-from ..generation.request import Piece, Request
+from ..generation.attribution import Exchange, attribute
+from ..generation.bulk import Outcome
+from ..generation.citations import Citation
+from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
+from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
+from ..hf.text.tokens import encode_text
+from ..search.selection import Source, union
+from .answers import Answer
+from .limits import MAX_SOURCE_CHARS
 
 
-def ask_whole(
-    batch: RunningBatch,
-    tokenizer: PreTrainedTokenizerBase,
-    text: str,
-    questions: Sequence[str],
-    max_new_tokens: int,
-    arguments: Arguments,
-    progress: Progress,
-) -> Iterator[tuple[list[Piece], float]]:
-    """The pieces of each answer, and the share of the text that it saw.
+@dataclass(frozen=True)
+class WholeReader:
+    runner: Runner
+    tokenizer: PreTrainedTokenizerBase
+    arguments: Arguments | None
+    text: str
 
-    The text is read once, but for its last tokens, which go with each question.
-    """
+    def ask(
+        self, questions: Sequence[str], max_new_tokens: int, chunk_size: int, progress: Progress
+    ) -> Iterator[Answer]:
+        """The text is read once, but for its last tokens, which go with each question."""
 
-    def asking(question: str) -> Request:
-        return replace(Request.to_answer(text + question, tokenizer, arguments, max_new_tokens), given=text)
+        def asking(question: str) -> Request:
+            request = Request.to_answer(self.text + question, self.tokenizer, self.arguments, max_new_tokens)
+            return replace(request, given=self.text)
 
-    first = asking(questions[0]).prompt
-    shared = max(common_start(first, asking("").prompt) - closing_length(batch.runner.config), 1)
-    (row,) = batch.add([Request.to_read(first[:shared], is_background=True)])
-    list(batch.run(progress))
-    for request in map(asking, questions):
-        (asked,) = batch.add([request.after(row.context().start_for(request.prompt))])
-        yield list(batch.run()), asked.history.share_in_view
+        batch = RunningBatch(self.runner, self.tokenizer, chunk_size)
+        first = asking(questions[0]).prompt
+        shared = max(common_start(first, asking("").prompt) - closing_length(self.runner.config), 1)
+        (read,) = batch.add([Request.to_read(first[:shared], is_background=True)])
+        list(batch.run(progress))
+        for question in questions:
+            request = asking(question)
+            (row,) = batch.add([request.after(read.context().start_for(request.prompt))])
+            outcome = Outcome.of(list(require_sound(batch.run())))
+            answer = Answer(outcome.text, (), row.history.share_in_view, is_cut=outcome.finish_reason == "length")
+            yield self.checked(answer, outcome.sources, question, row.exchange())
+
+    def checked(
+        self, answer: Answer, drawn_on: Sequence[Source | Citation], question: str, exchange: Exchange
+    ) -> Answer:
+        """With its citations. If the row was not read exactly, the best that it has `drawn_on` is read again."""
+        sources: Sequence[Source] = [Source(0, len(self.text), 1.0)]
+        if exchange.history is None:
+            sources = _best_of(drawn_on)
+            passages = "\n\n".join(self.text[source.start : source.end] for source in sources)
+            prompt = Request.to_answer(f"{passages}\n\n{question}", self.tokenizer, self.arguments, 0).prompt
+            exchange = Exchange(prompt, encode_text(self.tokenizer, answer.text))
+        texts = [self.text[source.start : source.end] for source in sources]
+        supported = attribute(self.runner, self.tokenizer, exchange, texts, answer.text)
+        return replace(answer, sources=tuple(sources)).supported_by(supported, sources)
+
+
+def _best_of(sources: Sequence[Source | Citation]) -> Sequence[Source]:
+    kept = []
+    room = MAX_SOURCE_CHARS
+    for source in sorted(sources, key=lambda source: -source.score):
+        if room > 0:
+            kept.append(Source(source.start, min(source.end, source.start + room), source.score))
+        room -= source.end - source.start
+    return union(kept)

@@ -12,8 +12,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..chat_format.prompts import common_start, encode_chat
 from ..display.progress import Progress, unwatched
-from ..document.document import Document, quote
-from ..document.keywords import keyword_search
+from ..document.document import Document
+from ..document.finding import Finder, quote
+from ..document.indexer import index_words
 from ..document.limits import MAX_QUESTION_CHARS
 from ..generation.bulk import Bulk, Outcome
 from ..generation.context import Context
@@ -24,7 +25,7 @@ from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
 from ..hf.text.tokens import encode_text, opening_ids
 from ..run_config import RunConfig
-from ..search.passages import Source
+from ..search.selection import Source
 from ..storage.json_files import Json
 from .plan import Arm, Assignment
 from .samples import Sample
@@ -67,12 +68,13 @@ class Predictor:
         question = sample.slots["input"].strip()[-MAX_QUESTION_CHARS:]
         if not text.strip():
             return ()
-        document = Document.read(self.model, self.tokenizer, text) if self.arm.method == "document" else None
+        if self.arm.method == "document":
+            finder = Document.read(self.model, self.tokenizer, text, skim=False).finder
+        else:
+            finder = Finder(index_words(self.tokenizer, text))
 
         def find(chars: int) -> Sequence[Source]:
-            if document:
-                return document.find(question, max_source_chars=chars)[0]
-            return keyword_search(self.tokenizer, text, [question], chars)[0]
+            return finder.find([question], chars).passages
 
         if self.arm.max_source_chars:
             return find(self.arm.max_source_chars)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..chat_format.reply_formats import ToolCall
 from ..config import CHUNK_SIZE
-from ..display.progress import Progress, unwatched
+from ..display.progress import Progress, unwatched, within
 from ..hf.patching.runner import Runner
 from .citations import Citation
 from .request import Piece, Request
@@ -69,7 +68,7 @@ class Bulk:
         progress(done, total)
         for numbers in self._batches(lengths):
             own = {number: valid[number] for number in numbers}
-            yield from self._run_with_retries(own, partial(_report, progress, done, total))
+            yield from self._run_with_retries(own, within(progress, done, total))
             done += sum(lengths[number] for number in numbers)
 
     def texts(self, requests: Sequence[Request], what: str, progress: Progress = unwatched) -> list[str]:
@@ -112,7 +111,3 @@ class Bulk:
             pieces[piece.row].append(piece)
             if piece.finish_reason:
                 yield numbers[piece.row], Outcome.of(pieces.pop(piece.row))
-
-
-def _report(progress: Progress, earlier: int, total: int, read: int, in_batch: int) -> None:
-    progress(earlier + read, total)

@@ -14,7 +14,7 @@ from ..hf.text.markup import markup_of
 from ..hf.text.tokens import marker_tokens, spell
 from ..rows.history import History
 from ..search.heads import BLOCK_SIZE
-from ..search.passages import Source, union
+from ..search.selection import Source, union
 from ..view.prompt import Prompt
 from ..view.turns import Markup
 

@@ -19,7 +19,7 @@ from ..hf.patching.runner import Runner
 from ..rows.history import History, View
 from ..search.heads import BLOCK_SIZE, HeadKeys, check_heads
 from ..search.index import TextIndex
-from ..search.passages import Source
+from ..search.selection import Source
 from ..storage.json_files import Json
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context
@@ -86,7 +86,7 @@ def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
     if any(layer.is_latent and f"layers.{i}.values" in tensors for i, layer in enumerate(runner.layers)):
         raise ExpandedLatentsError("it was saved with its latents expanded")
     _require_same_settings(fields, history.store)
-    history.store.require_room([len(ids)])
+    history.store.require_room([range(len(ids))])
     if "transcript" in fields:
         fields, tensors = _from_version_2(fields, tensors, history.store.config)
 
@@ -101,8 +101,7 @@ def _restore_history(history: History, runner: Runner, ids: Sequence[int], store
     fields, tensors = stored
     _restore_cache(history.body, fields["layers"], unnest("layers", tensors))
     if history.ids:
-        history.ids.extend(ids)
-        history.end_prompt()
+        history.add_prompt(ids)
     if history.ids and "search" in fields:
         _restore_search(history, runner, fields["search"], unnest("index", tensors))
     if not history.body.num_tokens <= history.num_tokens == len(ids):
@@ -152,10 +151,9 @@ def _restore_search(history: History, runner: Runner, fields: Json, tensors: Ten
     history.asked = fields["asked"]
     history.instructions_cut = fields.get("instructions_cut") is True
     history.found = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
-    # An earlier release searched by heads where blocks are stored too.
-    has_heads = fields["heads"] and not history.store.config.retrieves
+    has_heads = fields["heads"] and not history.config.retrieves  # An earlier release had them there too.
     keys = HeadKeys.empty(check_heads(fields["heads"], layers), layers) if has_heads else HeadKeys()
-    if tensors and has_heads:
+    if tensors and has_heads and history.config.memory == "index":
         stored_blocks = min(tensors["scales"].shape[-1] // BLOCK_SIZE, blocks)
         keys = keys.restored(tensors["keys"], tensors["scales"], stored_blocks * BLOCK_SIZE, layers)
     texts = [runner.finder.spell(ids, start, start + BLOCK_SIZE) for start in range(0, blocks * BLOCK_SIZE, BLOCK_SIZE)]
@@ -201,6 +199,8 @@ def _from_version_2(fields: Json, tensors: Tensors, config: AttentionConfig) -> 
 def _require_same_settings(fields: Json, store: Store) -> None:
     current = _settings(store)
     stored = {"memory": "full", **fields["settings"]}
+    if {stored["memory"], current["memory"]} <= {"auto", "full"}:  # What the one lacks, it reads again.
+        stored["memory"] = current["memory"]
     # Only a stored view depends on how much is read again.
     if store.config.looks_per_token or ("view" not in fields and (current["reread"] or not stored.get("reread"))):
         stored["reread"] = current["reread"]

@@ -15,6 +15,7 @@ from ..display.progress import Progress
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments, require_chat_template
 from ..hf.text.tokens import marker_tokens
+from .attribution import Exchange
 from .citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
@@ -62,6 +63,7 @@ class Conversation:
         self.context = Context(self.runner.new_history()) if context is None else context
         self._before: Context | None = None  # The last turn. Not every cache can be truncated to there.
         self._cut: _CutReply | None = None
+        self.exchange = Exchange((), ())  # Of the last reply.
 
     def reply(
         self,
@@ -70,16 +72,17 @@ class Conversation:
         picker: Picker = greedy,
         progress: Progress | None = None,
         shown: str | None = None,
+        known: Sequence[Context] = (),
     ) -> Pieces:
         """Yields the reply's pieces, and an empty one after each chunk that it reads, so that the caller may close it.
 
         Closed during the reply, it keeps what was said so far. Closed before, or after an error, it changes nothing.
-        For this reply alone, the model is `shown` other text in the message's place.
+        For this reply alone, the model is `shown` other text in the message's place, which a `known` one may begin.
         """
         messages = [*self.messages, {"role": "user", "content": text}]
         before = self.context
         asking = [*self.messages, {"role": "user", "content": text if shown is None else shown}]
-        batch, row = self._start_reading(self._encode(asking, reply=True), [before])
+        batch, row = self._start_reading(self._encode(asking, reply=True), [before, *known])
         total = row.unread
         while batch.rows:
             list(require_sound(batch.read()))
@@ -91,6 +94,15 @@ class Conversation:
         yield from self._answer(messages, _CutReply(asked, asked, []), max_new_tokens, picker)
         self.tokens_read = self.tokens_read + total
         self._before = before
+
+    def add_turn(self, text: str, reply: str) -> None:
+        """With a reply that is not the model's. The next turn reads it."""
+        before = self.context
+        self.restart(
+            [*self.messages, {"role": "user", "content": text}, {"role": "assistant", "content": reply}], before
+        )
+        self._before = before
+        self.tokens_read = self.tokens_generated = 0
 
     def go_on(self, max_new_tokens: int, picker: Picker = greedy) -> Pieces:
         if self._cut is None:
@@ -134,6 +146,7 @@ class Conversation:
         self.messages = messages
         self.context = last.context()
         self.sources = row.sources()
+        self.exchange = row.exchange()
         self.share_seen = row.history.share_in_view
         self._cut = None
         if row.finish_reason == "length":

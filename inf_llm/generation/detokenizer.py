@@ -14,6 +14,7 @@ class Detokenizer:
     """The pieces join to the reply's text, cut before the first stop string. A `parser` takes out all but the answer.
 
     A token is decoded after a few of those before it, since SentencePiece drops the space that starts a text.
+    tokenizers' DecodeStream does that too, but cannot give up half of a character when a reply ends.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..display.figures import COLOURS, panels
 from ..hf.text.tokens import spell
 from ..rows.history import History
-from ..search.passages import Source
+from ..search.selection import Source
 from ..storage.files import StrPath
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MinPLogitsWarper, TopPLogitsWarper
 
 from ..kernels.pages import to_device
 
@@ -64,12 +65,12 @@ class Sampler:
             seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
             self._generator = torch.Generator(logits.device).manual_seed(seed)
         ranked, tokens = logits.topk(min(self.top_k or len(logits), len(logits)))
-        probabilities = (ranked / self.temperature).softmax(-1).nan_to_num(1.0)  # NaN fails the row, not the batch.
+        ranked = (ranked[None] / self.temperature).nan_to_num(0, neginf=-torch.inf)  # NaN fails the row, not the batch.
         if self.min_p:
-            probabilities = probabilities.masked_fill(probabilities < self.min_p * probabilities[0], 0)
-            probabilities = probabilities / probabilities.sum()
+            ranked = MinPLogitsWarper(self.min_p)(None, ranked)
         if self.top_p < 1:
-            probabilities[1:].masked_fill_(probabilities.cumsum(-1)[:-1] >= self.top_p, 0)
+            ranked = TopPLogitsWarper(self.top_p)(None, ranked)
+        probabilities = ranked[0].softmax(-1).nan_to_num(1.0)
         return tokens[torch.multinomial(probabilities, 1, generator=self._generator)][0]
 
     def _penalised(self, logits: Tensor, reply: Sequence[int]) -> Tensor:

@@ -17,6 +17,7 @@ from ..rows.driver import Backlog
 from ..rows.finder import Finder
 from ..rows.history import History
 from ..rows.scripts import Scripts
+from .attribution import Exchange
 from .citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
@@ -79,6 +80,12 @@ class Row:
     def context(self) -> Context:
         """What the row has read. The last token of a reply is not in it."""
         return Context(self.history, (*self._earlier, *self._ids[: self.backlog.done]), self.logits)
+
+    def exchange(self) -> Exchange:
+        """For `attribute`, once it has replied."""
+        prompt = [*self._earlier, *self._ids[: len(self._ids) - len(self.reply)]]
+        said = len(prompt) - len(self.request.said)
+        return Exchange(prompt[:said], [*prompt[said:], *self.reply], self.history if self.history.is_exact else None)
 
     def read_so_far(self) -> Context:
         """For a row that is given up: as much of its prompt as has been dealt with."""

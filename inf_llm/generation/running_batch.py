@@ -54,7 +54,8 @@ class RunningBatch:
             rows.append(Row(next(self._numbers), request, context, self._chunk_size, self.runner.finder))
             if request.max_new_tokens:
                 rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
-        self.origin.history.store.require_room([row.unread for row in self.rows + rows])
+        unread = [range(row.backlog.horizon - row.unread, row.backlog.horizon) for row in self.rows + rows]
+        self.origin.history.store.require_room(unread)
         self.rows += rows
         return rows
 

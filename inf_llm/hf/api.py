@@ -34,7 +34,7 @@ from .patching.patch import Patch, find_patch
 logger = logging.getLogger("inf_llm")
 Model = TypeVar("Model", bound=nn.Module)
 
-_TIER_SETTINGS = ("max_cached_block", "cache_strategy", "score_decay", "pin_memory")
+_TIER_SETTINGS = ("max_cached_block", "pin_memory")
 _BLOCK_SETTINGS = ("offload", "offload_dir", "index_bits", "shortlist", "bulk_probes", "lookup_interval")
 
 
@@ -101,7 +101,7 @@ def estimate_memory(model: nn.Module, tokens: int, batch_size: int = 1) -> Memor
     patch = find_patch(model)
     if patch is None:
         raise ValueError("the estimate depends on the settings; call patch_hf(model) first")
-    return MemoryEstimate.of(Store(patch.layout(), patch.config).footprint([tokens] * batch_size))
+    return MemoryEstimate.of(Store(patch.layout(), patch.config).footprint([range(tokens)] * batch_size))
 
 
 def _with_type(given: Settings, attn_type: str) -> Settings:
@@ -150,7 +150,8 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
         (not has_device_cache, _TIER_SETTINGS, "blocks are not offloaded, so there is no device cache"),
         (config.uses_far_keys, ["fattn"], "the Triton kernels do not serve the paper's attention"),
         (bool(given.get("reread")) and not config.reread, ["reread"], "only the mass lookup reads passages again"),
-        (config.memory != "full", _BLOCK_SETTINGS, f"memory={config.memory} retrieves no blocks"),
+        (config.memory != "auto", ["memory_limit"], f"memory={config.memory} holds at any length"),
+        (config.memory in ("index", "skim"), _BLOCK_SETTINGS, f"memory={config.memory} retrieves no blocks"),
         (config.lookup != "mass", ["index_bits", "shortlist"], "only lookup=mass measures blocks' keys"),
         (config.looks_per_token, ["bulk_probes", "lookup_interval"], "with lookup=mass each token looks for itself"),
         (config.lookup != "paper", ["repr_topk"], "only lookup=paper summarises blocks"),

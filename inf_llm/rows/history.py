@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import math
+import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from ..attention.kv_cache import KVCache
 from ..attention.store import Store
-from ..search.heads import BLOCK_SIZE
+from ..search.heads import BLOCK_SIZE, HeadKeys
 from ..search.index import TextIndex
-from ..search.passages import Source
+from ..search.selection import Source
 from .sources import drawn_on
 
 logger = logging.getLogger("inf_llm")
@@ -99,10 +100,13 @@ class History:
     Past what fits, the body of a row with `ids` looks nothing up and lags behind, so that its keys never depend on
     what was asked. The first `asked` tokens are the last prompt. Its end and its reply are read by the `tail`, a fork
     of the body, or in a `view` of the passages that `index` has `found`. The scripts write all of these.
+
+    Its `config` is the store's, or what that steps down to at the row's length. It holds until `config_ends` tokens.
     """
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.config, self.config_ends = store.depths.at(0)
         self.body = KVCache(store)
         self.ids = Ids() if store.config.keeps_ids else None
         self.index = TextIndex()
@@ -119,10 +123,10 @@ class History:
     @property
     def num_read(self) -> int:
         """Its first tokens that are in the body or, where that stays short, in the index."""
-        config, index = self.store.config, self.index
+        config, index = self.config, self.index
         if config.retrieves or not self.ids:
             return self.body.num_tokens
-        blocks = index.keys.num_blocks if config.indexes_keys and index.keys.heads else index.num_blocks
+        blocks = index.keys.num_blocks if config.memory == "index" and index.keys.heads else index.num_blocks
         return max(self.body.num_tokens, blocks * BLOCK_SIZE)
 
     @property
@@ -145,6 +149,20 @@ class History:
         assert self.ids
         self.ids.extend(ids)
         self.end_prompt()
+        self.fit_depth(self.num_tokens)
+
+    def fit_depth(self, length: int) -> None:
+        """Take the settings for a row this long. The scripts then read or drop what those call for."""
+        depths = self.store.depths
+        config, ends = depths.at(length) if self.ids else (self.store.config, sys.maxsize)
+        if config.memory != self.config.memory:
+            if ends > self.config_ends and self.ids:
+                logger.warning(depths.explain(length))
+            self.tail = None
+            self.view = None
+            self.index = self.index.with_keys(HeadKeys())
+        self.config = config
+        self.config_ends = ends
 
     def end_prompt(self) -> None:
         """All that it has is now its prompt, for which nothing has been looked up yet."""
@@ -165,10 +183,15 @@ class History:
         self.instructions_cut |= needed > 0
 
     @property
+    def is_exact(self) -> bool:
+        """Whether each of its tokens saw all before it."""
+        return self.config.type == "origin" or self.config.fits(self.num_tokens)
+
+    @property
     def share_in_view(self) -> float:
         """Of the row's tokens, about how many the latest one could see."""
-        config = self.store.config
-        if config.type == "origin" or config.fits(self.num_tokens):
+        config = self.config
+        if self.is_exact:
             return 1.0
         seen = (
             self.view.cache.num_tokens + config.blocks_beside_view * config.block_size if self.view else config.budget
@@ -196,7 +219,7 @@ class History:
 
     def nearest_stop(self, length: int) -> int:
         """The most tokens, up to `length`, that can be kept without reading a long text again."""
-        is_body_short = self.ids and not self.store.config.retrieves
+        is_body_short = self.ids and not self.config.retrieves
         if is_body_short or length >= self.body.num_tokens:
             return length
         return self.body.nearest_stop(length)
@@ -219,6 +242,7 @@ class History:
         self.found = ()
         if self.ids:
             self.ids.truncate(length)
+            self.fit_depth(length)
 
     def head(self, length: int) -> History:
         """A fork with the first `length` tokens; fewer, or none, if the state at that point is gone."""

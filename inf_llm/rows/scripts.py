@@ -38,12 +38,12 @@ class Scripts:
         `on_body` is given the row as it is before the prompt's end: the point from which to ask something else.
         """
         history = self.history
-        has_view = self._has_view(history.num_tokens + len(ids))
         if len(ids) == 1:
             yield from self.causal(ids, given)
-        elif (
-            has_view and wanted > 1 and not self._config.retrieves
-        ):  # Only views read here, so each token must be in one.
+            return
+        length = history.num_tokens + len(ids)
+        has_view = self._has_view(length)
+        if has_view and wanted > 1 and not self._config_at(length).retrieves:  # Each token must be in some view.
             history.asked = history.asked or history.num_tokens
             yield from self.causal(ids[:-1], given[:-1])
             history.add_prompt(ids[-1:])
@@ -90,9 +90,13 @@ class Scripts:
         yield from self._body.catch_up()
         self.history.end_prompt()
         self.history.ids = None
+        self.history.fit_depth(self.history.num_tokens)
 
     def _has_view(self, length: int) -> bool:
-        return bool(self.finder and self.history.ids) and self._config.has_view(length)
+        return bool(self.finder and self.history.ids) and self._config_at(length).has_view(length)
+
+    def _config_at(self, length: int) -> AttentionConfig:
+        return self.history.store.depths.at(length)[0]
 
     @property
     def _has_tails(self) -> bool:
@@ -101,16 +105,19 @@ class Scripts:
     def _room(self) -> int:
         """How many causal tokens the row's latest cache can still read."""
         history, config = self.history, self._config
-        if history.view:
-            return history.view.until - history.num_tokens
-        # Text that is only scored asks nothing, and the body reads it where there are blocks to look up.
-        if history.tail or not (self.finder and history.ids) or (config.retrieves and not history.asked):
+        if not (self.finder and history.ids):
             return sys.maxsize
-        return config.exact_up_to - history.num_tokens
+        if history.view:
+            return min(history.view.until, history.config_ends) - history.num_tokens
+        # Text that is only scored asks nothing, and the body reads it where there are blocks to look up.
+        if history.tail or (config.retrieves and not history.asked):
+            return history.config_ends - history.num_tokens
+        return min(config.exact_up_to, history.config_ends) - history.num_tokens
 
     def _make_room(self, here: range) -> Script:
         """Where tokens look for themselves, a view serves only the start of a reply."""
         history = self.history
+        history.fit_depth(history.num_tokens)
         is_reply_short = history.num_tokens < history.asked + first_view_room(self._config)
         if not self._has_tails or (self._has_view(history.asked) and is_reply_short and not history.view):
             yield from self._views.new(here)
@@ -175,7 +182,7 @@ class Scripts:
 
     @property
     def _config(self) -> AttentionConfig:
-        return self.history.store.config
+        return self.history.config
 
     @property
     def _body(self) -> Body:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..config import AttentionConfig
-from ..search.passages import Source, union
+from ..search.selection import Source, union
 
 _LEAST_SHARE = 0.25  # Of the best block's score.
 

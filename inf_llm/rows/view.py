@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from ..attention.scheduler import in_chunks
 from ..attention.steps import closing_length, prompt_steps
 from ..config import AttentionConfig
 from ..search.heads import BLOCK_SIZE
-from ..search.passages import union
+from ..search.selection import union
 from ..view.frame import Frame, Sizes, frame_of
-from ..view.passages import Search, Selection
+from ..view.passages import Means, Search, Selection
 from ..view.prompt import Prompt
-from ..view.requests import Parts, by_nearness
 from ..view.turns import Markup
 from .body import Body
 from .driver import Script
@@ -48,10 +46,12 @@ class Views:
         if on_body:
             on_body(history.fork())
 
-        search = self._search(prompt, frame, request)
-        heads = history.index.keys.heads
-        yield from Indexing(history, self.finder).pieces(search.shortlist)
-        found = search.select(room, self.finder.idle_queries(heads) if heads else None, history.index.pieces)
+        # The body may have been read further, for an earlier prompt.
+        index = history.index.head(frame.end.start // BLOCK_SIZE)
+        means = Means(self.finder.probe, None if config.retrieves else self.finder, config.search)
+        search = Search(prompt, frame, index, means, request)
+        yield from Indexing(history, self.finder).pieces(search.ranking.shortlist)
+        found = search.select(room, history.index.pieces)
         yield from self._read(prompt, frame, found, room, given)
 
     def prepare(self, stop: int, opening: int, given: range) -> Script:
@@ -60,13 +60,10 @@ class Views:
         body = Body(history, self.chunk_size)
         if self._config.retrieves:
             yield from body.read_up_to(stop, given)
-        elif opening:
-            history.body = history.body.head(opening)
+        else:
+            history.body = history.body.head(opening or self._config.exact_up_to)
             yield from body.read_up_to(opening, range(0))
-        indexing = Indexing(history, self.finder)
-        yield from indexing.words(stop // BLOCK_SIZE, given)
-        if not self._config.retrieves:  # Beside each token's lookup, the heads add nothing to the words.
-            yield from indexing.keys(stop // BLOCK_SIZE, given)
+        yield from Indexing(history, self.finder).up_to(stop // BLOCK_SIZE, given)
 
     def _frame(self, headroom: int) -> tuple[Prompt, Frame]:
         history, config = self.history, self._config
@@ -87,13 +84,6 @@ class Views:
         history.note_instructions(frame.needed)
         return prompt, frame
 
-    def _search(self, prompt: Prompt, frame: Frame, request: Parts) -> Search:
-        # The body may have been read further, for an earlier prompt.
-        index = self.history.index.head(frame.end.start // BLOCK_SIZE)
-        heads = index.keys.heads
-        probe = partial(self.finder.probe, heads=heads) if heads else by_nearness
-        return Search(prompt, frame, index, probe, request, self._config.search)
-
     def _read(self, prompt: Prompt, frame: Frame, found: Selection, room: int, given: range) -> Script:
         history, config = self.history, self._config
         ids = prompt.turns.joined(found.seen)
@@ -112,4 +102,4 @@ class Views:
 
     @property
     def _config(self) -> AttentionConfig:
-        return self.history.store.config
+        return self.history.config

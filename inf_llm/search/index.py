@@ -17,7 +17,6 @@ from .heads import BLOCK_SIZE, Head, HeadKeys, Part
 from .words import Words
 
 PIECE = 2  # Blocks that are read together when a text is skimmed.
-PIECE_LEAD_IN = 16  # Tokens that are read before them.
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class TextIndex:
 
     @property
     def is_skimmed(self) -> bool:
-        return bool(self.keys.heads) and not self.keys.parts
+        return self.num_blocks > 0 and not self.keys.parts
 
     @functools.cached_property
     def words(self) -> Words:
@@ -87,7 +86,7 @@ class TextIndex:
     @classmethod
     def join(cls, parts: Sequence[TextIndex]) -> TextIndex:
         """If any is skimmed, the whole is."""
-        keys = replace(parts[0].keys, parts=())
+        keys = replace(max((part.keys for part in parts), key=lambda keys: len(keys.heads)), parts=())
         if not any(part.is_skimmed for part in parts):
             keys = keys.with_parts(*(each for part in parts for each in part.keys.parts))
         offsets = list(accumulate((len(part.text) for part in parts), initial=0))

@@ -1,74 +1,65 @@
-"""From the scores of blocks to whole sentences, within a budget of characters."""
+"""Passages of a text, within a budget of characters."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
+from .heads import BLOCK_SIZE
 from .index import TextIndex
-from .relevance import best_blocks, spread
-from .sentences import TIGHT, edge_after, edge_before
+from .selection import Source, select, union
+from .sentences import edge_after, edge_before
+from .tables import header_for, whole_lines
 from .words import Scores
 
-_NEIGHBOUR_SHARE = 0.5
+
+def choose_passages(index: TextIndex, scores: Scores, budget: int) -> tuple[Source, ...]:
+    """In the text's order. None crosses from one of its joined texts to the next."""
+    found = sorted(select(scores, _Room(index, budget)), key=lambda source: source.start)
+    by_text = groupby(found, lambda source: bisect_right(index.breaks, source.start))
+    return tuple(part for _, own in by_text for source in union(own) for part in trimmed(index.text, source))
 
 
-@dataclass(frozen=True)
-class Source:
-    """`text[start:end]` is a passage that the model was shown. Scores compare within one answer."""
-
-    start: int
-    end: int
-    score: float
+def trimmed(text: str, source: Source) -> Iterator[Source]:
+    """Without white space at its ends, unless that leaves nothing."""
+    passage = text[source.start : source.end]
+    if passage.strip():
+        yield Source(source.end - len(passage.lstrip()), source.start + len(passage.rstrip()), source.score)
 
 
-def choose_passages(index: TextIndex, scores: Scores, budget: int) -> list[Source]:
-    """The best blocks, in the text's order."""
-    text = index.text
-    edges = index.edges
-    breaks = index.breaks
-    scores = spread(scores, _NEIGHBOUR_SHARE, 1)
-    chosen: list[Source] = []
-    for block in best_blocks(scores, budget):
+class _Room:
+    def __init__(self, index: TextIndex, budget: int) -> None:
+        self.blocks = budget // BLOCK_SIZE + 1  # A token has a character or more.
+        self._index = index
+        self._budget = budget
+        self._held: Sequence[Source] = ()
+
+    def take(self, block: int, must: bool) -> Sequence[range]:
+        text, edges, breaks = self._index.text, self._index.edges, self._index.breaks
         part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
-        low, high = breaks[part - 1], breaks[part]
-        start = edge_before(text, edges[block], low, edges=TIGHT)
-        end = edge_after(text, edges[block + 1], high, edges=TIGHT)
-        if not chosen and end - start > budget:
-            start, end = _shortened(text, range(start, end), edges[block], budget)
-        touching = [old for old in chosen if old.start <= end and start <= old.end and low <= old.start < high]
-        (merged,) = union([*touching, Source(start, end, float(scores[block]))])
-        candidate = [*(old for old in chosen if old not in touching), merged]
-        if sum(source.end - source.start for source in candidate) > budget:
-            break
-        chosen = candidate
-    trimmed = (_trim(text, source) for source in sorted(chosen, key=lambda source: source.start))
-    return [source for source in trimmed if source.start < source.end]
+        whole = range(breaks[part - 1], breaks[part])
+        own = range(edges[block], edges[block + 1])
+        if header := header_for(text, own, whole):
+            parts = [header, whole_lines(text, own, whole)]
+        else:
+            parts = [range(edge_before(text, own.start, whole.start), edge_after(text, own.stop, whole.stop))]
+        if must and sum(map(len, parts)) > self._budget:
+            kept = [header] if header and 2 * len(header) <= self._budget else []
+            parts = [*kept, _shortened(text, parts[-1], own.start, self._budget - sum(map(len, kept)))]
+        held = union([*self._held, *(Source(each.start, each.stop, 0) for each in parts)])
+        if sum(source.end - source.start for source in held) > self._budget:
+            return ()
+        self._held = held
+        return parts
 
 
-def union(sources: Iterable[Source]) -> tuple[Source, ...]:
-    """In the text's order, with none touching another."""
-    joined: list[Source] = []
-    for source in sorted(sources, key=lambda source: source.start):
-        if joined and source.start <= joined[-1].end:
-            last = joined.pop()
-            source = Source(last.start, max(last.end, source.end), max(last.score, source.score))
-        joined.append(source)
-    return tuple(joined)
-
-
-def _shortened(text: str, passage: range, block_start: int, budget: int) -> tuple[int, int]:
+def _shortened(text: str, passage: range, block_start: int, budget: int) -> range:
     """To `budget` characters around its block, and to whole words if any fit."""
     start = max(passage.start, min(block_start, passage.stop - budget))
-    end = start + budget
+    end = min(start + budget, passage.stop)
     if start > passage.start:
         start = text.find(" ", start - 1, end - 1) + 1 or start
     if end < passage.stop:
         end = text.rfind(" ", start + 1, end + 1) + 1 or end
-    return start, min(end, start + budget)
-
-
-def _trim(text: str, source: Source) -> Source:
-    passage = text[source.start : source.end]
-    return Source(source.end - len(passage.lstrip()), source.start + len(passage.rstrip()), source.score)
+    return range(start, min(end, start + budget))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import unicodedata
 from collections.abc import Iterator
 from itertools import chain
@@ -14,7 +15,16 @@ import Stemmer
 _UNSPACED = "".join(rf"\p{{{script}}}" for script in "Han Hiragana Katakana Hangul Thai Lao Khmer Myanmar".split())
 _IN_A_WORD = rf"[[\p{{L}}\p{{M}}\p{{N}}_]--[{_UNSPACED}]]"
 _RUN = regex.compile(rf"([{_UNSPACED}]+)|{_IN_A_WORD}+", regex.VERSION1)
-_REST_OF_WORD = regex.compile(rf"(?<={_IN_A_WORD}){_IN_A_WORD}{{1,40}}", regex.VERSION1)
+_BROKEN = r"(?<=\p{L})[-\xad]\r?\n[ \t]*(?=\p{Ll})"  # Hyphenated at a line's end.
+_BROKEN_WORD = regex.compile(rf"\b(\p{{L}}++){_BROKEN}(\p{{L}}+)")
+_ESCAPES = regex.compile(r"(?:\\u[0-9a-fA-F]{4})+")  # As JSON writes all but ASCII.
+_JOINS = rf"(?:{_IN_A_WORD}|\p{{Cf}}|\\(?=u)|{_BROKEN})"
+_REST_OF_WORD = regex.compile(rf"(?<={_JOINS}){_JOINS}{{1,200}}", regex.VERSION1)
+# People leave these marks out, or cannot see them. In other scripts, marks tell words apart.
+_IGNORED = regex.compile(
+    r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{Mn}*)\p{Mn}|[\p{Cf}\u0640]|(?<=\p{Cyrillic})\u0301"
+)
+_SAME_LETTERS = str.maketrans("ıøØłŁđĐیىکё", "ioOlLdDييكе")
 _SEAM_IN_NAME = regex.compile(r"_+|(?<=\p{Ll})(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})", regex.VERSION1)
 
 # The language is not known, so a word's script chooses its stemmers. Between them, the English and the German one
@@ -31,6 +41,10 @@ _LONGEST_STEM = 6  # Letters. This cuts the endings that no stemmer knew; five w
 
 def terms_of(text: str) -> Iterator[int]:
     """Hashes, which hold for this process only."""
+    if "\\u" in text:
+        text = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text)
+    if "-\n" in text or "-\r\n" in text or "\xad" in text:  # The hyphen may be the word's own, so both ways count.
+        text = _BROKEN_WORD.sub(r"\1\2 \1 \2", text)
     return chain.from_iterable(map(_hashes, text.split()))
 
 
@@ -42,7 +56,11 @@ def end_of_word(text: str, at: int) -> int:
 
 @functools.lru_cache(2**16)
 def _hashes(chunk: str) -> tuple[int, ...]:
-    return tuple(map(hash, _terms(unicodedata.normalize("NFKC", chunk))))
+    return tuple(map(hash, _terms(chunk if chunk.isascii() else _plain(chunk))))
+
+
+def _plain(chunk: str) -> str:
+    return unicodedata.normalize("NFC", _IGNORED.sub("", unicodedata.normalize("NFKD", chunk))).translate(_SAME_LETTERS)
 
 
 def _terms(chunk: str) -> Iterator[str]:

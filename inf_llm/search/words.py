@@ -60,13 +60,13 @@ class Words:
 
     def match(self, query: str, hidden: Mask | None = None) -> Match:
         """The `hidden` blocks score nothing."""
-        return self.matcher(hidden)(query)
+        return self.matcher()(query, hidden)
 
-    def matcher(self, hidden: Mask | None = None) -> Callable[[str], Match]:
+    def matcher(self) -> Callable[[str, Mask | None], Match]:
         """As `match`, for several queries. A word that they share is looked up once."""
         weighed = functools.cache(self._weighed)
 
-        def match(query: str) -> Match:
+        def match(query: str, hidden: Mask | None) -> Match:
             scores = np.zeros(self.num_blocks, np.float32)
             perfect = 0.0
             for blocks, own, rarity in map(weighed, dict.fromkeys(terms_of(query))):
@@ -77,6 +77,9 @@ class Words:
             return Match(scores, min(float(scores.max()) / (perfect + 2 * self.rarity(0)), 1.0))
 
         return match
+
+    def has(self, term: int) -> bool:
+        return any(len(segment.blocks_with(term)) for segment in self.segments)
 
     def rarity(self, blocks: int) -> float:
         """The weight of a word that this many blocks have."""

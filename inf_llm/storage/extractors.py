@@ -32,7 +32,7 @@ _REFUSED = {
 def _pdf(data: bytes, name: str, encoding: str | None) -> str:
     """A form feed ends each page, and the values of a form follow their page's text."""
     texts, scans = [], []
-    for number, page in enumerate(require("pypdf", "pdf").PdfReader(BytesIO(data)).pages, 1):
+    for number, page in enumerate(require("pypdf", "documents").PdfReader(BytesIO(data)).pages, 1):
         texts.append("\n".join([page.extract_text(), *_filled_fields(page)]).replace("\f", " "))
         if not texts[-1].strip() and (drawing := page.get_contents()) is not None and drawing.get_data().strip():
             scans.append(str(number))

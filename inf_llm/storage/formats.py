@@ -27,6 +27,6 @@ class Format:
 CALIBRATION = Format("inf_llm calibration", 1)
 CHAT = Format("inf_llm chat", 4)
 CONTEXT = Format("inf_llm context", 4)
-DOCUMENT = Format("inf_llm document", 2)
+DOCUMENT = Format("inf_llm document", 3)
 EVALUATION_RUN = Format("inf_llm evaluation run", 1)
 GENERATION_RUN = Format("inf_llm generation run", 1)

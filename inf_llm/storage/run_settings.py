@@ -8,9 +8,8 @@ from pathlib import Path
 
 from .json_files import Json
 
-# Stored as "search". 2 changed how passages are found and read, and 3 the mass lookup.
-_METHOD_VERSION = 3
-
+# Stored as "search". 2 and 4 changed how passages are found and read, and 3 the mass lookup.
+_METHOD_VERSION = 4
 # What a run that does not name these was made with.
 ATTENTION_BEFORE: Json = {"reread": 0, "memory": "full", "search": None}
 _SOURCE_CHARS_BEFORE = 5000
@@ -29,16 +28,24 @@ class StoredSettings:
         """Before passages filled the budget, they had a fixed size."""
         return _SOURCE_CHARS_BEFORE if self.fields and "max_source_chars" not in self.fields else None
 
+    @property
+    def memory(self) -> str | None:
+        attention = self.fields.get("attention")
+        return (ATTENTION_BEFORE | attention)["memory"] if isinstance(attention, dict) else None
+
     def method_version(self, settings: Json, longest_row: Callable[[], int]) -> int:
         """A run goes on under this release's, unless it has a result that this one would have reached another way."""
         begun = self._begun_under
         if not self.fields or begun >= _METHOD_VERSION:
             return max(begun, _METHOD_VERSION)
         if self.fields.get("method", "attention") != "attention":
-            return begun if begun < 2 and longest_row() else _METHOD_VERSION
+            return begun if longest_row() else _METHOD_VERSION
         attention = settings["attention"] | self.fields.get("attention", {})
         has_changed = attention["type"] == "inf-llm" and (attention["lookup"] == "mass" or attention["reread"])
         fitting = attention["n_init"] + attention["n_local"] + (attention["topk"] + 1) * attention["block_size"]
+        if begun == 3:  # Only views have changed since.
+            has_changed = bool(attention["reread"])
+            fitting = max(fitting, attention["exact_window"], attention["viewless_window"])
         return begun if has_changed and longest_row() > fitting else _METHOD_VERSION
 
     def require_same_method(self, settings: Json) -> None:
@@ -75,7 +82,7 @@ class StoredSettings:
             fields.setdefault("quantization", None)
         if isinstance(fields.get("attention"), dict):
             fields["attention"] = ATTENTION_BEFORE | fields["attention"]
-            if self._begun_under < _METHOD_VERSION and fields["attention"]["memory"] == "full":
+            if self._begun_under < 3 and fields["attention"]["memory"] == "full":
                 del fields["attention"]["reread"]  # Its default has changed, and no result that needed it goes on.
         return fields
 

@@ -59,16 +59,27 @@ def _gpus_in_use() -> range:
     return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
+@functools.cache
+def total_host_memory() -> int:
+    """RAM, within the limits of the container and of the process's address space."""
+    return min(filter(None, (psutil.virtual_memory().total, _group_limit(), _address_limit())))
+
+
 def free_host_memory() -> int:
-    """Available RAM, within the limits of the container and of the process's address space."""
-    process = psutil.Process()
-    candidates = [psutil.virtual_memory().available]
-    group_limit = Path("/sys/fs/cgroup/memory.max")
-    if group_limit.exists() and (limit := group_limit.read_text().strip()).isdigit():
-        candidates.append(int(limit) - process.memory_info().rss)
-    if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        candidates.append(address_space - process.memory_info().vms)
-    return max(min(candidates), 0)
+    """What is still available of that."""
+    used = psutil.Process().memory_info()
+    left = (limit - taken for limit, taken in ((_group_limit(), used.rss), (_address_limit(), used.vms)) if limit)
+    return max(min([psutil.virtual_memory().available, *left]), 0)
+
+
+def _group_limit() -> int | None:
+    path = Path("/sys/fs/cgroup/memory.max")
+    return int(limit) if path.exists() and (limit := path.read_text().strip()).isdigit() else None
+
+
+def _address_limit() -> int | None:
+    limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else 0
+    return limit if limit > 0 else None
 
 
 def release_freed_memory() -> None:

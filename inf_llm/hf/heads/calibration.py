@@ -17,7 +17,9 @@ from torch import Tensor
 
 from ...config import MAX_HEADS, max_kv_heads
 from ...display.progress import ProgressBar, Work, watched
-from ...search.heads import BLOCK_SIZE, Head, check_heads, kv_heads
+from ...search.heads import BLOCK_SIZE, Head, HeadKeys, check_heads, kv_heads
+from ...search.index import TextIndex
+from ...search.reading import reading_all
 from ...storage.files import cache_folder
 from ...storage.formats import CALIBRATION
 from ...storage.json_files import read_json, write_json
@@ -44,12 +46,10 @@ def retrieval_heads(lower: LowerLayers, fingerprint: Fingerprint | None) -> Work
     return _cached("heads", lower, fingerprint, lambda: calibrate(lower))
 
 
-def request_heads(lower: LowerLayers, fingerprint: Fingerprint | None, last_layer: int) -> Work[list[Head]]:
+def request_heads(lower: LowerLayers, fingerprint: Fingerprint | None) -> Work[list[Head]]:
     """The heads with which a reply's first position looks at what is asked."""
-    heads = yield from _cached(
-        f"request-heads-{last_layer}", lower, fingerprint, lambda: calibrate_requests(lower, last_layer)
-    )
-    return [head for head in heads if head.layer <= last_layer]
+    last_layer = math.ceil(_DEPTH * len(lower.runner.layers)) - 1
+    return _cached(f"request-heads-{last_layer}", lower, fingerprint, lambda: calibrate_requests(lower, last_layer))
 
 
 def _cached(
@@ -118,13 +118,15 @@ def examine(lower: LowerLayers, heads: list[Head]) -> Work[tuple[Tensor, Tensor]
         text += " ".join(islice(sentences, 12)) + " "
         places.append((len(text), len(text) + len(fact) - 1))
         text += fact + " "
-    ids, starts = tokenize(lower.tokenizer, text, BLOCK_SIZE)
+    _, starts = tokenize(lower.tokenizer, text, BLOCK_SIZE)
     questions = [encode_text(lower.tokenizer, question) for _, *questions in FACTS for question in questions]
-    index = yield from lower.indexing(ids, heads)
+    unread = TextIndex(text, [*starts, len(text)], [0, len(text)], HeadKeys.empty(heads, lower.runner.layers))
+    for index in reading_all(unread, lower.keys_of_blocks):
+        yield index.keys.num_blocks, len(starts)
     shares = []
     for queries in lower.queries(questions, heads):
-        shares.append(index.shares(queries))
-        yield len(ids), len(ids)
+        shares.append(index.keys.shares(queries))
+        yield len(starts), len(starts)
     is_right = torch.zeros(len(FACTS), len(starts), dtype=torch.bool)
     for row, (first, last) in zip(is_right, places, strict=True):
         row[bisect_right(starts, first) - 1 : bisect_right(starts, last)] = True

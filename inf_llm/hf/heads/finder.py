@@ -1,19 +1,19 @@
-"""A patched model's means of finding passages: its tokenizer and its retrieval heads, each got when first needed."""
+"""A model's means of finding passages: its tokenizer and its retrieval heads, each got when first needed."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import threading
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...display.progress import Work
-from ...search.heads import Head, Part, quantise
-from ...view.requests import Probe
+from ...search.heads import Head, HeadKeys, Part
+from ...search.index import TextIndex
+from ...view.requests import by_nearness
 from ...view.turns import Markup
 from ..model.anatomy import evaluating
 from ..text.markup import markup_of
@@ -27,9 +27,8 @@ logger = logging.getLogger("inf_llm")
 _calibration_lock = threading.RLock()
 
 
-class _Calibrated(NamedTuple):
-    heads: Sequence[Head]
-    request_heads: Sequence[Head]
+Heads = Sequence[Head]
+Calibration = Callable[[LowerLayers, Fingerprint | None], Work[list[Head]]]
 
 
 class ModelFinder:
@@ -38,13 +37,13 @@ class ModelFinder:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._model = model
         self._given = tokenizer
-        self._calibration: Work[_Calibrated] | None = None
-        self._calibrated: _Calibrated | None = None
+        self._unfinished: dict[Calibration, Work[list[Head]]] = {}
+        self._calibrated: dict[Calibration, Heads] = {}
         self._idle_queries: dict[tuple[Head, ...], Tensor] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model begins an unfinished calibration again."""
-        return vars(self) | {"_calibration": None}
+        return vars(self) | {"_unfinished": {}}
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -62,39 +61,39 @@ class ModelFinder:
         logger.warning("turns and passages are told by token ids alone; patch_hf(model, tokenizer=...) would do better")
         return None
 
-    @property
-    def heads(self) -> Sequence[Head]:
-        return self._finished().heads
+    def calibrating(self, with_keys: bool) -> Iterator[None]:
+        yield from self._calibrating(request_heads)
+        if with_keys:
+            yield from self._calibrating(retrieval_heads)
 
-    def calibrating(self) -> Iterator[None]:
+    def _calibrating(self, kind: Calibration) -> Iterator[None]:
         """Rows that wait for it take turns at one calibration."""
-        while self._calibrated is None and self.tokenizer is not None:
+        while kind not in self._calibrated and self.tokenizer is not None:
             yield
             with _calibration_lock, evaluating(self._model):
-                if self._calibrated is None:
-                    self._calibrate_a_little()
+                if kind not in self._calibrated:
+                    self._calibrate_a_little(kind)
 
-    def _calibrate_a_little(self) -> None:
-        work = self._calibration or self._calibrate()
-        self._calibration = None  # One that raises is begun again.
+    def _calibrate_a_little(self, kind: Calibration) -> None:
+        work = self._unfinished.pop(kind, None) or self._begin(kind)  # One that raises is begun again.
         try:
             next(work)
         except StopIteration as end:
-            self._calibrated = end.value
+            self._calibrated[kind] = end.value
         else:
-            self._calibration = work
+            self._unfinished[kind] = work
 
-    def _calibrate(self) -> Work[_Calibrated]:
-        lower = LowerLayers(self._model, self.tokenizer)
+    def _begin(self, kind: Calibration) -> Work[list[Head]]:
         has_logits = self._model.get_output_embeddings() is not None  # A fingerprint is made of them.
-        fingerprint = Fingerprint.of(self._model, self.tokenizer) if has_logits else None
-        heads = yield from retrieval_heads(lower, fingerprint)
-        return _Calibrated(heads, (yield from request_heads(lower, fingerprint, max(heads).layer)))
+        return kind(self._lower(), Fingerprint.of(self._model, self.tokenizer) if has_logits else None)
 
-    def _finished(self) -> _Calibrated:
-        for _ in self.calibrating():
+    def _heads(self, kind: Calibration) -> Heads:
+        for _ in self._calibrating(kind):
             pass
-        return self._calibrated or _Calibrated((), ())
+        return self._calibrated.get(kind, ())
+
+    def _lower(self) -> LowerLayers:
+        return LowerLayers(self._model, self.tokenizer)
 
     @property
     def markup(self) -> Markup:
@@ -105,18 +104,26 @@ class ModelFinder:
             return "".join(map("{:06} ".format, ids[start:stop]))
         return spell(self.tokenizer, ids, start, stop)
 
-    def read_keys(self, texts: Sequence[Sequence[int]], lead_in: int, heads: Sequence[Head]) -> list[Part]:
-        with evaluating(self._model):
-            return [quantise(keys[:, lead_in:]) for keys in LowerLayers(self._model, self.tokenizer).keys(texts, heads)]
+    def empty_keys(self) -> HeadKeys:
+        heads = self._heads(retrieval_heads)
+        return HeadKeys.empty(heads, self._lower().runner.layers) if heads else HeadKeys()
 
-    def idle_queries(self, heads: Sequence[Head]) -> Tensor:
+    def keys(self, index: TextIndex, runs: Sequence[range]) -> list[Part]:
+        with evaluating(self._model):
+            return self._lower().keys_of_blocks(index, runs)
+
+    def queries(self, texts: Sequence[str], heads: Heads) -> list[Tensor]:
+        with evaluating(self._model):
+            return self._lower().queries([encode_text(self.tokenizer, text or " ") for text in texts], heads)
+
+    def idle_queries(self, heads: Heads) -> Tensor:
         if (key := tuple(heads)) not in self._idle_queries:
-            with evaluating(self._model):
-                ids = encode_text(self.tokenizer, IDLE_REQUEST)
-                (self._idle_queries[key],) = LowerLayers(self._model, self.tokenizer).queries([ids], heads)
+            (self._idle_queries[key],) = self.queries([IDLE_REQUEST], heads)
         return self._idle_queries[key]
 
-    def probe(self, ids: Sequence[int], heads: Sequence[Head]) -> Probe:
-        looking = self._finished().request_heads
+    def probe(self, ids: Sequence[int]) -> Sequence[float]:
+        if not (heads := self._heads(request_heads)):
+            return by_nearness(ids)
         with evaluating(self._model):
-            return LowerLayers(self._model, self.tokenizer).probe(ids, looking, heads)
+            attention: list[float] = self._lower().attention(ids, heads).mean(0).tolist()
+        return attention

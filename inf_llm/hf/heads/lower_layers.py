@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...attention.kv_cache import KVCache
@@ -13,15 +15,15 @@ from ...attention.scheduler import Chunk, Pass, in_chunks
 from ...attention.state import Step
 from ...attention.steps import even_steps, prompt_steps
 from ...config import CHUNK_SIZE, AttentionConfig
-from ...display.progress import Progress, Work, finish
 from ...kernels.attention import Geometry, causal, logits
 from ...lookup.base import Role
 from ...rows.driver import Backlog, advance
-from ...search.heads import BLOCK_SIZE, Head, HeadKeys, kv_heads, quantise
-from ...view.requests import Probe
+from ...search.heads import BLOCK_SIZE, Head, Part, kv_heads, quantise
+from ...search.index import TextIndex
+from ...search.reading import LEAD_IN
 from ..model.anatomy import trained_window
 from ..patching.runner import Runner
-from ..text.tokens import encode_text, opening_ids
+from ..text.tokens import encode_text, encode_with_offsets, opening_ids
 
 # Stored keys depend on these, so they are part of the file format.
 _OPENING = "Text:\n"  # Gives attention somewhere to rest, other than the text's first words.
@@ -58,21 +60,20 @@ class LowerLayers:
         self._distance = window
         self._opening = opening_ids(tokenizer) + encode_text(tokenizer, _OPENING)
 
-    def index(self, ids: Sequence[int], heads: Sequence[Head], progress: Progress | None = None) -> HeadKeys:
-        return finish(self.indexing(ids, heads), progress)
+    def keys_of_blocks(self, index: TextIndex, runs: Sequence[range]) -> list[Part]:
+        """An index keeps no ids, so each run is tokenized again. A block that comes out longer loses its last keys."""
+        placed = [self._tokens_of(index, run) for run in runs]
+        keys = self.keys([ids for ids, _ in placed], index.keys.heads)
+        return [_in_blocks(own, firsts) for own, (_, firsts) in zip(keys, placed, strict=True)]
 
-    def indexing(self, ids: Sequence[int], heads: Sequence[Head]) -> Work[HeadKeys]:
-        stored = kv_heads(heads, self.runner.layers)
-        done = 0
-        shape = len(stored), len(ids) + -len(ids) % BLOCK_SIZE, self.runner.layers[heads[0].layer].head_dim
-        keys = torch.zeros(shape, dtype=torch.int8, device="cpu")
-        scales = torch.zeros(shape[:2], dtype=torch.float16, device="cpu")
-        for _, chunk in self._vectors([ids], stored, _the_keys):
-            place = slice(done, done + chunk.shape[1])
-            keys[:, place], scales[:, place] = quantise(chunk)
-            done = place.stop
-            yield done, len(ids)
-        return HeadKeys.empty(heads, self.runner.layers).with_parts((keys, scales))
+    def _tokens_of(self, index: TextIndex, run: range) -> tuple[list[int], list[int]]:
+        """Their ids after a lead-in, and where among those each block starts and the last ends."""
+        edges = [index.edges[min(block, index.num_blocks)] for block in (*run, run.stop)]
+        start = index.edges[max(run.start - 1, 0)]
+        ids, offsets = encode_with_offsets(self.tokenizer, index.text[start : edges[-1]])
+        firsts = [bisect_left(offsets, edge - start) for edge in edges]
+        skipped = max(firsts[0] - LEAD_IN, 0)
+        return ids[skipped:], [first - skipped for first in firsts]
 
     def keys(self, texts: Sequence[Sequence[int]], heads: Sequence[Head]) -> list[Tensor]:
         """Each one's keys, for the heads that share them: [K, T, D]. They do not depend on how far a text goes on."""
@@ -84,31 +85,19 @@ class LowerLayers:
 
     def attention(self, ids: Sequence[int], heads: Sequence[Head]) -> Tensor:
         """What each token of a short prompt gets from its last few: [len(heads), T]."""
-        return self._probe(ids, heads, ())[0]
-
-    def probe(self, ids: Sequence[int], request_heads: Sequence[Head], heads: Sequence[Head]) -> Probe:
-        attention, queries = self._probe(ids, request_heads, heads)
-        return Probe(attention.mean(0), self._from_afar(torch.stack(queries).float(), heads))
-
-    def _probe(
-        self, ids: Sequence[int], looking: Sequence[Head], asking: Sequence[Head]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The attention of the heads that are `looking`, and the queries of those that are `asking`."""
         attention: dict[Head, Tensor] = {}
-        queries: dict[Head, Tensor] = {}
 
         def see(layer: int, q: Tensor, k: Tensor) -> None:
             geometry = self.runner.layers[layer]
-            q = geometry.rope.arrange(q[0])
-            k = geometry.rope.arrange(k[0])
-            queries.update({head: q[head.number].cpu() for head in asking if head.layer == layer})
-            if own := [head for head in looking if head.layer == layer]:
-                weights = _attention_from_the_end(q, k, geometry).cpu()
+            if own := [head for head in heads if head.layer == layer]:
+                weights = _attention_from_the_end(
+                    geometry.rope.arrange(q[0]), geometry.rope.arrange(k[0]), geometry
+                ).cpu()
                 attention.update({head: weights[head.number] for head in own})
 
         chunk = Chunk(KVCache(self.runner.new_store()), prompt_steps(len(ids), self.runner.config), ids, range(0))
-        self.runner.observe(Pass([chunk]), [ids], max(*looking, *asking, Head(0, 0)).layer, see)
-        return torch.stack([attention[head] for head in looking]), [queries[head] for head in asking]
+        self.runner.observe(Pass([chunk]), [ids], max(heads).layer, see)
+        return torch.stack([attention[head] for head in heads])
 
     def _from_afar(self, queries: Tensor, heads: Sequence[Head]) -> Tensor:
         layers = [self.runner.layers[head.layer] for head in heads]
@@ -158,6 +147,14 @@ class LowerLayers:
     def _backlog(self, row: KVCache, length: int, cut: _Cut) -> Backlog:
         steps = cut(length, self.runner.config)
         return Backlog().add(length, lambda given: in_chunks(row, steps, (), given, CHUNK_SIZE))
+
+
+def _in_blocks(keys: Tensor, firsts: Sequence[int]) -> Part:
+    """Each block's keys, cut or padded to its size."""
+    places = torch.tensor(firsts[:-1], device="cpu")[:, None] + torch.arange(BLOCK_SIZE, device="cpu")
+    is_real = (places < torch.tensor(firsts[1:], device="cpu")[:, None]).flatten()
+    stored, scales = quantise(pad(keys, (0, 0, 0, BLOCK_SIZE))[:, places.flatten()])
+    return stored * is_real[:, None], scales * is_real
 
 
 def _attention_from_the_end(q: Tensor, k: Tensor, geometry: Geometry) -> Tensor:

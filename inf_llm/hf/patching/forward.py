@@ -100,8 +100,9 @@ class DecoderCall:
         mask = _new_columns(self._kwargs.pop("attention_mask", None), state.columns, self._inputs)
         _reject_packing(self._kwargs.pop("position_ids", None), mask)
         lengths = [width] * len(state.rows) if mask is None else mask.sum(1).tolist()
-        if self._is_kept:
-            store.require_room(lengths)
+        if self._is_kept and width > 1:
+            unread = [range(row.num_tokens, row.num_tokens + n) for row, n in zip(state.rows, lengths, strict=True)]
+            store.require_room(unread, may_step_down=self._ids is not None)
 
         is_full = min(lengths) == width
         is_left_padded = mask is None or is_full or bool((mask[:, 1:] >= mask[:, :-1]).all())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...attention.depth import Depths
 from ...attention.kv_cache import KVCache
 from ...attention.plan import planned
 from ...attention.scheduler import Chunk, Pass
@@ -60,6 +61,11 @@ class Runner:
         """Rows of one store can share a batch."""
         return Store(self._layout(), self.config)
 
+    def depths(self) -> Depths:
+        """By the model's settings, or if it is not patched by the defaults."""
+        config = fit_settings(self.decoder.config, {}) if self._is_borrowed else self._patch.config
+        return Store(self._layout(), config).depths
+
     def new_history(self) -> History:
         return History(self._patch.store_for_decoding(self._layout(), self.config))
 
@@ -95,9 +101,13 @@ class Runner:
             return graphs.run(store, inputs, "logits", lambda: self._run(ids, call))[: sum(keep)].clone()
 
     def observe(
-        self, work: Pass, tokens: Sequence[Sequence[int]], last_layer: int, see: Callable[[int, Tensor, Tensor], None]
+        self,
+        work: Pass,
+        tokens: Sequence[Sequence[int]],
+        last_layer: int | None,
+        see: Callable[[int, Tensor, Tensor], None],
     ) -> None:
-        """Show `see` each layer's un-rotated queries and keys, and stop at `last_layer`."""
+        """Show `see` each layer's un-rotated queries and keys, up to `last_layer`. With none, the rows can go on."""
 
         def see_and_stop(layer: int, q: Tensor, k: Tensor) -> None:
             see(layer, q, k)
@@ -106,7 +116,7 @@ class Runner:
 
         inputs = Inputs(self.device)
         with torch.inference_mode(), planned(work, inputs) as plan, suppress(_LastLayerReached):
-            self._run(_ids(tokens, work, inputs), PlannedCall(plan, observe=see_and_stop))
+            self._run(_ids(tokens, work, inputs), PlannedCall(plan, inputs.add([0]), see_and_stop))
 
     def _run(self, ids: Tensor, call: PlannedCall) -> Tensor:
         if self._is_borrowed:

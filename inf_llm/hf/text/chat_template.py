@@ -58,6 +58,13 @@ def check_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Arguments) ->
     return given
 
 
+def without_thinking(tokenizer: PreTrainedTokenizerBase, arguments: Arguments | None) -> Arguments:
+    """The same arguments, for a reply that starts at once."""
+    can_think = "enable_thinking" in str(tokenizer.chat_template)
+    kept = {name: value for name, value in (arguments or {}).items() if not (can_think and name == "reasoning_effort")}
+    return kept | ({"enable_thinking": False} if can_think else {})
+
+
 def _reads(code: str, name: str) -> bool:
     return bool(re.search(rf"(?<![\w.]){re.escape(name)}\b", code))
 

@@ -7,8 +7,8 @@ HERE = Path(__file__).parent
 EXTRAS = {
     "adapters": ["peft>=0.17"],
     "chat": ["prompt_toolkit>=3.0.43"],
-    "documents": ["html-to-markdown>=3.21", "lxml>=5", "mammoth>=1.11", "pypdf[crypto]>=5", "striprtf", "w3lib"],
-    "eval": ["jieba>=0.42.1", "matplotlib>=3.8", "pyarrow>=15", "rouge_score>=0.1.2"],
+    "documents": ["firecrawl-anydoc>=0.2.5", "html-to-markdown>=3.21", "lxml>=5", "pypdf[crypto]>=5", "w3lib"],
+    "eval": ["datasets>=3", "jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
     "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
@@ -36,10 +36,10 @@ setup(
         "accelerate>=1.1",
         "omegaconf>=2.3",
         "triton; sys_platform == 'linux'",
-        "chardet>=7.8",
         "pathspec>=0.12",
         "PyStemmer>=2.2",
         "tabulate>=0.9",
+        "webencodings>=0.5",
         # The packages above bring these along; we import them too.
         "filelock",
         "huggingface_hub",

@@ -2,7 +2,9 @@
 # Runs lint, types and tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-use_environment ".[all,harness]" ruff mypy import-linter pytest pytest-xdist hypothesis torchao openai mistral-common
+checkers=(ruff mypy import-linter pytest pytest-xdist hypothesis)
+oracles=(openai mistral-common torchao python-docx python-pptx openpyxl odfpy)
+use_environment ".[all,harness]" "${checkers[@]}" "${oracles[@]}"
 cd "$ROOT"
 ruff check .
 ruff format --check .

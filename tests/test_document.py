@@ -226,13 +226,17 @@ def ask(model_dir, capsys):
 def test_ask_cites_files_and_lines(ask, tmp_path):
     texts = {"a.txt": TEXT, "b.md": "Zoë’s one line.", "c.txt": "x\n" * 20}
     (tmp_path / "folder").mkdir()
-    for (name, text), encoding in zip(texts.items(), ("utf-16", "cp1252", "utf-8-sig"), strict=True):
+    for (name, text), encoding in zip(texts.items(), ("utf-16", "utf-8", "utf-8-sig"), strict=True):
         (tmp_path / "folder" / name).write_bytes(text.encode(encoding))
     (tmp_path / "folder/picture.png").write_bytes(b"\x89PNG\0\0\0\0")
     for budget in ("300", "5000"):
         status, out, err = ask(tmp_path / "folder", "Who?", "What?", "--json", "--max-source-chars", budget)
         lines = list(map(json.loads, out.splitlines()))
-        assert (status, [line["question"] for line in lines], "passing over" in err) == (0, ["Who?", "What?"], True)
+        assert (status, [line["question"] for line in lines], "picture.png: it is not a text file" in err) == (
+            0,
+            ["Who?", "What?"],
+            True,
+        )
         for source in lines[0]["sources"] + lines[0]["passages"]:
             text = texts[source["file"].rpartition("/")[2]]
             assert (source["text"], source["line"]) == (

@@ -3,45 +3,31 @@ import json
 import pytest
 
 from inf_llm.run_config import load_run_config, shipped_configs
-from inf_llm.storage.charsets import decode
-from inf_llm.storage.files import locked, read_text, replacing
+from inf_llm.storage.files import decode, locked, read_text, replacing
 from inf_llm.storage.json_files import Journal, parse_records
 
 WESTERN = "Zoë’s café costs €5 — “très” bon."
 CHINESE = "这本书讲述了一位老人在海上捕鱼的故事，他坚持了很多天，最后终于回到了自己的村庄。"
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        *((WESTERN + CHINESE, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
-        (WESTERN, "cp1252"),
-        ("A stray NUL\0 is no UTF-16.\n", "utf-8"),
-        ("A stray NUL\0 is no UTF-16!!\n", "utf-8"),
-        ("Zoë’s line", "cp1252"),
-        ("Informação e educação são questões.", "cp1252"),
-        ("你好", "gbk"),
-        ("Příliš žluťoučký kůň úpěl ďábelské ódy. Nevím, co říct.", "cp1250"),
-        ("Привет, как дела?", "cp1251"),
-        ("名前,年齢\n田中,30\n鈴木,25\n", "cp932"),
-        ("\x1b[31mERROR\x1b[0m The job failed.\n" * 20, "utf-8"),
-        (CHINESE * 3, "gbk"),
-        ("Старик рыбачил один на своей лодке, и уже много дней он ничего не мог поймать. " * 3, "cp1251"),
-        ("その老人は小さな船に乗って、ひとりで魚をとって暮らしていました。" * 3, "cp932"),
-    ],
-    ids=lambda value: value if value.isascii() else "",
-)
-def test_ordinary_encodings(text, encoding):
-    assert decode(text.encode(encoding), "file") == text
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", [WESTERN + CHINESE, "A stray NUL\0 is text.", "\x1b[31mERROR\x1b[0m"], ids=range(3))
+def test_unicode_needs_no_option(text, encoding):
+    assert decode(text.encode(encoding)) == text
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [(b"\x89PNG\0\0\0\0", "not a text file"), (CHINESE.encode() + b"\n\xff", "line 2: not valid")],
-)
-def test_what_is_not_text(data, message):
-    with pytest.raises(ValueError, match=message):
-        decode(data, "file", "utf-8" if "valid" in message else None)
+@pytest.mark.parametrize(("text", "encoding"), [(WESTERN, "cp1252"), (CHINESE, "gbk"), ("Привет", "cp1251")])
+def test_any_other_encoding_is_named_and_never_guessed(text, encoding):
+    data = f"ASCII\n{text}".encode(encoding)
+    with pytest.raises(ValueError, match="line 2 is not valid UTF-8"):
+        decode(data)
+    assert decode(data, encoding) == f"ASCII\n{text}"
+
+
+@pytest.mark.parametrize("data", [b"\x89PNG\0\0\0\0", "plain".encode("utf-16-le")])
+def test_what_is_not_text(data):
+    with pytest.raises(ValueError, match="not a text file"):
+        decode(data)
 
 
 def test_the_size_limit(tmp_path):

@@ -2,18 +2,23 @@
 
 import io
 import json
+import os
 import re
 import sys
+from pathlib import Path
 
+import office
 import pytest
 from reference_search import paragraphs
 from tiny import measured
 
 from inf_llm.cli import main
-from inf_llm.document.places import describe_share
+from inf_llm.document.places import Files, describe, describe_share
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.heads import calibration
 from inf_llm.search.heads import Head
+from inf_llm.search.selection import Source
+from inf_llm.storage import index_cache
 from inf_llm.storage.text_files import read_files
 
 
@@ -143,5 +148,100 @@ def test_an_empty_file_in_a_folder_is_passed_over_in_silence(tmp_path, caplog):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/__init__.py").touch()
     (tmp_path / "code/a.py").write_text("A = 1")
-    assert [file.text for file in read_files([str(tmp_path / "code")], None)] == ["A = 1"]
+    assert [file.text for file in read_files([str(tmp_path / "code")], None)] == ["", "A = 1"]
     assert caplog.text == ""
+
+
+def keep_its_stamp(path, text):
+    before = path.stat()
+    path.write_text(text)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def relink(path, text):
+    (path.parent.parent / "elsewhere.txt").write_text(text)
+    path.unlink()
+    path.symlink_to(path.parent.parent / "elsewhere.txt")
+
+
+CHANGES = {
+    "deleted": (lambda path: path.unlink(), 0, 0),
+    "renamed": (lambda path: path.rename(path.with_name("costs.txt")), 1, 0),
+    "emptied": (lambda path: path.write_text(""), 0, 0),
+    "spoilt": (lambda path: path.write_bytes(b"\0\0\0"), 0, 0),
+    "ignored": (lambda path: path.with_name(".gitignore").write_text("prices.txt"), 0, 0),
+    "same size and time": (lambda path: keep_its_stamp(path, "A lantern costs 97 crowns."), 0, 1),
+    "linked elsewhere": (lambda path: relink(path, "A lantern costs 97 crowns."), 0, 1),
+    "joined by another": (lambda path: path.with_name("sale.txt").write_text("Now 97 crowns."), 1, 1),
+}
+
+
+@pytest.mark.parametrize("method", ["document", "attention"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_chat_follows_what_a_folder_holds_now(run, tmp_path, prompts, method, change):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/hours.txt").write_text("It opens at nine.")
+    (prices := tmp_path / "shop/prices.txt").write_text("A lantern costs 41 crowns.")
+    act, *counts = CHANGES[change]
+
+    def lines():
+        yield "What does a lantern cost?"
+        act(prices)
+        yield from ("What does a lantern cost?", "/sources")
+
+    out = run("chat", "--file", prices.parent, "--method", method, lines=lines()).out
+    assert [prompts[-1].count(text) for text in ("41 crowns", "97 crowns", "at nine")] == [*counts, 1]
+    assert "prices.txt" not in out or counts[1]
+
+
+def test_a_chat_goes_on_when_its_only_file_is_gone(run, tmp_path, prompts):
+    (prices := tmp_path / "prices.txt").write_text("A lantern costs 41 crowns.")
+
+    def lines():
+        prices.unlink()
+        yield "What does a lantern cost?"
+
+    assert "prices.txt is gone" in run("chat", "--file", prices, lines=lines()).err
+    assert "41 crowns" not in prompts[-1]
+
+
+def test_links_are_followed_once_and_what_cannot_be_read_is_named_once_and_counted(run, tmp_path, monkeypatch):
+    for name in ("top/a.txt", "top/locked/b.txt", "outside/c.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"The text of {name}.")
+    for link, target in dict(linked="outside", again="outside", loop="top", up=".", broken="nowhere").items():
+        (tmp_path / "top" / link).symlink_to(tmp_path / target)
+    (tmp_path / "top/cut.docx").write_bytes(b"PK\3\4")
+    iterdir = Path.iterdir
+
+    def unless_locked(folder):  # Permissions do not hold for root.
+        if folder.name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return iterdir(folder)
+
+    monkeypatch.setattr(Path, "iterdir", unless_locked)
+    out, err = run("ask", tmp_path / "top", "Who?", "--json")
+    line = json.loads(out)
+    assert sorted(each["text"] for each in line["passages"]) == ["The text of outside/c.txt.", "The text of top/a.txt."]
+    assert [Path(each["file"]).name for each in line["unread"]] == ["broken", "cut.docx", "locked", "up"]
+    assert (err.count("not read"), err.count("locked:"), line["share_seen"]) == (1, 1, 48 / (48 + 4 * 3000))
+
+
+def test_a_source_names_its_sheet_and_row(run, tmp_path):
+    (tmp_path / "stock.xlsx").write_bytes(office.workbook())
+    files = Files.for_a_prompt(read_files([str(tmp_path / "stock.xlsx")], None))
+    at = files.text.index("rope")
+    assert "stock.xlsx (sheet Stock, row 7):7: rope" in describe(files.places([Source(at, at + 9, 1)]))
+    assert json.loads(run("ask", tmp_path / "stock.xlsx", "Who?", "--json").out)["passages"][0]["sheet"] == "Stock"
+
+
+def test_the_cache_keeps_its_limit_and_is_listed_and_cleared(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(index_cache, "limit", lambda: 50_000)
+    for name in "abac":
+        if not (tmp_path / name).exists():
+            (tmp_path / name).write_text(f"{name} word " * 150)
+        run("ask", tmp_path / name, "Who?", "--no-skim", "--max-source-chars", 99)
+    assert main(["cache"]) == 0
+    assert re.findall(r"MB  \S*/(\w)\n", capsys.readouterr().out) == ["c", "a"]
+    assert (main(["cache", "clear"]), index_cache.kept()) == (0, [])
+    assert "Removed 2 indexes" in capsys.readouterr().out

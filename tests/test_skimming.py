@@ -154,14 +154,20 @@ def test_a_text_in_pieces_has_the_ids_of_the_whole(monkeypatch, make, seed):
     monkeypatch.setattr(tokens, "_PIECE", 16)
     tokenizer, text = (
         make(),
-        "".join(random.Random(seed).choices(["def", " ", "  ", "\n", "x1", "猫", "。", "()"], k=300)),
+        "".join(random.Random(seed).choices(["def", " ", "  ", "\n", "x1", "猫", "。", "()", ",", '"', "\r\n"], k=300)),
     )
     for each in (text, text + " more", text[1:]):
         assert tokens.encode_raw(tokenizer, each, None) == tokenizer.encode(each, add_special_tokens=False)
 
 
+@pytest.mark.parametrize("line", ['{"id":7,"tags":["a"]}\n', "7,ab,9.5,\r\n", "QUJD", " "])
+def test_no_piece_of_any_text_is_long(line):
+    pieces = [piece for group in tokens._groups(line * (10**6 // len(line))) for piece in group]
+    assert max(piece.stop - piece.start for piece in pieces) <= (2**17 if len(line) < 5 else 2**13 + 20)
+
+
 def test_a_real_tokenizer_gives_the_same_ids_in_pieces(real):
     from pydoc_data.topics import topics
 
-    text = "<|im_start|>" + "\n".join(topics.values())
+    text = "<|im_start|>" + "\n".join(topics.values()) + '{"id":7,"tags":["a"]}\n' * 900 + "7,ab,9.5,\r\n" * 2000
     assert tokens.encode_raw(real[1], text) == real[1].encode(text, verbose=False)

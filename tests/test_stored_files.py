@@ -19,7 +19,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from inf_llm import Document, GreedySearch, patch_hf
 from inf_llm.cli import main
 from inf_llm.document.chat import ChatSession
+from inf_llm.document.places import Files
 from inf_llm.document.reporting import Reporter
+from inf_llm.search.selection import Source
 from inf_llm.storage.formats import CHAT, CONTEXT, DOCUMENT
 from inf_llm.storage.tensor_file import from_text, loading_tensors, save_tensors, to_text
 
@@ -124,6 +126,21 @@ def test_context_and_chat_versions_3_and_4(pair, memory, version):
         assert searcher.score([" And then"], context=context)[0] == pytest.approx(expected["scores"], abs=1e-3)
     chat = load("chat", SAMPLES / f"chat-{version}.safetensors", model, pair[1])
     assert (len(chat.conversation.context) > 0, len(chat.conversation.messages)) == (memory == "full", 2)
+
+
+def test_chat_version_5(pair):
+    session = load("chat", SAMPLES / "chat-v5.safetensors", *pair)
+    files = session.library.files
+    at = files.text.index("Honey")
+    assert (files.places([Source(at, at + 5, 1)])[0]["slide"], files.unread[0]["what"]) == (3, "1 picture")
+    assert (len(session.conversation.messages), session.changes()) == (2, ([], []))
+
+
+def test_the_pages_of_an_older_chats_pdf_are_kept():
+    files = Files.restore(
+        "x" + "one\n\ftwo\nthree", [dict(name="a", length=1, is_pdf=False), dict(name="b", length=14, is_pdf=True)]
+    )
+    assert [files.places([Source(10, 15, 1)])[0][key] for key in ("page", "line", "text")] == [2, 2, "three"]
 
 
 @pytest.mark.parametrize("command", ["generate", "eval"])

@@ -21,6 +21,7 @@ COMMANDS = {
     "explain": "show what the model sees of a long prompt",
     "ask": "answer questions from long files, with sources",
     "chat": "chat in the terminal",
+    "cache": "list or clear the indexes that ask and chat have kept",
     "serve": "run an OpenAI-compatible server",
 }
 _MODULES = {"eval": "evaluate"}

@@ -98,7 +98,9 @@ class _Asker:
         from ..hf.patching.runner import Runner
 
         whole = Files.for_a_prompt(files)
-        reader = WholeReader(Runner(self.model), self.tokenizer, self.config.chat_template_kwargs, whole.text)
+        reader = WholeReader(
+            Runner(self.model), self.tokenizer, self.config.chat_template_kwargs, whole.text, whole.share_read
+        )
         with ProgressBar(transient=True) as progress:
             answers = reader.ask(questions, self.args.max_new_tokens, self.config.chunk_size, progress)
             for question, answer in zip(questions, answers, strict=True):
@@ -115,6 +117,7 @@ class _Asker:
                 "sources": files.citations(answer),
                 "passages": files.places(answer.sources),
                 "share_seen": answer.share_seen,
+                "unread": files.unread,
             }
             print(json_line(line, ascii_only=True), end="", flush=True)
             return

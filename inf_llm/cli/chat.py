@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from ..display.progress import ProgressBar
-from ..storage.charsets import decode
+from ..storage.files import decode
 from ..storage.text_files import read_files
 from ..system.extras import require
 from .options import (
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         session.load(args.load)
     loop = ChatLoop(session, args, skims(args, config))
     if files:
-        loop.bring_in(files)
+        loop.bring_in(args.file, files)
     if is_interactive:
         note(f"Chatting with {config.path}. /help lists the commands, and Ctrl-D leaves.")
     failures = loop.run(lines)
@@ -85,5 +85,9 @@ def _typed_lines(toolkit: ModuleType) -> Iterator[str]:
 
 def _piped_lines(encoding: str | None) -> Iterator[str]:
     """Each line is answered as it arrives, except in UTF-16, which cannot be cut at newline bytes."""
-    for line in sys.stdin.buffer:
-        yield from decode(line + sys.stdin.buffer.read() if b"\0" in line else line, "stdin", encoding).split("\n")
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            text = decode(line + sys.stdin.buffer.read() if b"\0" in line else line, encoding)
+        except ValueError as error:
+            raise ValueError(f"line {number} of stdin is not UTF-8; name its encoding with --encoding") from error
+        yield from text.split("\n")

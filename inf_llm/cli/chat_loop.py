@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from pathlib import Path
 
 from ..display.progress import ProgressBar
 from ..document.answers import NOT_FOUND
@@ -18,7 +18,7 @@ from ..document.limits import MAX_QUESTION_CHARS
 from ..document.places import describe, describe_share, is_share_worth_saying
 from ..generation.conversation import Pieces
 from ..generation.pickers import Sampler, models_own_sampling
-from ..storage.text_files import TextFile, read_files
+from ..storage.text_files import TextFile, read_again, read_files
 from .options import source_chars
 from .terminal import note, say
 
@@ -67,25 +67,29 @@ class ChatLoop:
                 note("interrupted")
         return failures
 
-    def bring_in(self, files: Sequence[TextFile]) -> None:
+    def bring_in(self, names: Sequence[str], files: Sequence[TextFile]) -> None:
+        self._take(files)
+        self._session.named |= {name: str(Path(name).expanduser().absolute()) for name in names if name != "-"}
+
+    def _take(self, files: Sequence[TextFile]) -> None:
         if self._args.method == "attention":
             self._session.attach(files)
         else:
             self._session.read(files, not self._args.no_cache, self._skim)
 
-    def _read_changed_files(self) -> None:
-        files = []
-        for entry in self._session.changed_files():
-            note(f"{entry.name} has changed, and is read again")
-            try:
-                files += [replace(file, name=entry.name) for file in read_files([str(entry.path)], self._args.encoding)]
-            except (ValueError, OSError) as error:
-                note(f"{error}; its last version stands")
-        if files:
-            self.bring_in(files)
+    def _follow_the_files(self) -> None:
+        changed, gone = self._session.changes()
+        for entry in gone:
+            note(f"{entry.name} is gone, and is no longer used")
+        for file in changed:
+            note(f"{file.name} has changed, and is read again")
+        if gone:
+            self._session.forget(set(gone).__contains__)
+        if changed:
+            self._take(read_again(changed, self._args.encoding))
 
     def _turn(self, text: str) -> None:
-        self._read_changed_files()
+        self._follow_the_files()
         session = self._session
         began = time.monotonic()
         turns = len(session.sources)
@@ -130,7 +134,7 @@ class ChatLoop:
         """Each has an action, and what to say when that is done."""
         session = self._session
         with_file: dict[str, tuple[Callable[[str], None], str]] = {
-            "read": (lambda path: self.bring_in(read_files([path], self._args.encoding)), f"read {argument}"),
+            "read": (lambda path: self.bring_in([path], read_files([path], self._args.encoding)), f"read {argument}"),
             "save": (session.save, f"saved {argument}"),
             "load": (session.load, f"loaded {argument}"),
         }

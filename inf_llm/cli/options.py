@@ -48,7 +48,12 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="start at once, from the words (the default); or first read all, to find what is put in other words",
     )
-    add("--encoding", metavar="NAME", help="of the files (default: detected)")
+    add(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="of plain text; a stray byte is then passed over (default: UTF-8)",
+    )
     add("--no-cache", action="store_true", help="neither use nor keep stored indexes, which hold a copy of the text")
 
 
@@ -115,6 +120,14 @@ def varied_config(
     if config.tp_size > 1 and "rank" not in args:
         raise ValueError("model.tp_size serves only generate and eval; model.device=auto spreads layers over GPUs")
     return with_plugins(config, plugins)
+
+
+def _encoding(name: str) -> str:
+    try:
+        b"a ".decode(name, "replace")
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return name
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

@@ -87,10 +87,13 @@ class Answerer:
         if is_long and (self.method == "parts" or (self.method is None and is_about_all)):
             taker = NoteTaker(self.runner, self.tokenizer, self.arguments, self.max_source_chars, self.reporter)
             notes = taker.notes(self.finder, scope, question)
-            return Material(f"{notes.text}\n\n{message}" if notes.text else None, notes.sources, 1.0, earlier[1], True)
+            shown = f"{notes.text}\n\n{message}" if notes.text else None
+            return Material(shown, notes.sources, self.finder.share_read(question), earlier[1], is_notes=True)
         found = self.finder.find(wordings, self.max_source_chars)
         sources = in_reading_order(found.passages)
         passages = self.quote(sources)
+        if not sources:
+            return Material(None, (), 0.0, earlier[1])
         if is_about_all:  # Any text has something to give.
             return Material(f"{passages}\n\n{message}", sources, found.share, earlier[1])
         holds, context = self._judge.holds_the_answer(found, passages, question, earlier)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,7 +26,7 @@ from ..storage.files import StrPath
 from ..storage.formats import CHAT
 from ..storage.json_files import Json
 from ..storage.tensor_file import from_text, loading_tensors, nest, save_tensors, to_text, unnest
-from ..storage.text_files import TextFile
+from ..storage.text_files import Candidate, TextFile, candidates
 from .answering import Answerer, Material
 from .answers import NOT_FOUND, Answer
 from .document import Document, export_index, restore_index
@@ -62,6 +64,7 @@ class ChatSession:
         self.conversation = Conversation(model, tokenizer, chunk_size, arguments)
         self.conversation.restart([{"role": "system", "content": system}] if system else [])
         self.library: Library | None = None
+        self.named: dict[str, str] = {}  # The files and folders to follow, by the names that the user gave.
         self.sources: list[list[Place]] = []  # One entry for each turn.
         self.last = Answer("", (), 1.0)
         self._answerer: Answerer | None = None
@@ -71,29 +74,42 @@ class ChatSession:
 
     @property
     def num_files(self) -> int:
-        return len(self._entries())
+        return sum(bool(entry.length) for entry in self._entries())
 
-    def changed_files(self) -> list[Entry]:
-        return [entry for entry in self._entries() if entry.has_changed]
+    def changes(self) -> tuple[list[Candidate], list[Entry]]:
+        """Among what the user has named: the files that are new or have changed, and those that are gone."""
+        found = (each for name, path in self.named.items() for each in candidates(name, Path(path)))
+        now = {str(each.path): each for each in found if each.stamp}
+        held = {entry.path: entry for entry in self._entries() if entry.stamp}
+        changed = [each for path, each in now.items() if path not in held or held[path].stamp != each.stamp]
+        return changed, [entry for path, entry in held.items() if path not in now]
 
     def _entries(self) -> list[Entry]:
         attached = [entry for files in self._attached.values() for entry in files.entries]
         return [*attached, *self.library.files.entries] if self.library else attached
 
     def read(self, files: Sequence[TextFile], keep: bool, skim: bool | None = None) -> None:
-        self.library = Librarian(self._model, self._tokenizer, self._reporter, keep, skim).index(files, self.library)
-        self._detach(files)
+        """A file that the chat already has takes its old version's place."""
+        is_old = _is_any_of(files)
+        librarian = Librarian(self._model, self._tokenizer, self._reporter, keep, skim)
+        self.library = librarian.index(files, self.library and librarian.without(self.library, is_old))
+        self._detach(is_old)
 
     def attach(self, files: Sequence[TextFile]) -> None:
         """They go whole into the next message."""
-        self._detach(files)
+        self.forget(_is_any_of(files))
         self._add_attached(len(self.conversation.messages), Files.for_a_prompt(files))
 
-    def _detach(self, files: Sequence[TextFile]) -> None:
-        """Older versions leave the messages that they went with."""
+    def forget(self, is_gone: Callable[[Entry], bool]) -> None:
+        librarian = Librarian(self._model, self._tokenizer, self._reporter, keep=False)
+        self.library = self.library and librarian.without(self.library, is_gone)
+        self._detach(is_gone)
+
+    def _detach(self, is_gone: Callable[[Entry], bool]) -> None:
+        """They leave the messages that they went with."""
         messages = list(self.conversation.messages)
         for number, old in self._attached.items():
-            self._attached[number] = kept = old.without(files)
+            self._attached[number] = kept = old.without(is_gone)
             if number < len(messages):
                 messages[number] = {
                     **messages[number],
@@ -174,13 +190,14 @@ class ChatSession:
                 if each.start < len(files.text)
             ]
             whole += files
-        reader = WholeReader(conversation.runner, self._tokenizer, self._arguments, whole.text)
+        reader = WholeReader(conversation.runner, self._tokenizer, self._arguments, whole.text, whole.share_read)
+        self.last = replace(answer, share_seen=answer.share_seen * whole.share_read)
         return whole.citations(reader.checked(answer, drawn_on, question, conversation.exchange))
 
     def _places(self, source: Citation) -> list[Place]:
         number = source.message or 0
         content = self.conversation.messages[number]["content"]
-        return Files(content, [Entry(f"message {number + 1}", len(content), is_pdf=False)]).places([source])
+        return Files(content, [Entry(f"message {number + 1}", len(content))]).places([source])
 
     def undo(self) -> None:
         """Files that went with the message will go with the next."""
@@ -196,6 +213,7 @@ class ChatSession:
         """Only the system prompt stays."""
         self.conversation.restart([message for message in self.conversation.messages if message["role"] == "system"])
         self.library = None
+        self.named = {}
         self.sources = []
         self._attached = {}
 
@@ -206,8 +224,9 @@ class ChatSession:
         context, tensors = export_context(self.conversation.context)
         fields: Json = {"model": Fingerprint.of(self._model, self._tokenizer).fields, "context": context}
         attached = {number: asdict(files) for number, files in self._attached.items()}
-        transcript = json.dumps({"messages": self.conversation.messages, "sources": self.sources, "attached": attached})
-        tensors = nest("context", tensors) | {"transcript": from_text(transcript)}
+        transcript = {"messages": self.conversation.messages, "sources": self.sources, "attached": attached}
+        tensors = nest("context", tensors) | {"transcript": from_text(json.dumps(transcript))}
+        fields["named"] = self.named
         if self.library:
             fields["document"], index = export_index(self.library.document.index, self._model)
             fields["files"] = list(map(asdict, self.library.files.entries))
@@ -221,19 +240,20 @@ class ChatSession:
             transcript = json.loads(to_text(tensors["transcript"]))
             messages = check_messages(transcript["messages"]) if transcript["messages"] else []
             sources = list(transcript["sources"])
+            named = {str(name): str(path) for name, path in fields["named"].items()} if "named" in fields else None
             library = None
             if len(sources) != sum(message["role"] == "user" for message in messages):
                 raise ValueError("its sources do not fit its messages")
             for citations in sources:
                 describe(citations)  # Checks them.
             attached = {
-                int(number): Files(files["text"], [Entry(**entry) for entry in files["entries"]])
+                int(number): self._restored(files["text"], files["entries"])
                 for number, files in transcript.get("attached", {}).items()
             }
             if "document" in fields:
                 index = restore_index(self._model, self._tokenizer, (fields["document"], unnest("document", tensors)))
                 document = Document(self._model, self._tokenizer, index)
-                library = Library(document, Files(document.text, [Entry(**file) for file in fields["files"]]))
+                library = Library(document, self._restored(document.text, fields["files"]))
             try:
                 context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))
             except OtherSettingsError as error:
@@ -243,3 +263,20 @@ class ChatSession:
         self.library = library
         self.sources = sources
         self._attached = attached
+        own = {entry.name: entry.path for entry in self._entries() if entry.stamp and entry.path}
+        self.named = own if named is None else named
+
+    def _restored(self, text: str, stored: Sequence[Json]) -> Files:
+        """A chat opens whole anywhere, so a file that is not on this machine stays as it was stored."""
+        files = Files.restore(text, stored)
+        absent = {entry for entry in files.entries if entry.stamp and not os.path.lexists(entry.path or "")}
+        if absent:
+            self._reporter.note(f"{len(absent):,} of the chat's files are not here, so it keeps its copies of them")
+        return Files(text, [replace(entry, stamp=None) if entry in absent else entry for entry in files.entries])
+
+
+def _is_any_of(files: Sequence[TextFile]) -> Callable[[Entry], bool]:
+    """Older chats know their files by name alone."""
+    paths = {str(file.path) for file in files}
+    names = {file.name for file in files}
+    return lambda entry: entry.path in paths if entry.path else entry.name in names

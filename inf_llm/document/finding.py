@@ -20,6 +20,7 @@ from .intent import is_about_order, names_in
 from .names import Names
 
 _WORD = re.compile(r"\S")
+_PAGE = 3000  # Characters.
 _TIE_BREAK = 1e-3
 _STRONG = 0.5  # Of the best block's score.
 
@@ -48,14 +49,18 @@ class Finder:
     def __init__(self, index: TextIndex, reader: Reader | None = None, user_search: str | None = None) -> None:
         self.index = index
         self.names: Names | None = None
+        self.gaps: Sequence[int] = ()  # For each file, how many things of it could not be read.
         self._reader = reader
         self._user_search = user_search
 
     def scope(self, question: str) -> list[range]:
         """The files that it names, or else all."""
         breaks = self.index.breaks
-        named = self.names.named_in(question) if self.names else []
-        return [range(breaks[number], breaks[number + 1]) for number in named or range(len(breaks) - 1)]
+        return [range(breaks[number], breaks[number + 1]) for number in self._files_for(question)]
+
+    def share_read(self, question: str) -> float:
+        gaps = sum(self.gaps[number] for number in self._files_for(question)) if self.gaps else 0
+        return share_read(sum(map(len, self.scope(question))), gaps)
 
     def find(self, wordings: Sequence[str], budget: int) -> Found:
         """The first wording is the question itself. They share the room by how clearly they match."""
@@ -65,7 +70,7 @@ class Finder:
         unknown = [name for name in names_in(question) if not all(map(self._has, terms_of(name)))]
         if sum(map(len, scope)) <= budget:
             whole = (part for file in scope for part in trimmed(text, Source(file.start, file.stop, 1.0)))
-            return Found(tuple(whole), 1.0, self._share_known(question), False, unknown)
+            return Found(tuple(whole), self.share_read(question), self._share_known(question), False, unknown)
         hidden = self._outside(scope)
         queries = [self._query(wording, hidden) for wording in wordings]
         scores = self._scores(queries, hidden)
@@ -75,10 +80,14 @@ class Finder:
         clarity = queries[0].match.clarity
         is_follow_up = any(query.match.clarity > clarity for query in queries)
         is_telling = not (hidden.any() or self._user_search or is_follow_up or is_about_order(question))
-        return Found(passages, _share_of(passages, scope, text), clarity, is_telling, unknown)
+        share = _share_of(passages, scope, text) * self.share_read(question)
+        return Found(passages, share, clarity, is_telling, unknown)
 
     def heading(self, passage: Source) -> str:
         return f"[{self.names.short[bisect_right(self.index.breaks, passage.start) - 1]}]\n" if self.names else ""
+
+    def _files_for(self, question: str) -> Sequence[int]:
+        return (self.names.named_in(question) if self.names else []) or range(len(self.index.breaks) - 1)
 
     def _has(self, term: int) -> bool:
         return self.index.words.has(term) or bool(self.names and self.names.has(term))
@@ -118,6 +127,11 @@ class Finder:
         best = own.argmax()
         own[[0, min(1, len(own) - 1), strong[0], strong[-1], max(len(own) - 2, 0), -1]] = scores.max() + _TIE_BREAK
         own[best] = scores.max() + _TIE_BREAK
+
+
+def share_read(characters: int, gaps: int) -> float:
+    """No one knows how much a scan or a locked folder holds, so each counts as a page."""
+    return characters / max(characters + _PAGE * gaps, 1)
 
 
 def in_reading_order(passages: Sequence[Source]) -> list[Source]:

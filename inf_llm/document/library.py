@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +14,7 @@ from ..display.progress import within
 from ..hf.heads.fingerprint import Fingerprint
 from ..search.heads import BLOCK_SIZE
 from ..search.index import TextIndex
-from ..storage.files import cache_folder
+from ..storage import index_cache
 from ..storage.formats import DOCUMENT
 from ..storage.tensor_file import loading_tensors, save_tensors
 from ..storage.text_files import TextFile
@@ -36,6 +34,7 @@ class Library:
 
     def __post_init__(self) -> None:
         self.document.finder.names = Names(self.document.index, [entry.name for entry in self.files.entries])
+        self.document.finder.gaps = [len(entry.gaps) for entry in self.files.entries]
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,27 @@ class Librarian:
     skim: bool | None = None
 
     def index(self, files: Sequence[TextFile], onto: Library | None = None) -> Library:
-        """A file that is already in the library takes its old version's place."""
+        """They join those that it already has."""
         held = dict(zip(onto.files.entries, onto.document.index.split(), strict=True)) if onto else {}
-        held = {entry: part for entry, part in held.items() if not any(map(entry.is_of, files))}
-        check_text("".join([*(part.text for part in held.values()), *(file.text for file in files)]))
+        check_text("".join([*(part.text for part in held.values()), *(file.text for file in files)]) or ".")
         parts = [index_words(self.tokenizer, file.text) for file in files]
         tokens = BLOCK_SIZE * sum(part.num_blocks for part in (*held.values(), *parts))
         skims = would_skim(self.model, tokens, self.reporter) if self.skim is None else self.skim
         if not (skims or any(part.is_skimmed for part in held.values())):
             indexer = Indexer(self.model, self.tokenizer, onto.document.index.keys if onto else None)
             parts = self._read(files, parts, indexer)
-        index = TextIndex.join([*held.values(), *parts])
-        return Library(Document(self.model, self.tokenizer, index), Files(index.text, [*held, *map(Entry.of, files)]))
+        return self._library(held | dict(zip(map(Entry.of, files), parts, strict=True)))
+
+    def without(self, library: Library, is_gone: Callable[[Entry], bool]) -> Library | None:
+        if not any(map(is_gone, library.files.entries)):
+            return library
+        held = zip(library.files.entries, library.document.index.split(), strict=True)
+        kept = {entry: part for entry, part in held if not is_gone(entry)}
+        return self._library(kept) if kept else None
+
+    def _library(self, parts: Mapping[Entry, TextIndex]) -> Library:
+        index = TextIndex.join(list(parts.values()))
+        return Library(Document(self.model, self.tokenizer, index), Files(index.text, list(parts)))
 
     def _read(self, files: Sequence[TextFile], parts: Sequence[TextIndex], indexer: Indexer) -> list[TextIndex]:
         indexes = [self._stored(file, indexer) for file in files]
@@ -77,6 +85,8 @@ class Librarian:
                 indexes[number] = index = indexer.read(part, within(progress, done, total))
                 done += part.num_blocks * BLOCK_SIZE
                 self._store(files[number], index)
+        if self.keep:
+            index_cache.trim(index_cache.limit())
         return list(filter(None, indexes))
 
     @functools.cached_property
@@ -85,7 +95,7 @@ class Librarian:
 
     def _keeps(self, file: TextFile) -> bool:
         """What came through a pipe was never on disk, and may not be meant to be."""
-        return self.keep and file.stamp is not None
+        return self.keep and file.stamp is not None and bool(file.text)
 
     def _stored(self, file: TextFile, indexer: Indexer) -> TextIndex | None:
         if not self._keeps(file):
@@ -94,6 +104,7 @@ class Librarian:
             self._fingerprint.require_same(fields["model"])
             index = restore_index(self.model, self.tokenizer, (fields, tensors))
             if index.text == file.text and index.keys.heads == indexer.empty.heads:
+                self._path(file).touch()
                 return index
             self.reporter.note(f"{file.name} has changed since it was last read")
         return None
@@ -104,11 +115,13 @@ class Librarian:
         fields, tensors = export_index(index, self.model)
         try:
             self._path(file).unlink(missing_ok=True)  # It is ours, even if it is damaged.
-            save_tensors(self._path(file), DOCUMENT, (fields | {"model": self._fingerprint.fields}, tensors))
+            save_tensors(
+                self._path(file),
+                DOCUMENT,
+                (fields | {"model": self._fingerprint.fields, "source": str(file.path)}, tensors),
+            )
         except OSError as error:
             self.reporter.note(f"the index cannot be kept: {error}")
 
     def _path(self, file: TextFile) -> Path:
-        """By the file's path, so that a new version replaces the old one's index."""
-        name = hashlib.sha256(os.fsencode(file.path or "")).hexdigest()[:24]
-        return cache_folder() / "documents" / f"{name}-{self._fingerprint.key}.safetensors"
+        return index_cache.path_for(file.path or Path(), self._fingerprint.key)

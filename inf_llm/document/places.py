@@ -4,44 +4,44 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 
 from ..generation.citations import Citation
 from ..search.selection import Source
 from ..storage.json_files import Json
-from ..storage.text_files import TextFile, stamp_of
+from ..storage.readers.extract import Section
+from ..storage.text_files import TextFile
 from .answers import NOT_FOUND, Answer, CitedLine
+from .finding import share_read
 from .intent import needs_all_of_the_text
 
 Place = Json  # As `inf-llm ask --json` prints it.
 
+_WHERE = ("page", "slide", "sheet", "row", "message", "cell", "part")
+_LINE_END = re.compile(r"\r\n?|\n")
 _LONGEST_LINE = 400  # Characters that are shown.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
+    """A `TextFile`, less its text."""
+
     name: str
     length: int
-    is_pdf: bool
     path: str | None = None
     stamp: str | None = None
+    sections: Sequence[Section] = ()
+    gaps: Sequence[str] = ()
 
     @classmethod
     def of(cls, file: TextFile, more: int = 0) -> Entry:
-        return cls(file.name, len(file.text) + more, file.is_pdf, str(file.path) if file.path else None, file.stamp)
-
-    def is_of(self, file: TextFile) -> bool:
-        """Older chats know their files by name alone."""
-        return self.path == str(file.path) if self.path else self.name == file.name
-
-    @property
-    def has_changed(self) -> bool:
-        return bool(self.path and self.stamp) and stamp_of(Path(str(self.path))) not in (None, self.stamp)
+        path = str(file.path) if file.path else None
+        return cls(file.name, len(file.text) + more, path, file.stamp, file.sections, file.gaps)
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,37 @@ class Files:
             raise ValueError("its files do not add up to its text")
 
     @classmethod
+    def restore(cls, text: str, stored: Sequence[Json]) -> Files:
+        """Before version 5, a chat knew only the pages of a PDF, by the form feeds between them."""
+        entries = []
+        start = 0
+        for fields in map(dict, stored):
+            sections = [Section(operator.index(at), dict(where)) for at, where in fields.pop("sections", ())]
+            if fields.pop("is_pdf", False):
+                feeds = (feed.end() for feed in re.finditer("\f", text[start : start + fields["length"]]))
+                sections = [Section(at, {"page": number}) for number, at in enumerate([0, *feeds], 1)]
+            entries.append(Entry(**fields, sections=sections))
+            start += fields["length"]
+        return cls(text, entries)
+
+    @classmethod
     def for_a_prompt(cls, files: Sequence[TextFile]) -> Files:
         """A blank line follows each."""
-        entries = [Entry.of(file, more=2) for file in files]
-        return cls("".join(f"{file.text}\n\n" for file in files), entries)
+        entries = [Entry.of(file, more=2 * bool(file.text)) for file in files]
+        return cls("".join(f"{file.text}\n\n" for file in files if file.text), entries)
 
-    def without(self, files: Sequence[TextFile]) -> Files:
+    @property
+    def unread(self) -> list[Json]:
+        return [{"file": entry.name, "what": gap} for entry in self.entries for gap in entry.gaps]
+
+    @property
+    def share_read(self) -> float:
+        return share_read(len(self.text), len(self.unread))
+
+    def without(self, is_gone: Callable[[Entry], bool]) -> Files:
         kept, offset = [], 0
         for entry in self.entries:
-            if not any(map(entry.is_of, files)):
+            if not is_gone(entry):
                 kept.append((entry, self.text[offset : offset + entry.length]))
             offset += entry.length
         return Files("".join(text for _, text in kept), [entry for entry, _ in kept])
@@ -92,16 +114,24 @@ class Files:
             start = max(source.start, offset)
             end = min(source.end, offset + file.length)
             if text := self.text[start:end].rstrip():
-                pages = self.text[offset:start].split("\f") if file.is_pdf else [self.text[offset:start]]
                 yield {
                     "file": file.name,
-                    **({"page": len(pages)} if file.is_pdf else {}),
-                    "line": len(re.findall(r"\r\n?|\n", pages[-1])) + 1,
+                    **self._where(file, offset, start),
                     "start": start - offset,
                     "end": start - offset + len(text),
                     "score": source.score,
                     "text": text,
                 }
+
+    def _where(self, file: Entry, offset: int, start: int) -> Json:
+        """A line counts from the start of its page, slide or the like."""
+        number = bisect_right(file.sections, start - offset, key=lambda section: section.start)
+        first, where = file.sections[number - 1] if number else (0, {})
+        lines = sum(1 for _ in _LINE_END.finditer(self.text, offset + first, start))
+        if "row" in where:
+            row = int(where["row"]) + lines
+            return {**where, "row": row, "line": row}
+        return {**where, "line": lines + 1}
 
     @functools.cached_property
     def _offsets(self) -> list[int]:
@@ -124,7 +154,8 @@ def describe(places: Sequence[Place]) -> str:
     """Best first. A line that an answer cites is followed by the sentences that it supports."""
     lines = []
     for place in sorted(places, key=lambda each: -each["score"]):
-        page = f" (page {place['page']})" if "page" in place else ""
+        where = ", ".join(f"{name} {place[name]}".removeprefix("part ") for name in _WHERE if name in place)
+        page = f" ({where})" if where else ""
         text = "\n      ".join(_shortened(place["text"], place.get("words", ())).splitlines())
         lines.append(f"  {place['file']}{page}:{place['line']}: {text}")
         if numbers := ", ".join(str(number + 1) for number in place.get("sentences", ())):

@@ -29,6 +29,7 @@ class WholeReader:
     tokenizer: PreTrainedTokenizerBase
     arguments: Arguments | None
     text: str
+    share_read: float
 
     def ask(
         self, questions: Sequence[str], max_new_tokens: int, chunk_size: int, progress: Progress
@@ -48,7 +49,9 @@ class WholeReader:
             request = asking(question)
             (row,) = batch.add([request.after(read.context().start_for(request.prompt))])
             outcome = Outcome.of(list(require_sound(batch.run())))
-            answer = Answer(outcome.text, (), row.history.share_in_view, is_cut=outcome.finish_reason == "length")
+            answer = Answer(
+                outcome.text, (), row.history.share_in_view * self.share_read, is_cut=outcome.finish_reason == "length"
+            )
             yield self.checked(answer, outcome.sources, question, row.exchange())
 
     def checked(

@@ -13,11 +13,12 @@ from ..config import reject_unknown, require_count
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from ..storage.json_files import Json
+from .data_sets import is_saved
 from .haystacks import TokenCounter, sentences_of, take_tokens
 from .probes import Probe
 from .question_files import QuestionFile
 from .samples import FIELDS, Sample, to_sample
-from .sources import is_arrow, load_records, tasks_in
+from .sources import load_records, tasks_in
 from .tasks import LONGBENCH_E, QUESTION_PROBES, SUITES, TASKS, Task, require_metric
 from .templates import find_template, require_slots, slots_in
 
@@ -140,7 +141,7 @@ def _reads_data(task: Task) -> bool:
 
 
 def _is_one_file(data: Path | None) -> bool:
-    return data is not None and ((data.is_file() and data.suffix.lower() != ".zip") or is_arrow(data))
+    return data is not None and ((data.is_file() and data.suffix.lower() != ".zip") or is_saved(data))
 
 
 def assign(task: Task, choices: Choices, count_tokens: TokenCounter) -> Assignment:

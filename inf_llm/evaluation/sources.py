@@ -1,15 +1,16 @@
-"""Where a task's records come from: a file, a folder, a zip, saved Arrow tables, or the hub's raw files."""
+"""Where a task's records come from: a file, a folder, a zip, or the hub's raw files."""
 
 from __future__ import annotations
 
+import gzip
 import zipfile
 import zlib
+from io import BytesIO
 from pathlib import Path, PurePosixPath
 
-from ..storage.charsets import decode
-from ..storage.files import MAX_FILE_BYTES, read_text
+from ..storage.files import MAX_FILE_BYTES, read_bytes, read_stream, text_of
 from ..storage.json_files import Record, parse_records, require_valid
-from ..system.extras import require
+from .data_sets import TABLES, is_saved, saved_records, table_records
 from .tasks import Task
 
 _HUB = {
@@ -21,8 +22,8 @@ _HUB = {
 
 def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
     path = data or _download(task)
-    if saved := next(filter(is_arrow, (path, path / _stem(task, e_split))), None):
-        return _arrow_records(saved)
+    if saved := next(filter(is_saved, (path / _stem(task, e_split), path)), None):
+        return _not_empty(saved_records(saved, _stem(task, e_split)), saved)
     if path.is_dir() or path.suffix.lower() == ".zip":
         wanted = _file_names(task, e_split)
         found = [name for name in list_files(path) if PurePosixPath(name).name in wanted]
@@ -30,46 +31,39 @@ def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
         found = [name for name in found if name.count("/") == depth]
         if len(found) != 1:
             raise ValueError(f"{path} has {'both ' + ' and '.join(found[:2]) if found else 'no ' + wanted[0]}")
-        name = f"{path}/{found[0]}"
-        text = read_text(name) if path.is_dir() else decode(_unzip(path, found[0]), name)
-    else:
-        name = str(path)
-        text = read_text(path)
-    records = require_valid(parse_records(text, name))
+        if not path.is_dir():
+            return _not_empty(_json_records(_unzip(path, found[0]), f"{path}/{found[0]}"), path)
+        path /= found[0]
+    is_table = any(path.name.lower().removesuffix(".gz").endswith(kind) for kind in TABLES)
+    return _not_empty(table_records(path) if is_table else _json_records(read_bytes(path), str(path)), path)
+
+
+def _json_records(data: bytes, name: str) -> list[Record]:
+    """Arrow would need one type for each field, which benchmarks' answers do not keep to, and would name no line."""
+    if name.lower().endswith(".gz"):
+        try:
+            data = read_stream(gzip.GzipFile(fileobj=BytesIO(data)), name, MAX_FILE_BYTES)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{name} cannot be unpacked: {error}") from error
+    return require_valid(parse_records(text_of(data, name), name))
+
+
+def _not_empty(records: list[Record], path: Path) -> list[Record]:
     if not records:
-        raise ValueError(f"{name} has no records")
+        raise ValueError(f"{path} has no records")
     return records
 
 
 def tasks_in(data: Path, tasks: list[Task], e_split: bool) -> list[str]:
     """The names of the tasks that have a file in `data`."""
     names = {PurePosixPath(name).name for name in list_files(data)}
-    names |= {f"{path.name}.jsonl" for path in (data, *data.glob("*/")) if is_arrow(path)}
+    names |= {f"{path.name}.jsonl" for path in (data, *data.glob("*/")) if is_saved(path)}
     return [task.name for task in tasks if names.intersection(_file_names(task, e_split))]
-
-
-def is_arrow(path: Path) -> bool:
-    """Whether it is a folder that the datasets library saved."""
-    return (path / "state.json").is_file() and any(path.glob("*.arrow"))
-
-
-def _arrow_records(folder: Path) -> list[Record]:
-    arrow = require("pyarrow", "eval")
-    files = sorted(folder.glob("data*.arrow"))
-    if (size := sum(file.stat().st_size for file in files)) > MAX_FILE_BYTES:
-        raise ValueError(f"{folder} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
-    try:
-        rows = [row for file in files for row in arrow.ipc.open_stream(file.read_bytes()).read_all().to_pylist()]
-    except (arrow.ArrowException, OSError) as error:
-        raise ValueError(f"{folder} cannot be read as Arrow: {error}") from error
-    if not rows:
-        raise ValueError(f"{folder} has no records")
-    return [Record(f"{folder}, record {i}", row) for i, row in enumerate(rows, 1)]
 
 
 def list_files(path: Path) -> list[str]:
     if path.is_dir():
-        return sorted(file.relative_to(path).as_posix() for file in path.rglob("*.json*"))
+        return sorted(file.relative_to(path).as_posix() for file in path.rglob("*.*") if file.is_file())
     if path.suffix.lower() != ".zip":
         return [path.name]
     try:
@@ -85,7 +79,10 @@ def _stem(task: Task, e_split: bool) -> str:
 
 def _file_names(task: Task, e_split: bool) -> list[str]:
     stem = _stem(task, e_split)
-    return [f"{stem}.jsonl", f"{stem}.json", *(["data.json"] if task.suite == "longbench_v2" else [])]
+    return [
+        *(stem + kind for kind in (".jsonl", ".json", ".jsonl.gz", ".json.gz", *TABLES)),
+        *(["data.json"] if task.suite == "longbench_v2" else []),
+    ]
 
 
 def _unzip(path: Path, member: str) -> bytes:

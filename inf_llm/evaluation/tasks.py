@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat
@@ -98,11 +99,14 @@ class Task:
 
 def as_answers(label: object) -> list[str]:
     """Files hold a label as a string, a number, a list of them, or a list in a list."""
+    if isinstance(label, dict) and "text" in label:  # As in SQuAD.
+        label = label["text"]
     if isinstance(label, list) and len(label) == 1 and isinstance(label[0], list):
         label = label[0]
     items = label if isinstance(label, list) else [label]
-    if not all(type(item) in (str, int, float) for item in items):
-        raise ValueError("an answer must be a string, a number or a list of them")
+    items = [item.get("text") if isinstance(item, dict) else item for item in items]
+    if not all(type(item) in (str, int) or (type(item) is float and math.isfinite(item)) for item in items):
+        raise ValueError(f"an answer must be a string, a finite number or a list of them, not {label!r:.60}")
     return [str(int(item) if isinstance(item, float) and item.is_integer() else item) for item in items]
 
 

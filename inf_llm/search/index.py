@@ -79,6 +79,7 @@ class TextIndex:
             first = bisect_left(self.edges, start)
             last = bisect_left(self.edges, stop)
             last = self.num_blocks if stop == len(self.text) else last
+            first = last if start == stop else first
             edges = [edge - start for edge in self.edges[first : last + 1]]
             parts.append(TextIndex(self.text[start:stop], edges, [0, stop - start], self.keys.blocks(first, last)))
         return parts

@@ -2,23 +2,50 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BytesIO
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
 import psutil
+import webencodings
 from filelock import FileLock, Timeout
-
-from .charsets import decode
 
 StrPath = str | os.PathLike[str]
 MAX_FILE_BYTES = 2**31
+_SAMPLE = 4096
+
+
+class NotTextError(ValueError):
+    pass
+
+
+def decode(data: bytes, encoding: str | None = None, declared: str | None = None) -> str:
+    """By its byte order mark, the `encoding` that the user names, the one that its format has `declared`, or as UTF-8.
+
+    Nothing is guessed. Only where the user has named it may a byte that does not fit be lost.
+    """
+    name = encoding or declared or "utf-8"
+    codec = webencodings.Encoding(name, codecs.lookup(name))
+    try:
+        text: str = webencodings.decode(data, codec, "replace" if encoding else "strict")[0]
+    except UnicodeDecodeError as error:
+        _require_text(data[:_SAMPLE].decode("latin-1"))
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UnicodeError(f"line {line:,} is not valid {error.encoding.upper()}") from error
+    _require_text(text[:_SAMPLE])
+    return text
+
+
+def _require_text(start: str) -> None:
+    if start.count("\0") > 1:
+        raise NotTextError("it is not a text file, or it is UTF-16 with no byte order mark")
 
 
 def read_bytes(path: StrPath, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -28,7 +55,7 @@ def read_bytes(path: StrPath, limit: int = MAX_FILE_BYTES) -> bytes:
         return read_stream(file, str(path), limit)
 
 
-def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
+def read_stream(stream: BinaryIO | BufferedIOBase, name: str, limit: int) -> bytes:
     """A pipe has no size to ask for."""
     data = BytesIO()
     while piece := stream.read(2**20):
@@ -38,8 +65,16 @@ def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
     return data.getvalue()
 
 
-def read_text(path: StrPath, encoding: str | None = None, limit: int = MAX_FILE_BYTES) -> str:
-    return decode(read_bytes(path, limit), str(path), encoding)
+def read_text(path: StrPath, limit: int = MAX_FILE_BYTES) -> str:
+    return text_of(read_bytes(path, limit), str(path))
+
+
+def text_of(data: bytes, name: str) -> str:
+    """For a file whose encoding no option names."""
+    try:
+        return decode(data)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}; save it as UTF-8") from error
 
 
 @contextmanager

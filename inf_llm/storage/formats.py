@@ -25,7 +25,7 @@ class Format:
 
 
 CALIBRATION = Format("inf_llm calibration", 1)
-CHAT = Format("inf_llm chat", 4)
+CHAT = Format("inf_llm chat", 5)
 CONTEXT = Format("inf_llm context", 4)
 DOCUMENT = Format("inf_llm document", 3)
 EVALUATION_RUN = Format("inf_llm evaluation run", 1)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .charsets import decode
-from .files import StrPath, read_bytes, read_text, write_text
+from .files import StrPath, read_bytes, read_text, text_of, write_text
 
 Json = dict[str, Any]  # An object, whose fields are checked where they are used.
 
@@ -114,9 +113,9 @@ class Journal:
         except FileNotFoundError:
             return [], False
         if b"\0" in data[:4]:  # Saved as UTF-16 by an editor, and so not cut short.
-            return require_valid(parse_records(decode(data, str(self.path)), str(self.path))), False
+            return require_valid(parse_records(text_of(data, str(self.path)), str(self.path))), False
         whole, _, last = data.rpartition(b"\n")
-        records = require_valid(parse_records(decode(whole, str(self.path)), str(self.path)))
+        records = require_valid(parse_records(text_of(whole, str(self.path)), str(self.path)))
         rest = parse_records(last.decode("utf-8-sig", "replace"), f"the end of {self.path}")
         is_cut = last.startswith(b"{") and any(record.problem for record in rest)
         return records + ([] if is_cut else require_valid(rest)), not last

@@ -1,152 +1,167 @@
-"""Finds the files that a user names, and gets their text."""
+"""The files that a user names, as text."""
 
 from __future__ import annotations
 
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
-from .charsets import NotTextError, encoding_of
-from .extractors import EXTRACTORS, extract
-from .files import read_bytes, read_stream
+from .files import NotTextError, decode, read_bytes, read_stream
+from .folders import Listed, walk
+from .readers.extract import Extract, Section
+from .readers.kinds import MAX_BYTES, PDF_START, READERS, extract
 
 logger = logging.getLogger("inf_llm")
 
 MAX_TEXT_CHARS = 2**27
-_MAX_BYTES = 2**28  # Of a file, and of a folder's plain text.
 _MAX_FILES = 100_000
 _SAMPLE = 2**12
-
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+_GAPS_SHOWN = 40  # Files.
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """`path` is None for standard input. In the text of a PDF, a form feed ends each page.
+    """`path` is None for standard input. `stamp` changes when the file does, and is None if it cannot be read twice.
 
-    `stamp` changes when the file does.
+    What cannot be read at all has no text, and one gap.
     """
 
     name: str
     path: Path | None
     text: str
-    is_pdf: bool = False
     stamp: str | None = None
+    sections: Sequence[Section] = ()
+    gaps: Sequence[str] = ()
+
+
+class Candidate(NamedTuple):
+    """A file before it is read. If it `is_named` by the user, a failure to read it is an error."""
+
+    name: str
+    path: Path
+    stamp: str | None
+    problem: str | None = None
+    is_named: bool = False
 
 
 def read_files(names: Sequence[str], encoding: str | None) -> list[TextFile]:
-    """Files, folders, and "-" for standard input. In a folder, what is hidden, ignored or not text is passed over."""
+    """Files, folders, and "-" for standard input. What cannot be read of them is named in one warning."""
     files: dict[Path | None, TextFile] = {}
-    characters = 0
     for name in names:
-        for file in _read(name, encoding):
-            if file.path not in files:
-                characters += len(file.text)
-            files[file.path] = file
-            if characters > MAX_TEXT_CHARS:
-                raise ValueError(f"with {file.name}, the text passes the limit of {MAX_TEXT_CHARS:,} characters")
+        if name == "-":
+            files[None] = _parsed(Candidate("stdin", Path(), None, is_named=True), None, encoding)
+            continue
+        own = _within_the_limit(
+            _read(each, encoding) for each in _small_enough(name, candidates(name, Path(name)), encoding)
+        )
+        files |= {file.path: file for file in own}
+        if not any(file.text for file in own):
+            report_gaps(own)
+            raise ValueError(f"{name} has no text files")
+    report_gaps(_within_the_limit(files.values()))
     return list(files.values())
 
 
-def stamp_of(path: Path) -> str | None:
-    """None for what is gone, or cannot be read twice."""
+def read_again(changed: Sequence[Candidate], encoding: str | None) -> list[TextFile]:
+    """What can no longer be read has no text."""
+    files = _within_the_limit(_read(each._replace(is_named=False), encoding) for each in changed)
+    report_gaps(files)
+    return files
+
+
+def candidates(name: str, path: Path) -> list[Candidate]:
+    """What lies at `path` just now, under the `name` that the user gave it."""
+    path = path.expanduser()
+    if not path.is_dir():
+        return [Candidate(name, path.resolve() if path.is_file() else path, _stamp_of(path), is_named=True)]
+    listed = list(islice(walk(path), _MAX_FILES + 1))
+    if len(listed) > _MAX_FILES:
+        raise ValueError(f"{name} has more than the limit of {_MAX_FILES:,} files")
+    return [_candidate(str(name / each.path.relative_to(path)), each) for each in listed]
+
+
+def report_gaps(files: Iterable[TextFile]) -> None:
+    lines = [f"  {file.name}: {'; '.join(file.gaps)!s:.500}" for file in files if file.gaps]
+    if len(lines) > _GAPS_SHOWN:
+        lines[_GAPS_SHOWN:] = [f"  and parts of {len(lines) - _GAPS_SHOWN:,} more files, which `ask --json` lists"]
+    if lines:
+        logger.warning("not read:\n%s", "\n".join(lines))
+
+
+def _candidate(name: str, listed: Listed) -> Candidate:
+    if listed.problem:
+        return Candidate(name, listed.path.absolute(), listed.problem, listed.problem)
+    return Candidate(name, listed.path.resolve(), _stamp_of(listed.path))
+
+
+def _stamp_of(path: Path) -> str | None:
+    """A copy can keep a file's size and its time of change, but not its inode's."""
     if not os.path.isfile(path):  # noqa: PTH113 (raises nothing)
         return None
     status = path.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def _read(name: str, encoding: str | None) -> Iterator[TextFile]:
-    path = Path(name).expanduser()
-    if name == "-":
-        yield _parse("stdin", None, read_stream(sys.stdin.buffer, "stdin", _MAX_BYTES), encoding)
-    elif not path.is_dir():
-        yield _read_file(path, encoding)
-    else:
-        count = 0
-        for each in _readable_files(path):
-            try:
-                yield _read_file(each, encoding)
-                count += 1
-            except (ValueError, OSError, ModuleNotFoundError) as error:
-                logger.warning("passing over %s: %s", each, error)
-        if not count:
-            raise ValueError(f"{name} has no text files")
-
-
-def _readable_files(folder: Path) -> list[Path]:
-    """Judged by their first bytes, so that too much text is refused before any is read."""
-    above = folder.resolve().parents
-    root = next((i for i, each in enumerate((folder.resolve(), *above)) if (each / ".git").exists()), 0)
-    rules = [rule for each in reversed(above[:root]) for rule in _rules_in(each)]
-    if _is_ignored(folder, rules):  # The user has asked for it by name.
-        rules = []
-    paths = sorted(islice(_walk(folder, rules), _MAX_FILES + 1))
-    readable = []
+def _small_enough(name: str, found: Sequence[Candidate], encoding: str | None) -> list[Candidate]:
+    """Plain files are judged by their first bytes, so that too much text is refused before any is read."""
+    judged = []
     size = 0
-    if len(paths) > _MAX_FILES:
-        raise ValueError(f"{folder} has more than the limit of {_MAX_FILES:,} files")
-    for path in paths:
-        if path.suffix.lower() not in EXTRACTORS and os.access(path, os.R_OK):
-            with path.open("rb") as file:
-                sample = file.read(_SAMPLE)
-            if not sample:  # As many an __init__.py is. Nothing is lost.
-                continue
-            if encoding_of(sample) is None and not sample.startswith(b"%PDF-"):
-                logger.warning("passing over %s: it is not a text file", path)
-                continue
-            size += path.stat().st_size
-            if size > _MAX_BYTES:
-                raise ValueError(f"{folder} has more text than the limit of {_MAX_BYTES:,} bytes")
-        readable.append(path)
-    return readable
+    for each in found:
+        is_plain = not (each.is_named or each.problem or each.path.suffix.lower() in (*READERS, ".gz"))
+        if is_plain and _is_binary(each.path, encoding):
+            each = each._replace(problem="it is not a text file")
+        elif is_plain and (own := int((each.stamp or "0").split()[0])) <= MAX_BYTES:
+            size += own
+        judged.append(each)
+    if size > MAX_BYTES:
+        raise ValueError(f"{name} has more text than the limit of {MAX_BYTES:,} bytes")
+    return judged
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
-    rules = rules + _rules_in(folder)
-    if not os.access(folder, os.R_OK | os.X_OK):
-        logger.warning("passing over %s: it cannot be read", folder)
-        return
-    for path in folder.iterdir():
-        if path.name.startswith(".") or _is_ignored(path, rules):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from _walk(path, rules)
-
-
-def _rules_in(folder: Path) -> _Rules:
-    file = folder / ".gitignore"
-    lines = os.fsdecode(read_bytes(file, _MAX_BYTES)).removeprefix("\ufeff").splitlines() if file.is_file() else []
-    return [(folder.resolve(), GitIgnoreSpec.from_lines(lines))] if lines else []
-
-
-def _is_ignored(path: Path, rules: _Rules) -> bool:
-    """The deepest file that has a rule for it decides."""
-    for folder, spec in reversed(rules):
-        name = os.path.relpath(path.absolute().parent.resolve() / path.name, folder)
-        if path.is_dir():
-            name += "/"
-        if (is_ignored := spec.check_file(name).include) is not None:
-            return is_ignored
+def _is_binary(path: Path, encoding: str | None) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        sample = file.read(_SAMPLE)
+        try:
+            decode(sample, encoding or "utf-8")
+        except NotTextError:
+            return not sample.startswith(PDF_START)
     return False
 
 
-def _read_file(path: Path, encoding: str | None) -> TextFile:
-    stamp = stamp_of(path)  # First, so that a change during the read is noticed later.
-    return replace(_parse(str(path), path.resolve(), read_bytes(path, _MAX_BYTES), encoding), stamp=stamp)
+def _within_the_limit(files: Iterable[TextFile]) -> list[TextFile]:
+    kept = []
+    characters = 0
+    for file in files:
+        characters += len(file.text)
+        if characters > MAX_TEXT_CHARS:
+            raise ValueError(f"with {file.name}, the text passes the limit of {MAX_TEXT_CHARS:,} characters")
+        kept.append(file)
+    return kept
 
 
-def _parse(name: str, path: Path | None, data: bytes, encoding: str | None) -> TextFile:
-    kind = ".pdf" if data.startswith(b"%PDF-") else Path(name).suffix.lower()
-    text = extract(kind, data, name, encoding)
-    if not text or text.isspace():
-        raise NotTextError(f"{name} has no text" + ("; a scan needs OCR first" if kind == ".pdf" else ""))
-    return TextFile(name, path, text, kind == ".pdf")
+def _read(candidate: Candidate, encoding: str | None) -> TextFile:
+    if candidate.problem:
+        return TextFile(candidate.name, candidate.path, "", candidate.stamp, gaps=[candidate.problem])
+    return _parsed(candidate, candidate.path, encoding)
+
+
+def _parsed(candidate: Candidate, path: Path | None, encoding: str | None) -> TextFile:
+    try:
+        data = read_bytes(path, MAX_BYTES) if path else read_stream(sys.stdin.buffer, "it", MAX_BYTES)
+        found = extract(candidate.name, data, encoding) if data else Extract("")
+        if candidate.is_named and not found.text.strip():
+            raise ValueError("; ".join(["it has no text", *found.gaps[:3]]))
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        problem = f"{error}; name its encoding with --encoding" if isinstance(error, UnicodeError) else str(error)
+        if candidate.is_named:
+            raise ValueError(f"{candidate.name}: {problem}") from error
+        found = Extract("", gaps=[problem])
+    if not found.text.strip():
+        found = Extract("", gaps=found.gaps)
+    return TextFile(candidate.name, path, found.text, candidate.stamp, found.sections, found.gaps)

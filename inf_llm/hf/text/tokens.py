@@ -19,9 +19,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 Learnt = TypeVar("Learnt")
 
 _PIECE = 2**13  # Characters, at least. A whole text at once would cost the tokenizer hundreds of bytes a token.
-_PIECES_AT_ONCE = 32
-_PIECES_REMEMBERED = 2**13
-_SEAM = re.compile(r"(?<=[^\W_])(?: (?=[^\W_])|[\n，。])")  # Where a word ends, in scripts with and without spaces.
+_LONGEST_PIECE = 2**17  # Where no word ends within it, a text is cut anywhere.
+_CHARACTERS_AT_ONCE = 2**18
+_PIECES_REMEMBERED = 2**12
+# Where a word ends: in prose with and without spaces, and in records and tables.
+_SEAM = re.compile(r"""(?<=[^\W_])(?: (?=[^\W_])|[\n\r\t，。,;"])""")
 _STAND_IN = "a"
 _CHARACTER = 4  # The most tokens that one can span.
 _EXCHANGE = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user")]
@@ -112,11 +114,11 @@ def _groups(text: str) -> Iterator[list[slice]]:
     """The text's pieces, some at a time. They part after a word, so that no token would have spanned two."""
     group, start = [], 0
     while start < len(text):
-        seam = _SEAM.search(text, start + _PIECE)
-        stop = seam.start() if seam else len(text)
+        seam = _SEAM.search(text, start + _PIECE, start + _LONGEST_PIECE)
+        stop = seam.start() if seam else min(start + _LONGEST_PIECE, len(text))
         group.append(slice(start, stop))
         start = stop
-        if len(group) == _PIECES_AT_ONCE or start == len(text):
+        if stop - group[0].start >= _CHARACTERS_AT_ONCE or start == len(text):
             yield group
             group = []
 
@@ -128,8 +130,9 @@ def _encode_long(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     stand_in = len(tokenizer.encode(_STAND_IN, add_special_tokens=False))
     for group in _groups(text):
         # After a word that stands in for the text before it, SentencePiece gives a piece no space of its own.
-        texts = [_STAND_IN + text[piece] if piece.start else text[piece] for piece in group]
-        keys = [(len(each), hash(each), bool(piece.start)) for each, piece in zip(texts, group, strict=True)]
+        follow = [bool(_SEAM.match(text, piece.start)) for piece in group]
+        texts = [_STAND_IN * follows + text[piece] for piece, follows in zip(group, follow, strict=True)]
+        keys = [(len(each), hash(each), follows) for each, follows in zip(texts, follow, strict=True)]
         known = {key: found for key in keys if (found := remembered.get(key)) is not None}
         if missing := {key: each for key, each in zip(keys, texts, strict=True) if key not in known}:
             rows = tokenizer([*missing.values()], add_special_tokens=False, return_attention_mask=False, verbose=False)

@@ -1,0 +1,67 @@
+"""The folder in which the indexes of users' files are kept. Each holds its file's text."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from .files import cache_folder
+
+_DEFAULT_MB = 2048
+
+
+class Kept(NamedTuple):
+    path: Path
+    size: int
+    used: float
+
+    @property
+    def source(self) -> str | None:
+        """The file that it is of. Earlier releases did not record that."""
+        with suppress(OSError, SafetensorError, ValueError, LookupError, TypeError), safe_open(self.path, "np") as file:
+            return str(json.loads(file.metadata()["fields"])["source"])
+        return None
+
+
+def index_folder() -> Path:
+    return cache_folder() / "documents"
+
+
+def path_for(source: Path, model_key: str) -> Path:
+    """By the file's path, so that a new version replaces the old one's index."""
+    return index_folder() / f"{hashlib.sha256(os.fsencode(source)).hexdigest()[:24]}-{model_key}.safetensors"
+
+
+def limit() -> int:
+    given = os.environ.get("INF_LLM_CACHE_MB") or str(_DEFAULT_MB)
+    if not given.isdecimal():
+        raise ValueError(f"INF_LLM_CACHE_MB must be a whole number, not {given!r}")
+    return int(given) * 2**20
+
+
+def kept() -> list[Kept]:
+    """The one that was used last comes first."""
+    found = []
+    for path in index_folder().glob("*.safetensors"):
+        with suppress(FileNotFoundError):  # Another process has removed it.
+            status = path.stat()
+            found.append(Kept(path, status.st_size, status.st_mtime))
+    return sorted(found, key=lambda each: -each.used)
+
+
+def trim(room: int) -> list[Kept]:
+    """Removes those that were used longest ago, or cannot fit, and returns them."""
+    removed = []
+    for each in kept():
+        if each.size <= room and room:
+            room -= each.size
+        else:
+            each.path.unlink(missing_ok=True)
+            removed.append(each)
+    return removed

@@ -16,7 +16,7 @@ from ..search.reading import Reader, reading_pieces, with_heads
 from ..search.selection import Source
 from ..search.terms import terms_of
 from ..search.words import Mask, Scores
-from .intent import is_about_order, names_in
+from .intent import is_about_order, leans_on_the_last_turn, names_in
 from .names import Names
 
 _WORD = re.compile(r"\S")
@@ -78,7 +78,7 @@ class Finder:
             self._add_the_ends(scores)
         passages = choose_passages(self.index, scores, budget)
         clarity = queries[0].match.clarity
-        is_follow_up = any(query.match.clarity > clarity for query in queries)
+        is_follow_up = leans_on_the_last_turn(question) and any(query.match.clarity > clarity for query in queries)
         is_telling = not (hidden.any() or self._user_search or is_follow_up or is_about_order(question))
         share = _share_of(passages, scope, text) * self.share_read(question)
         return Found(passages, share, clarity, is_telling, unknown)

@@ -27,7 +27,12 @@ _A_COUNT = r"""
 """
 _ALL_OF_IT = regex.compile("|".join((_A_SUMMARY, _A_LIST, _A_COUNT)), regex.IGNORECASE | regex.VERBOSE)
 _ORDER = regex.compile(
-    r"\b(?:first|last|latest|newest|oldest|earliest|recent(?:ly)?|final(?:ly)?|begin(?:ning)?|opening|ending|end\W*$)\b",
+    r"\b(?:first|last|latest|newest|oldest|earliest|recent(?:ly)?|finally|begin(?:ning)?|opening|ending|end\W*$)\b",
+    regex.IGNORECASE,
+)
+_LEANING = regex.compile(
+    r"^\W*(?:and|but|so|then|why|how come|(?:what|how) about)\b"
+    r"|\b(?:it|its|they|them|their|he|him|his|she|her|that|those|this|these|there|else|more|same|other)\b",
     regex.IGNORECASE,
 )
 # A capital amid a sentence, or one within a word.
@@ -41,6 +46,10 @@ def needs_all_of_the_text(question: str) -> bool:
 
 def is_about_order(question: str) -> bool:
     return bool(_ORDER.search(question))
+
+
+def leans_on_the_last_turn(question: str) -> bool:
+    return bool(_LEANING.search(question))
 
 
 def names_in(question: str) -> list[str]:

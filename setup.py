@@ -9,7 +9,7 @@ EXTRAS = {
     "chat": ["prompt_toolkit>=3.0.43"],
     "documents": ["firecrawl-anydoc>=0.2.5", "html-to-markdown>=3.21", "lxml>=5", "pypdf[crypto]>=5", "w3lib"],
     "eval": ["datasets>=3", "jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
-    "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "uvicorn>=0.30"],
+    "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "sse-starlette>=3.3", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
 EXTRAS["harness"] = ["lm_eval[api]>=0.4.9"]  # Large, and needed by no command.

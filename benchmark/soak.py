@@ -2,9 +2,9 @@
 
     python benchmark/soak.py [--requests 1000] [--config smollm2] [model.path=FOLDER ...]
 
-It fails unless every good reply equals its lone run, every bad body gets a 400, and the server's memory is back within
-10% of where it was. Then it measures a stream's speed beside each of a few hostile requests that are within the limits.
-The prefix cache is off, since a hit may change a reply.
+The requests use all three protocols. It fails unless every good reply equals its lone run, every bad body gets a 400,
+and the server's memory is back within 10% of where it was. Then it measures a stream's speed beside each of a few
+hostile requests that are within the limits. The prefix cache is off, since a hit may change a reply.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import psutil
@@ -26,6 +26,7 @@ from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.run_config import load_run_config
 
 Body = dict[str, Any]
+Call = tuple[str, Body]  # With its path.
 BAD = [b"{", b"[]", b'{"prompt": ""}', b'{"prompt": [-1]}', b'{"prompt": "a", "guided_regex": "("}', b"\xff\xfe"]
 ENDLESS = {"max_tokens": 20_000, "ignore_eos": True}
 
@@ -34,10 +35,20 @@ def story(rng: random.Random, sentences: int) -> str:
     return " ".join(islice(filler_sentences(rng), sentences))
 
 
-def good_bodies(rng: random.Random, long_sentences: int) -> list[Body]:
+def in_other_protocols(prompt: str) -> list[Call]:
+    messages = [{"role": "user", "content": prompt}]
+    return [
+        ("/v1/chat/completions", {"messages": messages, "max_tokens": 8, "temperature": 0}),
+        ("/v1/messages", {"messages": messages, "max_tokens": 8, "temperature": 0}),
+        ("/v1/responses", {"input": messages, "max_output_tokens": 8, "temperature": 0}),
+    ]
+
+
+def good_calls(rng: random.Random, long_sentences: int) -> list[Call]:
     extras = [{}, {"temperature": 1, "seed": 1}, {"n": 2}, {"guided_regex": "[a-z]{5}"}, {"stop": "e"}, {"logprobs": 2}]
-    prompts = [story(rng, long_sentences if i < 2 else rng.randint(1, 4)) for i in range(24)]
-    return [{"prompt": x, "max_tokens": 8, "temperature": 0} | extras[i % len(extras)] for i, x in enumerate(prompts)]
+    prompts = [story(rng, long_sentences if i < 1 else rng.randint(1, 4)) for i in range(12)]
+    bodies = [{"prompt": x, "max_tokens": 8, "temperature": 0} | extras[i % len(extras)] for i, x in enumerate(prompts)]
+    return [*(("/v1/completions", body) for body in bodies), *chain.from_iterable(map(in_other_protocols, prompts))]
 
 
 def hostile_bodies(rng: random.Random) -> dict[str, Body]:
@@ -61,8 +72,14 @@ class Server:
         connection.request("GET" if body is None else "POST", path, data, {"Content-Type": "application/json"})
         return connection
 
-    def texts(self, body: Body) -> list[str]:
-        return [choice["text"] for choice in json.load(self.send(body).getresponse())["choices"]]
+    def said(self, call: Call) -> list[Any]:
+        path, body = call
+        reply = json.load(self.send(body, path).getresponse())
+        if path == "/v1/responses":
+            return [item["content"] for item in reply["output"]]
+        if path == "/v1/messages":
+            return list(reply["content"])
+        return [choice.get("message", choice.get("text")) for choice in reply["choices"]]
 
     def memory_when_idle(self) -> int:
         for _ in range(600):
@@ -84,21 +101,23 @@ class Server:
 
 def soak(server: Server, args: argparse.Namespace) -> dict[str, Any]:
     rng = random.Random(args.seed)
-    bodies = good_bodies(rng, args.long_sentences)
-    alone = list(map(server.texts, bodies))
+    calls = good_calls(rng, args.long_sentences)
+    alone = list(map(server.said, calls))
     before = server.memory_when_idle()
 
     def is_right(seed: float) -> bool:
         own = random.Random(seed)
         kind = own.random()
-        i = own.randrange(len(bodies))
+        i = own.randrange(len(calls))
+        path, body = calls[i]
         if kind < 0.2:
-            return server.send(own.choice(BAD)).getresponse().status == 400
+            return server.send(own.choice(BAD), path).getresponse().status == 400
         if kind < 0.4:
-            with contextlib.closing(server.send(bodies[i] | {"max_tokens": 500, "stream": kind < 0.3})):
+            longer = {name: 500 for name in body if name.startswith("max_")}
+            with contextlib.closing(server.send(body | longer | {"stream": kind < 0.3}, path)):
                 time.sleep(own.random() / 4)
             return True
-        return server.texts(bodies[i]) == alone[i]
+        return server.said(calls[i]) == alone[i]
 
     with ThreadPoolExecutor(12) as pool:
         wrong = list(pool.map(is_right, [rng.random() for _ in range(args.requests)])).count(False)

@@ -45,7 +45,7 @@ class GreedySearch:
                 raise ValueError("this searcher takes one row; inf_llm.GreedySearch takes batches")
             ids = input_ids.flatten().tolist()
         elif text is not None:
-            ids = encode_raw(self.tokenizer, text, self._context.ids if self._context else ())
+            ids = encode_raw(self.tokenizer, text, self._context.tokens if self._context else ())
         else:
             raise ValueError("give either text or input_ids")
         batch = RunningBatch(runner, self.tokenizer, chunk_size or max(len(ids), 1), self._context)

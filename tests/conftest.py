@@ -9,7 +9,7 @@ from tiny import SMALL, make_model, make_tokenizer
 from inf_llm import patch_hf
 from inf_llm.hf.heads import calibration
 
-pytest_plugins = ["serving"]
+pytest_plugins = ["agents", "serving"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile(

@@ -1,4 +1,4 @@
-"""A real server on loopback, and the real openai client."""
+"""A real server on loopback, and the real clients."""
 
 import http.client
 import json
@@ -7,6 +7,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 import uvicorn
@@ -25,20 +26,18 @@ LIMITS = dict(batch_size=4, max_queue=8, max_tokens=50_000, max_body_bytes=100_0
 def serve():
     started = []
 
-    def start(settings=(), api_key=None, origins=(), model=None, tokenizer=None, **limits):
+    def start(settings=(), keys=(), origins=(), model=None, tokenizer=None, **limits):
         model, tokenizer = patch_hf(model or make_model(), **SMALL, **dict(settings)), tokenizer or make_tokenizer()
         engine = Engine(Runner(model), tokenizer, Limits(**{**LIMITS, **limits}), 32)
         listener = socket.create_server(("127.0.0.1", 0))
-        server = uvicorn.Server(
-            uvicorn.Config(create_app(engine, tokenizer, "tiny", api_key, origins), log_level="error")
-        )
+        server = uvicorn.Server(uvicorn.Config(create_app(engine, tokenizer, "tiny", keys, origins), log_level="error"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         started.append((server, thread, engine))
         port = listener.getsockname()[1]
-        client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key=api_key or "none", max_retries=0, timeout=120
-        )
+        options = {"api_key": keys[0] if keys else "none", "max_retries": 0, "timeout": 120}
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", **options)
+        claude = anthropic.Anthropic(base_url=f"http://127.0.0.1:{port}", **options)
 
         def complete(prompt, **options):
             return client.completions.create(**{"model": "tiny", "prompt": prompt, "temperature": 0, **options})
@@ -48,7 +47,9 @@ def serve():
                 **{"model": "tiny", "messages": messages, "max_tokens": 12, "temperature": 0, **options}
             )
 
-        return SimpleNamespace(client=client, complete=complete, chat=chat, port=port, model=model, engine=engine)
+        return SimpleNamespace(
+            client=client, claude=claude, complete=complete, chat=chat, port=port, model=model, engine=engine
+        )
 
     yield start
     for server, thread, engine in started:
@@ -79,3 +80,10 @@ def wait_until(condition):
             return
         time.sleep(0.01)
     pytest.fail("it never happened")
+
+
+def events_of(connection):
+    """The name and the data of each."""
+    blocks = [block.split("\n") for block in connection.getresponse().read().decode().split("\n\n")]
+    fields = [dict(line.split(": ", 1) for line in lines) for lines in blocks if lines[0][:1].isalpha()]
+    return [(each["event"], json.loads(each["data"])) for each in fields]

@@ -7,66 +7,20 @@ from itertools import pairwise
 
 import openai
 import pytest
-import torch
+from agents import TIDE, TOOLS
 from families import ANSWER, FAMILIES, THOUGHT
 from serving import HELLO, send, wait_until
-from tiny import CHATML, make_model, make_tokenizer
-from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
+from tiny import CHATML, make_tokenizer
 
 from inf_llm.chat_format.dialect import dialect_of
 from inf_llm.chat_format.prompts import encode_chat
 from inf_llm.chat_format.reply_formats import ToolCall
 from inf_llm.chat_format.reply_parser import Parts, ReplyParser
 from inf_llm.generation.detokenizer import Detokenizer
-from inf_llm.generation.row import Row
 from inf_llm.server import exchange
 
-PROPERTIES = {"port": {"type": "string", "enum": ["Oban", "Mull"]}, "day": {"$ref": "#/$defs/day"}}
-PARAMETERS = {
-    "type": "object",
-    "properties": PROPERTIES,
-    "required": ["port", "day"],
-    "additionalProperties": False,
-    "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 7}},
-}
-TIDE = {"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}
-TOOLS = [TIDE, {"type": "function", "function": {"name": "rest"}}]
 CALL = ToolCall("tide", {"port": "Oban", "day": 3})
 FORMAT = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"enum": [{"high": True}, {"high": False}]}}}
-
-
-@pytest.fixture(params=FAMILIES)
-def family(request):
-    if request.param == "LFM2" and "python-call-list" not in CONTENT_PARSERS:
-        pytest.skip("this transformers cannot parse its calls")
-    return FAMILIES[request.param]
-
-
-@pytest.fixture
-def agent(serve, monkeypatch):
-    """A server whose model wants to say what `wants` is given. Where a grammar forbids that, it picks for itself."""
-
-    def start(family):
-        tokenizer = family.tokenizer()
-        api = serve(tokenizer=tokenizer, model=make_model(vocab_size=len(tokenizer)), settings={"reread": 0})
-        api.prompts, pick = [], Row.pick
-
-        def wants(text):
-            script = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
-
-            def lean(row):
-                api.prompts += [] if row.reply else [tokenizer.decode(row.context().ids)]
-                row.logits = row.logits + 99 * (torch.arange(len(row.logits)) == tokenizer.eos_token_id)
-                if row.reply == script[: len(row.reply)]:
-                    row.logits[script[len(row.reply)]] += 999
-                return pick(row)
-
-            monkeypatch.setattr(Row, "pick", lean)
-
-        api.wants = wants
-        return api
-
-    return start
 
 
 def ask(api, messages, stream, **options):
@@ -246,8 +200,9 @@ def test_vllms_present_names(api):
 
 
 def test_a_route_that_we_lack_names_the_one_to_use(api):
-    with pytest.raises(openai.NotFoundError, match="no route /v1/responses; use /v1/chat/completions"):
-        api.client.responses.create(model="tiny", input="hello")
+    with pytest.raises(openai.NotFoundError, match="no route /v1/embeddings; it only generates text"):
+        api.client.embeddings.create(model="tiny", input="hello")
+    assert b"use /v1/responses" in send(api.port, {}, "/responses").getresponse().read()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -269,11 +224,11 @@ def test_a_long_read_keeps_its_stream_alive_and_outlives_its_client(serve, monke
     api, prompt = serve({"memory": memory, "tokenizer": make_tokenizer()}, prefix_cache_bytes=2**26), "word " * 1200
     batch, read = api.engine._batch, api.engine._batch.read
 
-    def stall():
+    def stall(rows):
         """Halfway, until the client has left."""
         while any(row.history.num_read > 2000 and not api.engine._running[row].is_cancelled for row in batch.rows):
             stalled.append(time.sleep(0.01))
-        return read()
+        return read(rows)
 
     stalled = []
     monkeypatch.setattr(batch, "read", stall)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -80,3 +81,25 @@ def test_help_does_not_import_torch(command):
     )
     assert result.stdout.startswith("usage: inf-llm")
     assert "torch" not in result.stderr
+
+
+def test_a_records_own_options_win(generate):
+    def texts(*extra, **own):
+        return [line["text"] for line in generate(*extra, records=[RECORDS[2] | own], output=f"{next(numbers)}")[1]]
+
+    numbers = itertools.count()
+    (usual,) = texts()
+    assert texts(max_tokens=3) == texts("--max-new-tokens", "3") != [usual]
+    assert texts(stop=usual[-1]) == [usual.partition(usual[-1])[0]]
+    assert texts(temperature=1.5, seed=4) == texts("--temperature", "1.5", "--seed", "4") != [usual]
+    form = {"type": "json_schema", "json_schema": {"schema": {"enum": [17]}}}
+    assert texts(response_format=form) == ["17"]
+
+
+def test_lines_of_an_openai_batch_and_text_parts(generate):
+    body = {"model": "any", "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    records = [{"messages": [{"role": "user", "content": "Hi"}]}, line, line | {"body": body | {"n": 2}}]
+    status, (plain, batched, refused) = generate(records=records)
+    assert (status, batched["custom_id"], batched["text"]) == (1, "a", plain["text"])
+    assert "its n is not supported" in refused["error"]

@@ -18,7 +18,8 @@ from serving import HELLO, send, wait_until
 from tiny import SMALL, make_model
 
 from inf_llm import GreedySearch, patch_hf
-from inf_llm.server import engine, grammars
+from inf_llm.chat_format import grammars
+from inf_llm.server import engine
 from inf_llm.server.schemas import Chat, Completion
 
 
@@ -132,7 +133,7 @@ def test_sigterm_drains_and_each_request_has_a_line_without_its_text(model_dir):
 
 
 def test_metrics_and_tokens_are_behind_the_key(serve, tokenizer):
-    api, key = serve(api_key="secret"), {"Authorization": "Bearer secret"}
+    api, key = serve(keys=["secret"]), {"Authorization": "Bearer secret"}
     api.chat()
     assert {send(api.port, {}, *route).getresponse().status for route in (["/metrics", "GET"], ["/tokenize"])} == {401}
     page = send(api.port, None, "/metrics", "GET", **key).getresponse().read().decode()

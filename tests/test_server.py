@@ -225,7 +225,7 @@ def test_cached_tokens_do_not_tell_how_much_of_a_guess_was_right(serve, names):
 
 
 def test_the_prefix_cache_keeps_its_limit(serve):
-    api = serve(prefix_cache_bytes=500_000)  # 512 bytes a token
+    api = serve(prefix_cache_bytes=650_000)  # Two prompts, at a little over 512 bytes a token.
     assert [api.complete(letter * 433).usage.prompt_tokens_details.cached_tokens for letter in "abacab"] == [
         0,
         0,
@@ -244,7 +244,7 @@ def test_the_prefix_cache_keeps_its_limit(serve):
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": "\ud800"}, 400, "prompt|surrogate"),
         ({"prompt": "a", "temperature": float("nan")}, 400, "temperature"),
-        ({"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
+        ({"prompt": "a", "max_tokens": -2}, 400, "max_tokens"),
         ({"prompt": "a", "logit_bias": {"a": 1}}, 400, "keys of logit_bias"),
         ({"prompt": "a", "logit_bias": {"999": 1}}, 400, "outside the model"),
         ({"prompt": "a", "skip_special_tokens": False}, 400, "skip_special_tokens"),
@@ -290,7 +290,7 @@ def test_a_failure_of_the_model_ends_only_its_requests(api, searcher):
 
 
 def test_the_key_and_cross_origin_calls(serve):
-    guarded, shared = serve(api_key="secret"), serve(origins=["http://page.test"])
+    guarded, shared = serve(keys=["secret"]), serve(origins=["http://page.test"])
     assert guarded.chat().usage.completion_tokens == 12
     with pytest.raises(openai.AuthenticationError):
         guarded.client.with_options(api_key="guess").models.list()

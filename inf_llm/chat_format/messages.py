@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 Message = Mapping[str, Any]
+_MEDIA = {"image_url": "a picture", "image": "a picture", "input_audio": "sound", "file": "a file"}
 
 
 def check_messages(messages: object) -> list[Message]:
@@ -15,6 +16,8 @@ def check_messages(messages: object) -> list[Message]:
         raise ValueError("messages must be a list with at least one message")
     checked: list[Message] = []
     for i, message in enumerate(messages):
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list):
+            message = {**message, "content": text_of_parts(message["content"], i)}
         if isinstance(message, Mapping) and message.get("tool_calls"):
             message = {**message, "content": message.get("content") or "", "tool_calls": _calls(message, i)}
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
@@ -23,8 +26,20 @@ def check_messages(messages: object) -> list[Message]:
     return checked
 
 
+def text_of_parts(content: Sequence[Any], number: int) -> str:
+    """Of message `number`."""
+    texts = []
+    for part in content:
+        kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            what = f"{_MEDIA[kind]} ({kind})" if kind in _MEDIA else f"a part of the type {kind!r} with no text"
+            raise ValueError(f"message {number} has {what}, and only text can be read")
+        texts.append(part[kind])
+    return "\n".join(texts)
+
+
 def given_texts(prompt: str | Sequence[Message]) -> str | list[str]:
-    return prompt if isinstance(prompt, str) else [message.get("content") or "" for message in prompt]
+    return prompt if isinstance(prompt, str) else [message["content"] for message in check_messages(prompt)]
 
 
 def _calls(message: Message, number: int) -> list[Message]:

@@ -26,7 +26,12 @@ _STRIDE = 1024
 def common_start(one: Sequence[object], other: Sequence[object]) -> int:
     """How many leading items the two share."""
     length = min(len(one), len(other))
-    strides = (at for at in range(0, length, _STRIDE) if [*one[at : at + _STRIDE]] != [*other[at : at + _STRIDE]])
+    as_they_are = type(one) is type(other)
+
+    def differs(part: slice) -> bool:
+        return one[part] != other[part] if as_they_are else [*one[part]] != [*other[part]]
+
+    strides = (at for at in range(0, length, _STRIDE) if differs(slice(at, at + _STRIDE)))
     return next((i for i in range(next(strides, length), length) if one[i] != other[i]), length)
 
 

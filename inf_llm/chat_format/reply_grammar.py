@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .call_parser import Schema, Tool, function_of, resolved
 from .reply_formats import CallFormat, Keywords, ReasoningFormat
@@ -15,6 +16,20 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _ANY = r"(.|\n)*"
 _SPACE = r"/\n{1,2}/?"
 _UNENFORCED = ("pattern", "format", "minLength", "maxLength")
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9]")  # Or back, at a group.
+
+
+def loosened(schema: Any) -> Any:
+    """Without the patterns that llguidance cannot follow. It skips other such rules by itself, if it is lenient."""
+    if isinstance(schema, list):
+        return list(map(loosened, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        name: value if name in ("const", "enum") else loosened(value)
+        for name, value in schema.items()
+        if not (name == "pattern" and isinstance(value, str) and _LOOKS_AROUND.search(value))
+    }
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ class _Lark:
 
     def json(self, schema: object, is_strict: bool) -> str:
         own = schema if isinstance(schema, Mapping) else {}
+        own = own if is_strict else loosened(own)
         return self.rule("%json " + json.dumps({**own, "x-guidance": SPACING | {"lenient": not is_strict}}))
 
 

@@ -22,7 +22,7 @@ COMMANDS = {
     "ask": "answer questions from long files, with sources",
     "chat": "chat in the terminal",
     "cache": "list or clear the indexes that ask and chat have kept",
-    "serve": "run an OpenAI-compatible server",
+    "serve": "serve OpenAI's and Anthropic's APIs",
 }
 _MODULES = {"eval": "evaluate"}
 _OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)+=.*|[A-Za-z_]\w*=\S*", re.ASCII)

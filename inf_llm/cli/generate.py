@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--output must be a plain file other than --input")
 
     from ..generation.file_run import FileRun
-    from ..generation.records import RecordOptions
+    from ..generation.record_options import RecordOptions
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
     output = GenerationOutput(args.output, shard)

@@ -18,12 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=at_least(0), default=8000, metavar="N", help="0 picks a free one (default: %(default)s)")
-    add("--api-key", default=os.environ.get("INF_LLM_API_KEY"), metavar="KEY", help="(default: $INF_LLM_API_KEY)")
+    keys = "may be repeated, and each has a cache of its own (default: $INF_LLM_API_KEY)"
+    add("--api-key", action="append", default=[], metavar="KEY", help=keys)
     add("--allow-origin", action="append", default=[], metavar="URL", help="let web pages from here call the server")
     for flag, minimum, default, meaning in (
         ("--batch-size", 1, 8, "sequences that run together"),
         ("--max-queue", 1, 256, "sequences that may wait"),
         ("--prefix-cache-mb", 0, 4096, "memory for repeated prefixes; 0 turns that off"),
+        ("--stored-responses-mb", 0, 64, "memory for each key's responses, which previous_response_id can name"),
         ("--drain-seconds", 0, 20, "for requests in flight to end, after SIGTERM or Ctrl-C"),
     ):
         add(flag, type=at_least(minimum), default=default, metavar="N", help=f"{meaning} (default: {default})")
@@ -39,9 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = run_config(args, answering=True)
+    keys = args.api_key or list(filter(None, [os.environ.get("INF_LLM_API_KEY")]))
+    if not all(keys):
+        raise ValueError("--api-key must not be empty")
     if config.truncation:
         note("inf-llm: truncation has no effect: the server refuses a prompt that is too long")
-    for package in ("uvicorn", "fastapi", "prometheus_client"):
+    for package in ("uvicorn", "fastapi", "prometheus_client", "sse_starlette"):
         require(package, "serve")
     try:  # Before the model loads, so that a port in use is reported at once.
         listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET)
@@ -52,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
 
     from ..hf.loading import load_model, load_tokenizer, resolve_settings
     from ..hf.patching.runner import Runner
+    from ..hf.report import in_brief
     from ..server.app import create_app
     from ..server.engine import Engine, Limits
     from ..server.metrics import request_log
@@ -65,16 +71,19 @@ def run(args: argparse.Namespace) -> None:
         max_tokens=min(max_tokens, config.max_len or max_tokens),
         max_body_bytes=(args.max_body_mb or max_body_mb) * 2**20,
         prefix_cache_bytes=args.prefix_cache_mb * 2**20,
+        stored_response_bytes=args.stored_responses_mb * 2**20,
     )
     tokenizer = load_tokenizer(config)
     engine = Engine(Runner(load_model(config, tokenizer)), tokenizer, limits, config.chunk_size)
     try:
-        app = create_app(engine, tokenizer, config.path, args.api_key, args.allow_origin, config.chat_template_kwargs)
+        app = create_app(engine, tokenizer, config.path, keys, args.allow_origin, config.chat_template_kwargs)
         listener.listen()
         host, port = listener.getsockname()[:2]
-        if not args.api_key and not host.startswith(("127.", "::1")):
+        if not keys and not host.startswith(("127.", "::1")):
             note("inf-llm: anyone who can reach this address can use the model; consider --api-key")
-        note(f"serving {config.path} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        facts = ", ".join(f"{name} {value}" for name, value in in_brief(engine.runner, config).items())
+        note(f"serving {config.path} ({facts}) at {address}")
         request_log.setLevel("INFO")
         serve(app, engine, listener, args.drain_seconds)
     finally:

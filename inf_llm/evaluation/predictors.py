@@ -93,7 +93,7 @@ class Predictor:
 
         def note_evidence(number: int, context: Context) -> None:
             evidence = samples[number].evidence
-            seen = context.explain().has_seen(self.tokenizer, context.ids, evidence)
+            seen = context.explain().has_seen(self.tokenizer, context.tokens, evidence)
             evidence_seen[number] = fmean(seen[quotation] for quotation in evidence)
 
         requests, cuts = [], []

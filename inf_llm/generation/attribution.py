@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,10 +17,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ..hf.heads.attention_map import attention_map
 from ..hf.patching.runner import Runner
-from ..hf.text.tokens import spell
+from ..hf.text.tokens import decode, spell
 from ..rows.history import History
 from ..search.sentences import sentences_in
 from ..search.terms import terms_of
+from .citations import Citation
 
 _MOST = 3  # Lines for a sentence.
 _LEAST_SHARE = 0.25  # Of the best line's score.
@@ -77,6 +78,22 @@ def attribute(
         ]
         result.append(Supported(sentence, supports))
     return result
+
+
+def cite_exactly(
+    runner: Runner, tokenizer: PreTrainedTokenizerBase, exchange: Exchange, given: Sequence[str] | None, reply: str
+) -> tuple[Citation, ...]:
+    """As `cite` does, for a row that was read exactly and so looked nothing up."""
+    texts = [decode(tokenizer, exchange.prompt)] if given is None else given
+    scores: defaultdict[tuple[int, int, int], float] = defaultdict(float)
+    for _, supports in attribute(runner, tokenizer, exchange, texts, reply):
+        for support in supports:
+            scores[support.text, support.start, support.end] += support.score
+    best = max(scores.values(), default=1)
+    return tuple(
+        Citation(start, end, score / best, texts[number][start:end], None if given is None else number)
+        for (number, start, end), score in sorted(scores.items())
+    )
 
 
 def _attention(

@@ -35,7 +35,7 @@ def cite(
 ) -> tuple[Citation, ...]:
     """`given` is the raw prompt, the messages' contents, or None for the row's text. What it lacks is left out."""
     sources = history.sources
-    if not (history.ids and sources):
+    if not (history.ids and sources) or given == ():
         return ()
     ids = history.ids.all()
     index = history.index

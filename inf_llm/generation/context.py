@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from array import array
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -15,14 +17,19 @@ from .explanation import Explanation
 class Context:
     """Made by `GreedySearch.prefill`. Continuing it leaves it unchanged."""
 
-    def __init__(self, history: History, ids: tuple[int, ...] = (), logits: Tensor | None = None) -> None:
+    def __init__(self, history: History, tokens: Iterable[int] = (), logits: Tensor | None = None) -> None:
         self.history = history
-        self.ids = ids
-        self.logits = logits  # For the token after `ids`; None if they were not computed.
-        self.messages: Sequence[Message] = ()  # If `ids` are a chat.
+        self.tokens = array("i", tokens)
+        self.logits = logits  # For the token after those; None if they were not computed.
+        self.messages: Sequence[Message] = ()  # If they are a chat.
+
+    @functools.cached_property
+    def ids(self) -> tuple[int, ...]:
+        """For users. It takes ten times the memory of `tokens`."""
+        return tuple(self.tokens)
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.tokens)
 
     def stats(self) -> CacheStats:
         return self.history.stats()
@@ -35,10 +42,10 @@ class Context:
         if length == len(self):
             return self
         history = self.history.head(length)
-        return Context(history, self.ids[: history.num_tokens])
+        return Context(history, self.tokens[: history.num_tokens])
 
     def start_for(self, ids: Sequence[int]) -> Context:
         """The part to go on from so as to continue `ids`. Unless it knows what follows, it leaves a token to read."""
-        shared = common_start(self.ids, ids)
+        shared = common_start(self.tokens, ids)
         is_ready = shared == len(self) and self.logits is not None
         return self.head(shared if is_ready else min(shared, len(ids) - 1))

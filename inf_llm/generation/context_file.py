@@ -43,7 +43,7 @@ class ExpandedLatentsError(OtherSettingsError):
 def export_context(context: Context) -> Contents:
     """Where tokens look for themselves, a tail or a view is left out: it is short, and is read again when needed."""
     history = context.history
-    tensors = {"ids": torch.tensor(context.ids, dtype=torch.int32)}
+    tensors = {"ids": torch.tensor(context.tokens, dtype=torch.int32)}
     if context.messages:
         tensors["messages"] = from_text(json.dumps(context.messages))
     if context.logits is not None:
@@ -91,7 +91,7 @@ def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
         fields, tensors = _from_version_2(fields, tensors, history.store.config)
 
     _restore_history(history, runner, ids, (fields, tensors))
-    context = Context(history, tuple(ids), _restored_logits(tensors, trial))
+    context = Context(history, ids, _restored_logits(tensors, trial))
     if "messages" in tensors:
         context.messages = check_messages(json.loads(to_text(tensors["messages"])))
     return context

@@ -113,7 +113,7 @@ class Conversation:
         """Take back the last message and its reply."""
         messages = self.messages[:-2]
         ids = self._encode(messages, reply=False) if any(message["role"] == "user" for message in messages) else []
-        self.restart(messages, self._before or self.context.head(common_start(self.context.ids, ids)))
+        self.restart(messages, self._before or self.context.head(common_start(self.context.tokens, ids)))
 
     def _answer(self, messages: Sequence[Message], so_far: _CutReply, max_new_tokens: int, picker: Picker) -> Pieces:
         """Adds to the last of the messages."""

@@ -32,7 +32,7 @@ class Detokenizer:
             self._ids = []
         self._settled = len(self._ids)
         self._held = ""
-        self.has_stopped = False
+        self.stop_string: str | None = None  # That has ended it.
 
     def push(self, token: int | None, is_last: bool = False) -> Parts:
         """With no token, the reply ends. With one that `is_last`, it is cut short."""
@@ -61,9 +61,9 @@ class Detokenizer:
 
     def _release(self, new: str, is_last: bool) -> str:
         text = self._held + new
-        if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self.has_stopped = True
-            return text[: min(found)]
+        if found := [stop for stop in self._stop if stop in text]:
+            self.stop_string = min(found, key=text.index)
+            return text[: text.index(self.stop_string)]
         starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop))
         cut = len(text) if is_last else next(starts, len(text))
         self._held = text[cut:]

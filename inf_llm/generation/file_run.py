@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..chat_format.prompts import end_token_ids
 from ..display.progress import Progress, unwatched
-from ..hf.loading import describe_run, describe_weights, load_model, load_tokenizer
+from ..hf.loading import describe_run, describe_weights, load_configs, load_model, load_tokenizer
 from ..hf.patching.runner import Runner
 from ..run_config import RunConfig
 from ..storage.generation_output import GenerationOutput
 from ..storage.json_files import Json, Record
 from .bulk import Bulk
-from .records import RecordOptions, answers, output_line, requests_for
+from .record_options import RecordOptions, has_options
+from .records import answers, output_line, requests_for
 from .request import Request
 
 
@@ -35,8 +37,10 @@ class FileRun:
         self._options = options
         self._run = run.resuming(stored)
         self._tokenizer = load_tokenizer(self._run)
+        self._end_tokens = end_token_ids(load_configs(self._run), self._tokenizer)
         self._requests = self._requests_for(self.pending)
         self._settings = describe_run(self._run, self._tokenizer) | vars(options)
+        self._settings["own_options"] = any(map(has_options, records))
         self._settings["search"] = stored.method_version(self._settings, self._longest_row)
         if self.pending:
             stored.require_same_method(self._settings)
@@ -69,8 +73,10 @@ class FileRun:
         return Bulk(runner, self._tokenizer, batch_size, self._run.chunk_size)
 
     def _requests_for(self, indices: Iterable[int]) -> list[Request | ValueError]:
-        return requests_for({i: self._records[i] for i in indices}, self._tokenizer, self._run, self._options)
+        return requests_for(
+            {i: self._records[i] for i in indices}, self._tokenizer, self._run, self._options, self._end_tokens
+        )
 
     def _longest_row(self) -> int:
-        lengths = [len(request.prompt) for request in self._requests_for(self.done) if isinstance(request, Request)]
-        return max(lengths) + self._options.max_new_tokens if lengths else 0
+        requests = [request for request in self._requests_for(self.done) if isinstance(request, Request)]
+        return max((len(request.prompt) + request.max_new_tokens for request in requests), default=0)

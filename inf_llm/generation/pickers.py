@@ -92,6 +92,27 @@ class Sampler:
         return logits
 
 
+@dataclass(frozen=True)
+class ThinkingBudget:
+    """Closes a reply's reasoning once it has so many `tokens`. It began if the reply starts with `opening`."""
+
+    picker: Picker
+    tokens: int
+    opening: Sequence[int]
+    closing: Sequence[int]
+
+    def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
+        budget = max(self.tokens, len(self.opening))
+        if 0 <= len(reply) - budget < len(self.closing) and self._is_reasoning(list(reply[:budget])):
+            return to_device([self.closing[len(reply) - budget]], logits.device)[0]
+        return self.picker(logits, reply)
+
+    def _is_reasoning(self, reply: list[int]) -> bool:
+        closing = list(self.closing)
+        has_closed = any(reply[at : at + len(closing)] == closing for at in range(len(reply)))
+        return reply[: len(self.opening)] == list(self.opening) and not has_closed
+
+
 def sampler_for(temperature: float, top_p: float, seed: int | None) -> Callable[[int], Picker]:
     """Gives row or record i its picker, seeded with `seed + i`."""
     if not Sampler(temperature, top_p).temperature:

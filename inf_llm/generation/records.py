@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,7 +15,9 @@ from ..hf.text.tokens import encode_raw
 from ..run_config import RunConfig
 from ..storage.json_files import Json, Record
 from .bulk import Outcome
+from .guided import GuidedPicker, grammar_for
 from .pickers import sampler_for
+from .record_options import RecordOptions, own_options
 from .request import Request, check_stops
 from .truncation import fit_prompt, shorten
 
@@ -24,29 +26,28 @@ _RESERVED = ("text", "finish_reason", "error")
 _OPTIONAL = ("sources", "reasoning_content", "tool_calls")
 
 
-@dataclass(frozen=True)
-class RecordOptions:
-    max_new_tokens: int
-    stop: Sequence[str]
-    temperature: float
-    top_p: float
-    seed: int | None
-
-
 def requests_for(
-    records: Mapping[int, Record], tokenizer: PreTrainedTokenizerBase, run: RunConfig, options: RecordOptions
+    records: Mapping[int, Record],
+    tokenizer: PreTrainedTokenizerBase,
+    run: RunConfig,
+    options: RecordOptions,
+    end_tokens: frozenset[int],
 ) -> list[Request | ValueError]:
     """For records by their number, which also seeds them. An error stands in for a request that cannot be made."""
-    stops = check_stops(options.stop)
-    sample = sampler_for(options.temperature, options.top_p, options.seed)
+    check_stops(options.stop)
+    sampler_for(options.temperature, options.top_p, options.seed)  # Checks them.
     if any("messages" in record.fields for record in records.values()):
         require_chat_template(tokenizer)
     requests: list[Request | ValueError] = []
     for number, record in records.items():
         try:
-            request = _request(record, tokenizer, run, options.max_new_tokens)
-            ids = array("i", fit_prompt(list(request.prompt), run, options.max_new_tokens))
-            requests.append(replace(request, prompt=ids, stop=stops, picker=sample(number)))
+            own = own_options(record, options, number)
+            request = _request(own.fields, tokenizer, run, own.max_new_tokens)
+            ids = array("i", fit_prompt(list(request.prompt), run, own.max_new_tokens))
+            request = replace(request, prompt=ids, stop=own.stop, picker=own.picker(ids))
+            if own.grammar and (grammar := grammar_for(tokenizer, request, own.grammar, must_call=False)):
+                request = replace(request, picker=GuidedPicker(grammar, tokenizer, end_tokens).around(request.picker))
+            requests.append(request)
         except ValueError as error:
             requests.append(error.with_traceback(None))
     return requests
@@ -70,10 +71,8 @@ def answers(line: Json, record: Record) -> bool:
     return "finish_reason" in line and repr(repeated) == repr(given)
 
 
-def _request(record: Record, tokenizer: PreTrainedTokenizerBase, run: RunConfig, max_new_tokens: int) -> Request:
-    prompt, messages, tools, own = map(record.fields.get, ("prompt", "messages", "tools", "chat_template_kwargs"))
-    if record.problem:
-        raise ValueError(record.problem)
+def _request(fields: Json, tokenizer: PreTrainedTokenizerBase, run: RunConfig, max_new_tokens: int) -> Request:
+    prompt, messages, tools, own = map(fields.get, ("prompt", "messages", "tools", "chat_template_kwargs"))
     if (prompt is None) == (messages is None):
         raise ValueError("a record needs either `prompt` or `messages`")
     if messages is None:

@@ -109,6 +109,7 @@ class Piece:
     tool_calls: tuple[ToolCall, ...] = ()
     error: str | None = None
     instructions_cut: bool = False
+    stop_string: str | None = None
 
 
 def check_stops(stop: str | Sequence[str] | None) -> list[str]:

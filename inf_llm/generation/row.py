@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -47,12 +48,12 @@ class Row:
         self._has_bad_score = False
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
-        self._earlier = context.ids
-        self._ids = [*request.prompt, *scored]
+        self._earlier = context.tokens
+        self._ids = array("i", request.prompt) + array("i", scored)
         if request.prompt and request.is_background:
             self.backlog.add(len(request.prompt), partial(self._scripts.background, request.prompt))
         elif request.prompt:
-            on_body = request.on_body and partial(_tell_of_body, request.on_body, context.ids, request.prompt)
+            on_body = request.on_body and partial(_tell_of_body, request.on_body, context.tokens, request.prompt)
             self.backlog.add(len(request.prompt), partial(self._scripts.prompt, request.prompt, on_body=on_body))
         if scored:
             scoring = Scripts(self.history, finder, min(chunk_size, _SCORED_AT_ONCE))
@@ -79,7 +80,7 @@ class Row:
 
     def context(self) -> Context:
         """What the row has read. The last token of a reply is not in it."""
-        return Context(self.history, (*self._earlier, *self._ids[: self.backlog.done]), self.logits)
+        return Context(self.history, self._earlier + self._ids[: self.backlog.done], self.logits)
 
     def exchange(self) -> Exchange:
         """For `attribute`, once it has replied."""
@@ -90,7 +91,7 @@ class Row:
     def read_so_far(self) -> Context:
         """For a row that is given up: as much of its prompt as has been dealt with."""
         history = self.history.head(min(self.history.num_read, len(self._earlier) + len(self.request.prompt)))
-        return Context(history, (*self._earlier, *self._ids)[: history.num_tokens])
+        return Context(history, (self._earlier + self._ids)[: history.num_tokens])
 
     def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
         """A chunk's tokens, and how many of the last need logits."""
@@ -140,16 +141,22 @@ class Row:
         parts = self._detokenizer.push(None if is_end else token, is_full)
         calls = parts.tool_calls[: None if request.max_calls is None else request.max_calls - self._calls]
         self._calls += len(calls)
-        if self._detokenizer.has_stopped or self._calls == request.max_calls:
+        if self._detokenizer.stop_string or self._calls == request.max_calls:
             self.finish_reason = "stop"
         elif is_end or is_full:
             self.finish_reason = "eos" if is_end else "length"
         else:
             self.backlog.add(1, partial(self._scripts.causal, [token]))
-        sources = self.sources() if self.finish_reason else ()
-        is_cut = self.history.instructions_cut
         return Piece(
-            self.number, parts.text, token, self.finish_reason, sources, parts.reasoning, calls, instructions_cut=is_cut
+            self.number,
+            parts.text,
+            token,
+            self.finish_reason,
+            self.sources() if self.finish_reason else (),
+            parts.reasoning,
+            calls,
+            instructions_cut=self.history.instructions_cut,
+            stop_string=self._detokenizer.stop_string,
         )
 
     def sources(self) -> tuple[Citation, ...]:
@@ -163,9 +170,9 @@ class Row:
 
 
 def _tell_of_body(
-    listener: Callable[[Context], None], earlier: Sequence[int], prompt: Sequence[int], history: History
+    listener: Callable[[Context], None], earlier: array[int], prompt: Sequence[int], history: History
 ) -> None:
-    listener(Context(history, (*earlier, *prompt[: history.num_tokens - len(earlier)])))
+    listener(Context(history, earlier + array("i", prompt[: history.num_tokens - len(earlier)])))
 
 
 def _scores(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:

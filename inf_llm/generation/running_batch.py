@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count
 
 import torch
@@ -59,19 +59,25 @@ class RunningBatch:
         self.rows += rows
         return rows
 
-    def read(self) -> list[Piece]:
-        """One pass over the prompts that are still to be read."""
-        advance([row.backlog for row in self.rows if row.unread], self._chunk_size, self._forward)
-        return self._pick()
+    def remove(self, rows: Collection[Row]) -> None:
+        """Before they have finished."""
+        self.rows = [row for row in self.rows if row not in rows]
 
-    def decode(self) -> list[Piece]:
-        """One token for each row that is replying."""
-        replying = [row.backlog for row in self.rows if row.reply]
+    def read(self, rows: Sequence[Row] | None = None) -> list[Piece]:
+        """One pass over the prompts that are still to be read: of these `rows`, or of all."""
+        rows = self.rows if rows is None else rows
+        advance([row.backlog for row in rows if row.unread], self._chunk_size, self._forward)
+        return self._pick(rows)
+
+    def decode(self, rows: Sequence[Row] | None = None) -> list[Piece]:
+        """One token for each that is replying."""
+        rows = self.rows if rows is None else rows
+        replying = [row.backlog for row in rows if row.reply]
         while due := [backlog for backlog in replying if not _is_at_its_token(backlog)]:
             advance(due, self._chunk_size, self._forward)
         if replying:
             self._forward(replying, pass_of(replying), self._graphs)
-        return self._pick()
+        return self._pick(rows)
 
     def run(self, progress: Progress | None = None) -> Iterator[Piece]:
         """Step until no row is left. All prompts are read first, so that the rows decode together."""
@@ -89,9 +95,9 @@ class RunningBatch:
     def _unread(self) -> int:
         return sum(row.unread for row in self.rows)
 
-    def _pick(self) -> list[Piece]:
+    def _pick(self, rows: Sequence[Row]) -> list[Piece]:
         """Finished rows leave the batch. The picked ids of all rows come to the host in one copy."""
-        ready = [row for row in self.rows if not row.backlog.unread]
+        ready = [row for row in rows if not row.backlog.unread]
         picks = [row.pick() for row in ready if row.request.max_new_tokens]
         # Each rank samples from a random stream of its own.
         tokens = iter(self.runner.ranks.first(torch.stack(picks)).tolist() if picks else ())

@@ -161,9 +161,9 @@ class GreedySearch:
             raise ValueError("give either text pairs, or input_ids and start")
         if pairs is None:
             ids = [list(request.prompt) for request in self._requests(None, input_ids, batch, {})]
-            rows = split_at_starts(ids, start, bool(batch.origin.ids))
+            rows = split_at_starts(ids, start, bool(batch.origin.tokens))
         else:
-            rows = split_pairs(self.tokenizer, pairs, batch.origin.ids)
+            rows = split_pairs(self.tokenizer, pairs, batch.origin.tokens)
         requests = [Request.to_score(prompt, scored, top) for prompt, scored in rows]
         scores = [row.scores for row in batch.add(requests)]
         _collect(batch.run(progress))
@@ -208,11 +208,11 @@ class GreedySearch:
         for i, prompt in enumerate(prompts or ()):
             if not isinstance(prompt, str | list | tuple):
                 raise ValueError(f"prompt {i} must be a string or a list of messages, not a {type(prompt).__name__}")
-            if not prompt and not context.ids:
+            if not prompt and not context.tokens:
                 raise ValueError(f"prompt {i} is empty")
             if isinstance(prompt, str):
-                ids = encode_raw(self.tokenizer, prompt, context.ids)
-                requests.append(Request.to_continue(ids, 0, None if context.ids else prompt))
+                ids = encode_raw(self.tokenizer, prompt, context.tokens)
+                requests.append(Request.to_continue(ids, 0, None if context.tokens else prompt))
             else:
                 requests.append(self._chat_request(prompt, context, arguments))
         return requests
@@ -221,8 +221,8 @@ class GreedySearch:
         """The whole conversation in its template, less what the context has of it. Other text is simply followed."""
         messages = _whole_chat(messages, context)
         ids = encode_chat(self.tokenizer, messages, arguments=arguments)
-        shared = common_start(context.ids, ids)
-        if context.ids and not context.messages and shared < max(len(context) - _REPLY_OPENING, len(context) / 2):
+        shared = common_start(context.tokens, ids)
+        if context.tokens and not context.messages and shared < max(len(context) - _REPLY_OPENING, len(context) / 2):
             return Request.to_reply(ids, 0)
         return Request.to_reply(ids, 0, given_texts(messages)).after(context.start_for(ids))
 

@@ -40,7 +40,7 @@ class ViewText:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, context: Context, evidence: Sequence[str]) -> ViewText:
-        ids = context.ids
+        ids = context.tokens
         view = context.history.view
         seen = context.explain()
         if evidence:

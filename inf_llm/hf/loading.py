@@ -6,6 +6,7 @@ import logging
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -56,6 +58,15 @@ def load_tokenizer(run: RunConfig) -> PreTrainedTokenizerBase:
         tokenizer.chat_template = read_text(run.chat_template)
     check_arguments(tokenizer, run.chat_template_kwargs)
     return tokenizer
+
+
+def load_configs(run: RunConfig) -> SimpleNamespace:
+    """A model's `config` and `generation_config`, without its weights."""
+    try:
+        generation = GenerationConfig.from_pretrained(Checkpoint.at(run.path).base)
+    except OSError:
+        generation = None
+    return SimpleNamespace(config=_config_of(run), generation_config=generation)
 
 
 def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> PreTrainedModel:

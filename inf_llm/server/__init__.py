@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server around one running batch."""
+"""An HTTP server around one running batch."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from transformers import PreTrainedTokenizerBase
 
 from ..chat_format.prompts import common_start
+from ..generation.attribution import cite_exactly
 from ..generation.context import Context
 from ..generation.request import Piece, Request, TokenScore
 from ..generation.row import Row
@@ -19,6 +20,7 @@ from ..generation.running_batch import RunningBatch
 from ..hf.model.anatomy import probe_ids
 from ..hf.patching.runner import Runner
 from ..system.machine import release_freed_memory
+from .callers import Caller
 from .errors import ApiError
 from .prefix_cache import PrefixCache
 
@@ -35,6 +37,7 @@ class Limits:
     max_tokens: int
     max_body_bytes: int
     prefix_cache_bytes: int
+    stored_response_bytes: int = 2**26  # For each key.
 
     @property
     def max_request_tokens(self) -> int:
@@ -62,17 +65,18 @@ class _Client:
 class Job:
     """`request` has the whole prompt; the engine finds the context. `emit` is called on the worker's thread.
 
-    Of its `cached_tokens`, its `sender` is told only of the `own_tokens`.
+    Of its `cached_tokens`, its `caller` is told only of the `own_tokens`.
     """
 
     index: int
     request: Request
     emit: Callable[[Event | ApiError], object]
-    sender: str = ""
+    caller: Caller = field(default_factory=Caller)
     is_cancelled: bool = False
     cached_tokens: int = 0
     own_tokens: int = 0
     scores_sent: int = 0
+    said: list[str] = field(default_factory=list)  # Kept only if it wants sources.
     client: _Client = field(default_factory=_Client)
     body: Context | None = None  # For the prefix cache, once the row has proved sound.
     waits_for: Row | None = None
@@ -83,6 +87,7 @@ class Engine:
     def __init__(self, runner: Runner, tokenizer: PreTrainedTokenizerBase, limits: Limits, chunk_size: int) -> None:
         self.runner = runner
         self.limits = limits
+        self._tokenizer = tokenizer
         self._chunk_size = chunk_size
         self._waiting: list[Job] = []
         self._running: dict[Row, Job] = {}
@@ -149,7 +154,6 @@ class Engine:
             self._let_go([row for row, job in self._running.items() if job.is_cancelled])
             self._step_began = time.monotonic()
             self._step(self._admit(list(self._waiting)))
-            self._batch.rows = []  # Or a row whose client has left would be kept until the next request.
             if not (self._running or self._waiting):
                 release_freed_memory()
 
@@ -157,8 +161,9 @@ class Engine:
         """A client that gave up on a long prompt is likely to send it again."""
         for row in rows:
             if row.unread and self.limits.prefix_cache_bytes:
-                self.prefixes.add(row.read_so_far(), self._running[row].sender)
+                self.prefixes.add(row.read_so_far(), self._running[row].caller)
             del self._running[row]
+        self._batch.remove(rows)
 
     def _admit(self, waiting: list[Job]) -> list[Row]:
         """The rows for the next step. Beside another request, one gets half of the batch, and its other rows pause."""
@@ -177,14 +182,13 @@ class Engine:
 
     def _start(self, job: Job) -> Row | None:
         if not (job.waits_for in self._running and job.waits_for.unread):
-            job.waits_for = self._reader_of(job.request.prompt)
+            job.waits_for = self._reader_of(job)
         if job.waits_for:
             return None
         try:
-            context, job.own_tokens = self.prefixes.find(job.request.prompt, job.sender)
+            context, job.own_tokens = self.prefixes.find(job.request.prompt, job.caller)
             job.cached_tokens = len(context)
             keep = (lambda body: setattr(job, "body", body)) if self.limits.prefix_cache_bytes else None
-            self._batch.rows = list(self._running)
             (row,) = self._batch.add([replace(job.request.after(context), on_body=keep)])
             self._running[row] = job
             return row
@@ -195,13 +199,13 @@ class Engine:
             with self._changed:
                 self._waiting.remove(job)
 
-    def _reader_of(self, prompt: Sequence[int]) -> Row | None:
-        """A row that is reading mostly what this prompt shares with it. Waiting for that is cheaper."""
+    def _reader_of(self, waiting: Job) -> Row | None:
+        """A row that is reading mostly what this job shares with it. Waiting for that is cheaper."""
         if not self.limits.prefix_cache_bytes:
             return None
         for row, job in self._running.items():
-            if row.unread:
-                shared = common_start(job.request.prompt, prompt) - job.cached_tokens
+            if row.unread and job.caller.realm == waiting.caller.realm:
+                shared = common_start(job.request.prompt, waiting.request.prompt) - job.cached_tokens
                 if shared > max(self._chunk_size, row.unread / 2):
                     return row
         return None
@@ -214,10 +218,9 @@ class Engine:
         read = bool(reading) and (not replying or self._decoding_credit <= 0 or bool(urgent))
         suspects = [row for row in reading if self._running[row].is_suspect]
         rows = (suspects[:1] or urgent or reading) if read else replying
-        self._batch.rows = rows
         start = time.monotonic()
         try:
-            pieces = self._batch.read() if read else self._batch.decode()
+            pieces = self._batch.read(rows) if read else self._batch.decode(rows)
         except Exception as error:  # These rows are in an unknown state, but the others go on.
             logger.exception("a step failed: %r", error)
             self._recover(rows, may_retry=read and len(rows) > 1, cause=type(error).__name__)
@@ -245,17 +248,33 @@ class Engine:
             job.emit(ApiError(400 if getattr(picker, "error", None) else 500, piece.error))
             return
         if job.body is not None:
-            self.prefixes.add(job.body, job.sender)
+            self.prefixes.add(job.body, job.caller)
         job.body = None
         self._is_sound = True
         if seconds := getattr(picker, "excess_seconds", 0):
             job.client.rests_until = max(job.client.rests_until, time.monotonic()) + _OTHERS_SHARE * seconds
         scores = row.scores[job.scores_sent :]
         job.scores_sent = len(row.scores)
-        job.emit(Event(job, piece, scores))
+        job.emit(
+            self._with_sources(Event(job, piece, scores), row) if job.request.given != () else Event(job, piece, scores)
+        )
+
+    def _with_sources(self, event: Event, row: Row) -> Event | ApiError:
+        """A row that was read exactly has none of its own, so its reply's attention is measured at its end."""
+        job, piece = event.job, event.piece
+        job.said.append(piece.text)
+        if not (piece.finish_reason and row.reply and row.history.is_exact):
+            return event
+        try:
+            sources = cite_exactly(self.runner, self._tokenizer, row.exchange(), job.request.given, "".join(job.said))
+        except Exception as error:  # Whatever one request raises, the worker goes on.
+            logger.exception("finding sources failed: %r", error)
+            return ApiError(500, f"finding the sources failed: {type(error).__name__}")
+        return replace(event, piece=replace(piece, sources=sources))
 
     def _recover(self, rows: Sequence[Row], may_retry: bool, cause: str) -> None:
         self._is_sound = self._model_works()
+        self._batch.remove(rows)
         for job in map(self._running.pop, rows):
             if job.is_suspect or not may_retry:
                 job.emit(ApiError(500, f"the model failed: {cause}"))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, suppress
 
 from fastapi import Request
+from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from ..generation.request import Request as Generation
 from ..storage.json_files import Json
 from .bodies import CLIENT_LEFT
 from .engine import Engine, Event, Job
 from .errors import ApiError
-from .replies import Reply
+from .protocols.reply import Reply
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -30,11 +32,32 @@ class Exchange:
         self._state = request.state
         self._on_first = on_first
         self._events: asyncio.Queue[Event | ApiError] = asyncio.Queue()
-        self.jobs = [Job(index, row, self._emit, request.state.sender) for index, row in enumerate(rows)]
+        self.jobs = [Job(index, row, self._emit, request.state.caller) for index, row in enumerate(rows)]
         engine.submit(self.jobs)
         self._watcher = asyncio.create_task(self._watch(request))
 
-    async def chunks(self, reply: Reply) -> AsyncIterator[Json]:
+    def stream(self, reply: Reply) -> EventSourceResponse:
+        """While a long prompt is read, comments tell clients and proxies that it is alive."""
+        return EventSourceResponse(
+            self._events_of(reply),
+            ping=KEEP_ALIVE_SECONDS,
+            ping_message_factory=lambda: ServerSentEvent(comment="reading", sep="\n"),
+            sep="\n",
+            shutdown_grace_period=math.inf,  # The engine ends it, in the protocol's own way.
+        )
+
+    async def _events_of(self, reply: Reply) -> AsyncIterator[Json]:
+        failure = None
+        try:
+            async with aclosing(self.chunks(reply)) as chunks:
+                async for chunk in chunks:
+                    yield _as_an_event(chunk, reply)
+        except ApiError as error:
+            failure = error.with_traceback(None)
+        for last in reply.last_chunks(failure):
+            yield _as_an_event(last, reply)
+
+    async def chunks(self, reply: Reply) -> AsyncGenerator[Json, None]:
         try:
             unfinished = len(self.jobs)
             is_first = True
@@ -75,26 +98,7 @@ class Exchange:
             job.waits_for = None
 
 
-async def server_sent(chunks: AsyncIterator[Json], reply: Reply, include_usage: bool) -> AsyncIterator[str]:
-    try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
-        if include_usage:
-            yield f"data: {json.dumps(reply.usage_chunk())}\n\n"
-    except ApiError as error:
-        yield f"data: {json.dumps(error.body)}\n\n"
-    yield "data: [DONE]\n\n"
-
-
-async def kept_alive(lines: AsyncIterator[str]) -> AsyncIterator[str]:
-    """While a long prompt is read, comments tell clients and proxies that the stream is alive."""
-    while True:
-        line = asyncio.ensure_future(anext(lines, None))
-        try:
-            while not (await asyncio.wait([line], timeout=KEEP_ALIVE_SECONDS))[0]:
-                yield ": reading\n\n"
-        finally:
-            line.cancel()
-        if (text := line.result()) is None:
-            return
-        yield text
+def _as_an_event(chunk: Json | str, reply: Reply) -> Json:
+    if isinstance(chunk, str):
+        return {"data": chunk}
+    return {"data": json.dumps(chunk), "event": chunk["type"] if reply.names_its_events else None}

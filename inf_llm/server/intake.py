@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import re
+from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
+from ..chat_format import grammars
 from ..chat_format.call_parser import Tool, function_of
 from ..chat_format.dialect import dialect_of
+from ..chat_format.histories import plainer
+from ..chat_format.messages import Message
 from ..chat_format.prompts import encode_rendered, end_token_ids, render_shielded
-from ..chat_format.reply_grammar import ReplyPlan, reply_grammar
 from ..chat_format.reply_parser import PROMPT_TAIL, require_call_format
-from ..generation.pickers import Picker, Sampler, models_own_sampling
+from ..generation.guided import GuidedPicker, grammar_for
+from ..generation.pickers import Picker, Sampler, ThinkingBudget, models_own_sampling
 from ..generation.request import Request
 from ..generation.running_batch import check_ids
 from ..generation.truncation import has_more_tokens
@@ -22,14 +25,11 @@ from ..hf.text.chat_template import Arguments
 from ..hf.text.tokens import decode, encode_raw
 from ..storage.json_files import Json
 from .engine import Engine
-from .errors import ApiError
-from .grammars import answer_grammar, check_schema, require_safe
-from .guided import GuidedPicker
-from .schemas import SAMPLING_FIELDS, Chat, Completion, Templated, TokenizeChat, TokenizeText
+from .errors import TOO_LONG, ApiError
+from .schemas import SAMPLING_FIELDS, AllowedTools, Chat, Completion, Generation, Templated, TokenizeText
 
 _DEFAULT_CHAT_TOKENS = 4096
 _DEFAULT_COMPLETION_TOKENS = 16
-_MARKER = re.compile(r"<.+>|\[.+\]")
 
 
 @contextmanager
@@ -49,7 +49,6 @@ class Intake:
         self._tokenizer = tokenizer
         self._arguments = arguments
         self._end_tokens = end_token_ids(engine.runner.model, tokenizer)
-        self._markers = {text: token for text, token in tokenizer.get_added_vocab().items() if _MARKER.fullmatch(text)}
         self._sampling = models_own_sampling(engine.runner.model)
 
     def requests(self, body: Chat | Completion) -> list[Request]:
@@ -58,48 +57,50 @@ class Intake:
             bases = [self._request(body, ids) for ids in self._prompts(body)]
             sampling = self._sampling_of(body)
             grammar = self._grammar(body, bases[0])
+            guide = grammar and GuidedPicker(grammar, self._tokenizer, self._end_tokens)
         if grammar and body.ignore_eos:
             raise ApiError(400, "ignore_eos would go on past the end of the output format", "ignore_eos")
         if grammar and body.min_tokens:
             raise ApiError(400, "min_tokens would go on past the end of the output format", "min_tokens")
-        guide = grammar and GuidedPicker(grammar, self._tokenizer, self._end_tokens)
 
         def picker(request: Request, copy: int) -> Picker:
             seen = [*request.prompt, *request.scored] if request.scored else request.prompt
             sampler = Sampler(**sampling, seed=None if body.seed is None else body.seed + copy, prompt=seen)
-            return guide.around(sampler) if guide else sampler
+            own = self._within_its_budget(sampler, body, request)
+            return guide.around(own) if guide else own
 
         return [replace(base, picker=picker(base, copy)) for base in bases for copy in range(body.n)]
 
-    def tokens(self, body: TokenizeText | TokenizeChat) -> list[int]:
+    def tokens(self, body: TokenizeText | Templated) -> list[int]:
         with refusing():
-            if isinstance(body, TokenizeChat):
+            if isinstance(body, Templated):
                 return self._chat_ids(body, self._limits.max_request_tokens)
             self._refuse_early(body.prompt, self._limits.max_request_tokens)
             return encode_raw(self._tokenizer, body.prompt, () if body.add_special_tokens else None)
 
     def _grammar(self, body: Chat | Completion, request: Request) -> str | None:
-        answer = answer_grammar(body)
-        must_call = isinstance(body, Chat) and body.tool_choice not in ("auto", "none")
-        if not (answer or must_call or any(function_of(tool).get("strict") for tool in request.tools)):
-            return None
-        if answer:
-            require_safe(answer)
+        answer = _answer_grammar(body)
         if not isinstance(body, Chat):
-            return answer
-        dialect = dialect_of(self._tokenizer)
-        reasoning = dialect.reasoning if body.opens_reply else None
-        if not (request.tools or reasoning):
-            return answer
-        if request.tools and not dialect.calls:
-            raise ApiError(400, "this model's format for calls can be read, but not enforced", "tools")
-        for tool in request.tools:
-            check_schema(function_of(tool).get("parameters"))
-        prompt_end = decode(self._tokenizer, request.prompt[-PROMPT_TAIL:])
-        plan = ReplyPlan(answer, prompt_end, reasoning, dialect.calls, request.tools, must_call, request.max_calls == 1)
-        if request.tools:
-            require_safe(reply_grammar(plan, {}))
-        return reply_grammar(plan, self._markers)
+            return grammar_for(self._tokenizer, request, answer, must_call=False)
+        choice = body.tool_choice
+        must_call = (
+            choice.allowed_tools.mode == "required"
+            if isinstance(choice, AllowedTools)
+            else choice not in ("auto", "none")
+        )
+        is_strict = any(function_of(tool).get("strict") for tool in request.tools)
+        if not (answer or must_call or is_strict or isinstance(choice, AllowedTools)):
+            return None
+        return grammar_for(self._tokenizer, request, answer, must_call, body.opens_reply)
+
+    def _within_its_budget(self, picker: Picker, body: Chat | Completion, request: Request) -> Picker:
+        if not isinstance(body, Chat) or body.thinking_token_budget is None:
+            return picker
+        if (reasoning := dialect_of(self._tokenizer).reasoning) is None:
+            raise ApiError(400, "this model does not reason, so it takes no budget for that", "thinking_token_budget")
+        is_open = decode(self._tokenizer, request.prompt[-PROMPT_TAIL:]).rstrip().endswith(reasoning.open)
+        opening, closing = (encode_raw(self._tokenizer, text, None) for text in (reasoning.open, reasoning.close))
+        return ThinkingBudget(picker, body.thinking_token_budget, [] if is_open else opening, closing)
 
     def _prompts(self, body: Chat | Completion) -> Iterator[list[int]]:
         prompts = [] if isinstance(body, Chat) else body.prompts
@@ -118,13 +119,22 @@ class Intake:
                 yield prompt
 
     def _chat_ids(self, body: Templated, limit: int) -> list[int]:
-        messages = [message.plain() for message in body.messages]
+        messages = body.plain_messages
         arguments = body.template_arguments
-        self._refuse_early("".join(message["content"] or "" for message in messages), limit)
-        text = render_shielded(self._tokenizer, messages, body.opens_reply, {**self._arguments, **arguments})
+        self._refuse_early("".join(message["content"] for message in messages), limit)
+        text = self._rendered(messages, body.opens_reply, {**self._arguments, **arguments})
         if arguments or any(message.get("tool_calls") for message in messages):
             self._refuse_early(text, limit)
         return encode_rendered(self._tokenizer, text)
+
+    def _rendered(self, messages: Sequence[Message], opens_reply: bool, arguments: Arguments) -> str:
+        try:
+            return render_shielded(self._tokenizer, messages, opens_reply, arguments)
+        except ValueError:
+            for simpler in plainer(messages):
+                with suppress(ValueError):
+                    return render_shielded(self._tokenizer, simpler, opens_reply, arguments)
+            raise
 
     def _refuse_early(self, text: str, limit: int) -> None:
         if has_more_tokens(self._tokenizer, text, limit):
@@ -147,7 +157,7 @@ class Intake:
         max_new_tokens = self._max_new_tokens(body, len(ids))
         start, top = _scoring(body, len(ids))
         request = replace(
-            Request.to_score(check_ids(ids, self._vocab_size)[:start], ids[start:], top),
+            Request.to_score(array("i", check_ids(ids, self._vocab_size)[:start]), ids[start:], top),
             max_new_tokens=max_new_tokens,
             min_new_tokens=body.min_tokens,
             given=_given(body) if body.include_sources else (),
@@ -160,7 +170,7 @@ class Intake:
         tools = _callable_tools(body)
         if tools:
             require_call_format(self._tokenizer)
-        calls_once = not body.parallel_tool_calls or not isinstance(body.tool_choice, str)
+        calls_once = not body.parallel_tool_calls or not isinstance(body.tool_choice, str | AllowedTools)
         return replace(request, is_chat=True, tools=tools, max_calls=1 if calls_once else None)
 
     def _max_new_tokens(self, body: Chat | Completion, length: int) -> int:
@@ -169,12 +179,31 @@ class Intake:
         if isinstance(body, Chat) and body.max_completion_tokens is not None:
             asked = body.max_completion_tokens
         if asked is None:
-            asked = max(min(_DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS, room), 1)
-        if body.min_tokens > asked:
-            raise ApiError(400, f"min_tokens is more than the {asked:,} that a reply may have", "min_tokens")
-        if asked > room:
-            raise _too_long(f"{length:,} prompt tokens and {asked:,} new ones", self._limits.max_tokens)
-        return asked
+            asked = _DEFAULT_CHAT_TOKENS if isinstance(body, Chat) else _DEFAULT_COMPLETION_TOKENS
+        if room < min(abs(asked), 1):
+            raise _too_long(f"{length:,} prompt tokens and a reply", self._limits.max_tokens)
+        ceiling = room if asked < 0 else min(asked, room)
+        if body.min_tokens > ceiling:
+            raise ApiError(400, f"min_tokens is more than the {ceiling:,} that a reply may have", "min_tokens")
+        return ceiling
+
+
+def _answer_grammar(body: Generation) -> str | None:
+    """For the one output format that the request may name."""
+    others = body.structured_outputs
+    schemas = (body.guided_json, others.schema_, {"type": "object"} if others.json_object else None)
+    named = [
+        grammars.of_a_response_format(body.response_format),
+        *(grammars.of_a_schema(schema) for schema in schemas if schema is not None),
+        *map(grammars.of_a_pattern, filter(None, (body.guided_regex, others.regex))),
+        *map(grammars.of_choices, filter(None, (body.guided_choice, others.choice))),
+    ]
+    first, *rest = [*filter(None, named), None]
+    if any(rest):
+        raise ValueError(
+            "give only one of response_format, structured_outputs, guided_json, guided_regex and guided_choice"
+        )
+    return first
 
 
 def _callable_tools(body: Chat) -> Sequence[Tool]:
@@ -183,7 +212,11 @@ def _callable_tools(body: Chat) -> Sequence[Tool]:
     if choice == "none":
         return ()
     if not isinstance(choice, str):
-        tools = [tool for tool in tools if function_of(tool).get("name") == choice.function.name]
+        names = [
+            each.function.name
+            for each in (choice.allowed_tools.tools if isinstance(choice, AllowedTools) else [choice])
+        ]
+        tools = [tool for tool in tools if function_of(tool).get("name") in names]
     if not tools and choice != "auto":
         raise ApiError(400, "tool_choice asks for a tool that is not among the tools", "tool_choice")
     return tools
@@ -191,11 +224,11 @@ def _callable_tools(body: Chat) -> Sequence[Tool]:
 
 def _given(body: Chat | Completion) -> list[str] | None:
     """The texts that sources are cited from. For a completion it is the text of its ids."""
-    return [message.plain()["content"] or "" for message in body.messages] if isinstance(body, Chat) else None
+    return [message["content"] for message in body.plain_messages] if isinstance(body, Chat) else None
 
 
 def _too_long(what: str, limit: int) -> ApiError:
-    return ApiError(400, f"{what} exceed this server's limit of {limit:,} tokens", None, "context_length_exceeded")
+    return ApiError(400, f"{what} exceed this server's limit of {limit:,} tokens", None, TOO_LONG)
 
 
 def _scoring(body: Chat | Completion, length: int) -> tuple[int, int | None]:

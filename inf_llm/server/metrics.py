@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping
+from urllib.parse import quote
 
 import psutil
 import torch
@@ -25,7 +26,11 @@ class Metrics:
         for name, meaning, read in (
             ("sequences_running", "Sequences that have been admitted", lambda: engine.load["running"]),
             ("sequences_waiting", "Sequences in the queue", lambda: engine.load["waiting"]),
-            ("prefix_cache_bytes", "The size of the prefix cache", lambda: engine.prefixes.nbytes),
+            (
+                "prefix_cache_bytes",
+                "The size of the prefix cache, in sixteenths of its limit",
+                lambda: _cache_size(engine),
+            ),
             ("host_memory_bytes", "The process's resident memory", lambda: psutil.Process().memory_info().rss),
             ("device_memory_bytes", "Memory in use on GPUs", _device_memory),
         ):
@@ -73,13 +78,21 @@ class Recorder:
         try:
             await self._app(scope, receive, note_status)
         finally:
-            route = getattr(scope.get("route"), "path", "(no route)")
+            route = getattr(scope.get("route"), "path", None)
             status = state.get("status") or 500
             tokens = state["reply"].tokens if "reply" in state else {}
             seconds = time.monotonic() - state["began"]
-            self._metrics.record(route, status, tokens)
+            self._metrics.record(route or "(no route)", status, tokens)
             counts = "".join(f" {kind}_tokens={count}" for kind, count in tokens.items())
-            request_log.info("%s %s %d %.3fs%s", scope["method"][:16], route, status, seconds, counts)
+            request_log.info(
+                "%s %s %d %.3fs%s", scope["method"][:16], route or quote(scope["path"][:200]), status, seconds, counts
+            )
+
+
+def _cache_size(engine: Engine) -> int:
+    """Its exact growth would tell a client how much of a prompt another has sent."""
+    step = engine.limits.prefix_cache_bytes // 16 or 1
+    return -(-engine.prefixes.nbytes // step) * step
 
 
 def _device_memory() -> int:

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..attention.steps import closing_length
 from ..chat_format.prompts import common_start
+from ..config import TEXT_BYTES
 from ..generation.context import Context
+from ..rows.holdings import holdings_of
+from .callers import Caller
+from .receipts import Receipts
 
-_MOST_RECEIPTS = 64  # Of an entry.
+_NEIGHBOURS = 4  # On each side. The nearest shares the most, but a recurrent state cannot be cut back to any place.
+_ANYONE = Caller()
 
 
 class Hit(NamedTuple):
@@ -19,66 +28,88 @@ class Hit(NamedTuple):
     own: int = 0
 
 
-class _Receipt(NamedTuple):
-    """A `sender` has stored the first `length` tokens of an entry."""
+@dataclass(eq=False)
+class _Entry:
+    realm: bytes
+    context: Context
+    holdings: Mapping[Hashable, int]
 
-    sender: str
-    length: int
 
-
-class _Entry(NamedTuple):
-    size: int
-    receipts: Sequence[_Receipt]
+def _order(entry: _Entry) -> tuple[bytes, array[int]]:
+    return entry.realm, entry.context.tokens
 
 
 class PrefixCache:
-    """Evicts the entry used longest ago. Pages that entries share are counted for each, so the limit is safe."""
+    """Evicts the entry used longest ago. What entries share is counted once in `nbytes`.
+
+    They are kept in the order of their tokens, so those that begin as a prompt does lie around its place.
+    """
 
     def __init__(self, empty: Context, max_bytes: int) -> None:
         self._empty = empty
         self._max_bytes = max_bytes
-        self._entries: dict[Context, _Entry] = {}  # The oldest first.
+        self._closing = closing_length(empty.history.store.config)
+        self.clear()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(entry.size for entry in self._entries.copy().values())
+    def clear(self) -> None:
+        self.nbytes = 0
+        self._sorted: list[_Entry] = []
+        self._by_age: dict[_Entry, None] = {}  # The oldest first.
+        self._holders: Counter[Hashable] = Counter()
+        self._receipts = Receipts(self._max_bytes)
 
-    def find(self, ids: Sequence[int], sender: str = "") -> Hit:
-        """The longest known beginning of `ids`. The question at the end is always left to read, for its lookups.
-
-        Its own tokens are those of an earlier beginning that it repeats whole. Senders cannot always be told apart, and
-        a count of a part would let one spell out another's prompt, token by token.
-        """
-        body = ids[: max(len(ids) - closing_length(self._empty.history.store.config), 0)]
-        alike = {context: common_start(context.ids, body) for context in self._entries}
-        shared = {context: context.history.nearest_stop(length) for context, length in alike.items()}
+    def find(self, ids: Sequence[int], caller: Caller = _ANYONE) -> Hit:
+        """The longest known beginning of `ids`. The question at the end is always left to read, for its lookups."""
+        body = array("i", ids[: max(len(ids) - self._closing, 0)])
+        shared = {entry: entry.context.history.nearest_stop(n) for entry, n in self._near(body, caller).items()}
         best = max(shared, key=shared.__getitem__, default=None)
         if best is None or not shared[best]:
             return Hit(self._empty)
-        own = (
-            receipt.length
-            for context, entry in self._entries.items()
-            for receipt in entry.receipts
-            if receipt.sender == sender and receipt.length <= shared[context]
-        )
-        hit = Hit(best.head(shared[best]), max(own, default=0))
-        self._entries[best] = self._entries.pop(best)
-        return hit
+        self._by_age[best] = self._by_age.pop(best)
+        own = min(self._receipts.longest(caller, array("i", ids)), len(body))
+        return Hit(best.context.head(shared[best]), own)
 
-    def clear(self) -> None:
-        self._entries = {}
-
-    def add(self, context: Context, sender: str = "") -> None:
-        """With a view the context is a whole prompt, whose end is never reused, and so is left out of its receipt."""
-        size = context.stats().bytes
-        if size > self._max_bytes or not context.ids:
+    def add(self, context: Context, caller: Caller = _ANYONE) -> None:
+        entry = _Entry(caller.realm, context, {**holdings_of(context.history), id(context): 4 * len(context)})
+        size = sum(entry.holdings.values())
+        if size > self._max_bytes or not len(context):
             return
-        receipts: list[_Receipt] = []
-        for earlier in list(self._entries):
-            if context.ids[: len(earlier)] == earlier.ids and context.history.can_truncate(len(earlier)):
-                receipts += self._entries.pop(earlier).receipts
-        config = context.history.store.config
-        length = len(context) - closing_length(config) if config.has_view(len(context)) else len(context)
-        self._entries[context] = _Entry(size, [*receipts, _Receipt(sender, length)][-_MOST_RECEIPTS:])
+        self._receipts.add(caller, context.tokens[: self._reusable(context)], size)
+        for earlier, shared in self._near(context.tokens, caller).items():
+            if context.history.can_truncate(shared) and self._adds_little(earlier.context, shared):
+                self._remove(earlier)
+        self._insert(entry)
         while self.nbytes > self._max_bytes:
-            del self._entries[next(iter(self._entries))]
+            self._remove(next(iter(self._by_age)))
+
+    def _near(self, tokens: array[int], caller: Caller) -> dict[_Entry, int]:
+        """Each with how many tokens it shares."""
+        place = bisect_left(self._sorted, (caller.realm, tokens), key=_order)
+        near = self._sorted[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]
+        return {entry: common_start(entry.context.tokens, tokens) for entry in near if entry.realm == caller.realm}
+
+    def _reusable(self, context: Context) -> int:
+        """With a view the context is a whole prompt, and the question at its end is never reused."""
+        return len(context) - self._closing * context.history.config.has_view(len(context))
+
+    def _adds_little(self, earlier: Context, shared: int) -> bool:
+        """Whether the rest of it is of no use, or is smaller than its own copy of the shared text."""
+        history = earlier.history
+        per_token = history.store.bytes_per_token if history.config.retrieves else TEXT_BYTES
+        has_a_copy = history.index.num_blocks > 0 and (len(earlier) - shared) * per_token < shared * TEXT_BYTES / 2
+        return has_a_copy or self._reusable(earlier) <= shared
+
+    def _insert(self, entry: _Entry) -> None:
+        insort(self._sorted, entry, key=_order)
+        self._by_age[entry] = None
+        self.nbytes += sum(size for part, size in entry.holdings.items() if part not in self._holders)
+        self._holders.update(entry.holdings.keys())
+
+    def _remove(self, entry: _Entry) -> None:
+        self._sorted.remove(entry)
+        del self._by_age[entry]
+        for part, size in entry.holdings.items():
+            self._holders[part] -= 1
+            if not self._holders[part]:
+                del self._holders[part]
+                self.nbytes -= size

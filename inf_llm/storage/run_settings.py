@@ -78,6 +78,8 @@ class StoredSettings:
         fields = {name: value for name, value in self.fields.items() if name != "search"}
         if fields.get("truncation") is None:  # It may be turned on, since it changes only records that failed.
             fields.pop("truncation", None)
+        if "stop" in fields:  # Records' own options were once passed over.
+            fields.setdefault("own_options", False)
         if "dtype" in fields:
             fields.setdefault("quantization", None)
         if isinstance(fields.get("attention"), dict):

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 Arguments = Mapping[str, Any]  # For the chat template; `tools` is one.
 
+_NOT_THINKING = {"enable_thinking": False}
 _OURS = {"messages", "add_generation_prompt", "chat_template", "tokenize", "conversation", "self"}
 
 
@@ -58,11 +59,16 @@ def check_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Arguments) ->
     return given
 
 
+def can_think(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether its template has a switch for that."""
+    return "enable_thinking" in str(tokenizer.chat_template)
+
+
 def without_thinking(tokenizer: PreTrainedTokenizerBase, arguments: Arguments | None) -> Arguments:
     """The same arguments, for a reply that starts at once."""
-    can_think = "enable_thinking" in str(tokenizer.chat_template)
-    kept = {name: value for name, value in (arguments or {}).items() if not (can_think and name == "reasoning_effort")}
-    return kept | ({"enable_thinking": False} if can_think else {})
+    if not can_think(tokenizer):
+        return arguments or {}
+    return {name: value for name, value in (arguments or {}).items() if name != "reasoning_effort"} | _NOT_THINKING
 
 
 def _reads(code: str, name: str) -> bool:

@@ -1,52 +1,43 @@
-"""From the engine's events to OpenAI's reply shapes, whole or streamed."""
+"""From the engine's events to the shapes of OpenAI's completions and chat completions, whole or streamed."""
 
 from __future__ import annotations
 
 import json
-import secrets
 import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..storage.json_files import Json
-from .engine import Event, Job
+from ...storage.json_files import Json
+from ..engine import Event, Job
+from ..errors import ApiError
+from ..schemas import Chat, Completion
+from .blocks import call_id
 from .logprobs import Speller, TextLogprobs
-from .schemas import Chat, Completion
+from .reply import Reply
 
 
-class Reply:
+class CompletionReply(Reply):
     """Turns each event into one choice's increments. The whole reply is the sum of these."""
 
-    def __init__(self, body: Chat | Completion, jobs: Sequence[Job], model_name: str, speller: Speller) -> None:
+    names_its_events = False
+
+    def __init__(self, jobs: Sequence[Job], body: Chat | Completion, model_name: str, speller: Speller) -> None:
+        super().__init__(jobs, body.n)
         self._body = body
-        self._jobs = jobs
         self._speller = speller
         self._is_chat = isinstance(body, Chat)
         identifier = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._header = {"id": identifier, "created": int(time.time()), "model": model_name}
-        self._generated = 0
         self._increments: dict[int, list[Json]] = {}
         self._calls: Counter[int] = Counter()
         self._logprobs: dict[int, TextLogprobs] = {}
 
-    @property
-    def tokens(self) -> dict[str, int]:
-        firsts = self._jobs[:: self._body.n]
-        return {
-            "prompt": sum(len(job.request.prompt) + len(job.request.scored) for job in firsts),
-            "cached": sum(job.own_tokens for job in firsts),
-            "completion": self._generated,
-        }
-
-    def add(self, event: Event) -> list[Json]:
-        """Returns the chunks that a stream sends for it."""
+    def _chunks(self, event: Event) -> list[Json]:
         index, piece = event.job.index, event.piece
         is_first = index not in self._increments
         reason = "stop" if piece.finish_reason == "eos" else piece.finish_reason
-        if piece.token is not None:
-            self._generated += 1
         choice = self._chat_increment(event) if self._is_chat else self._text_increment(event, is_first)
         choice |= {"index": index, "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason}
         if piece.finish_reason and self._body.include_sources:
@@ -63,8 +54,12 @@ class Reply:
         opening = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         return [self._chunk([opening]), self._chunk([choice])]
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | {"usage": self._usage()}
+    def last_chunks(self, error: ApiError | None) -> Sequence[Json | str]:
+        usage = [self._chunk([]) | {"usage": self._usage()}] if self._body.stream_options.include_usage else []
+        return [*(self._failure(error) if error else usage), "[DONE]"]
+
+    def _failure(self, error: ApiError) -> list[Json]:
+        return [error.for_openai]
 
     def whole(self) -> Json:
         choices = []
@@ -104,8 +99,7 @@ class Reply:
         delta: Json = {"content": piece.text} | _reasoning(piece.reasoning)
         for call in piece.tool_calls:
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            identifier = secrets.token_hex(5)[:9]  # Mistral's templates take only nine letters or digits.
-            entry = {"index": self._calls[index], "id": identifier, "type": "function", "function": function}
+            entry = {"index": self._calls[index], "id": call_id(), "type": "function", "function": function}
             delta.setdefault("tool_calls", []).append(entry)
             self._calls[index] += 1
         content = self._speller.chat_entries(() if piece.finish_reason == "eos" else event.scores)

@@ -7,11 +7,11 @@ import json
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ..chat_format.reply_grammar import SPACING
 from ..system.extras import require
-from .errors import ApiError
-from .schemas import Generation
+from .reply_grammar import SPACING, loosened
 
 MAX_CHARS = 2**18
 MAX_PATTERN_CHARS = 2**14
@@ -32,36 +32,39 @@ llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0).compu
 _trying = threading.Lock()
 
 
-def answer_grammar(body: Generation) -> str | None:
-    """For the one output format that the request may name."""
-    formats = body.response_format
-    others = body.structured_outputs
-    if formats.type == "json_schema" and formats.json_schema is None:
-        raise ApiError(400, "response_format needs a json_schema", "response_format")
-    objects = [{"type": "object"} for is_asked in (formats.type == "json_object", others.json_object) if is_asked]
-    described = formats.json_schema.definition if formats.json_schema and formats.type == "json_schema" else None
-    schemas = [each for each in (described, body.guided_json, others.schema_, *objects) if each is not None]
-    patterns = [each for each in (body.guided_regex, others.regex) if each]
-    choices = [each for each in (body.guided_choice, others.choice) if each]
-    if not (schemas or patterns or choices):
-        return None
-    if len([*schemas, *patterns, *choices]) > 1:
-        raise ApiError(
-            400, "give only one of response_format, structured_outputs, guided_json, guided_regex and guided_choice"
-        )
+def of_a_response_format(given: object) -> str | None:
+    """In OpenAI's shape. Unless it is strict, what cannot be enforced of a schema is left to the model."""
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    if not isinstance(given, Mapping) or kind not in ("text", "json_object", "json_schema"):
+        raise ValueError("response_format must have the type text, json_object or json_schema")
+    if kind != "json_schema":
+        return of_a_schema({"type": "object"}) if kind == "json_object" else None
+    if not isinstance(described := given.get("json_schema"), Mapping):
+        raise ValueError("response_format needs a json_schema")
+    return of_a_schema(described.get("schema") or {}, bool(described.get("strict")))
 
-    matcher = require("llguidance", "serve").LLMatcher
-    if patterns:
-        _require_at_most(len(patterns[0]), MAX_PATTERN_CHARS, "characters in a pattern")
-        return str(matcher.grammar_from_regex(patterns[0]))
-    if choices:
-        _require_at_most(len(choices[0]), MAX_CHOICES, "choices")
-        _require_at_most(sum(map(len, choices[0])), MAX_CHARS, "characters")
-        return str(matcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, choices[0]))))
-    text = schemas[0] if isinstance(schemas[0], str) else json.dumps(schemas[0])
+
+def of_a_schema(schema: object, is_strict: bool = True) -> str:
+    text = schema if isinstance(schema, str) else json.dumps(schema)
     _require_at_most(len(text), 4 * MAX_CHARS, "characters with white space")
-    check_schema(json.loads(text))
-    return str(matcher.grammar_from_json_schema(text, defaults=SPACING))
+    check_schema(parsed := json.loads(text))
+    text = text if is_strict else json.dumps(loosened(parsed))
+    return str(_matcher().grammar_from_json_schema(text, defaults=SPACING | {"lenient": not is_strict}))
+
+
+def of_a_pattern(pattern: str) -> str:
+    _require_at_most(len(pattern), MAX_PATTERN_CHARS, "characters in a pattern")
+    return str(_matcher().grammar_from_regex(pattern))
+
+
+def of_choices(choices: Sequence[str]) -> str:
+    _require_at_most(len(choices), MAX_CHOICES, "choices")
+    _require_at_most(sum(map(len, choices)), MAX_CHARS, "characters")
+    return str(_matcher().grammar_from_lark("start: " + " | ".join(map(json.dumps, choices))))
+
+
+def _matcher() -> Any:
+    return require("llguidance", "serve").LLMatcher
 
 
 def require_safe(grammar: str) -> None:
@@ -69,7 +72,7 @@ def require_safe(grammar: str) -> None:
     _require_at_most(len(grammar), MAX_CHARS, "characters")
     with _trying:
         if not _is_built_in_time(grammar):
-            raise ApiError(400, f"the output format is too complex: it cannot be built in {_CPU_SECONDS} s")
+            raise ValueError(f"the output format is too complex: it cannot be built in {_CPU_SECONDS} s")
 
 
 def check_schema(schema: object) -> None:
@@ -90,7 +93,7 @@ def check_schema(schema: object) -> None:
 
 def _require_at_most(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise ApiError(400, f"the output format has more than the limit of {limit:,} {what}")
+        raise ValueError(f"the output format has more than the limit of {limit:,} {what}")
 
 
 @functools.lru_cache(maxsize=64)
@@ -101,5 +104,5 @@ def _is_built_in_time(grammar: str) -> bool:
     except subprocess.CalledProcessError:
         return False
     except subprocess.TimeoutExpired as error:
-        raise ApiError(400, f"the output format could not be built in {_WALL_SECONDS} s") from error
+        raise ValueError(f"the output format could not be built in {_WALL_SECONDS} s") from error
     return True

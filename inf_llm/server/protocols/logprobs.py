@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..generation.request import TokenScore
-from ..hf.text.tokens import special_tokens
-from ..storage.json_files import Json
+from ...generation.request import TokenScore
+from ...hf.text.tokens import special_tokens
+from ...storage.json_files import Json
 
 _IMPOSSIBLE = -9999.0  # JSON has no -inf.
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}

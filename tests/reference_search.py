@@ -79,17 +79,24 @@ def view_of(stock, tokenizer, text, c, heads, looking):
     attention[0] = 0
     shares = attention.view(3, 32)[:, :31].sum(1)
     usual, queries = by_heads(stock, body, encode(IDLE_REQUEST), opening, heads), []
+    clarities = []
     for paragraph, share in zip((text[0], *text[-2:]), shares.tolist(), strict=True):
         words, clarity = by_words(text[:end], paragraph, 2 if paragraph == text[0] else opening)  # Not beside itself.
         own = (by_heads(stock, body, encode(paragraph[:-1]), opening, heads) - usual / 2).tolist()[opening:]
         scores = [clarity / 0.4 * a + b for a, b in zip(standardised(words)[opening:], standardised(own), strict=True)]
         queries.append((clarity * share**0.5, scores))
+        clarities.append(clarity)
 
     best = max(weight for weight, _ in queries)
     scores = dict.fromkeys(range(opening, end), 0.0)
     for weight, own in queries:
         for n in scores:
             scores[n] = max(scores[n], own[n - opening] / max(own) * weight / best)
+    vagueness = 1 - statistics.fmean(clarities, [weight for weight, _ in queries]) / 0.23
+    count = 2 * size // 32 + 1
+    for rank in range(count):
+        n = opening + int((rank * (5**0.5 - 1) / 2 % 1) ** 3 * len(scores))
+        scores[n] = max(scores[n], vagueness * (1 - (rank + 1) / count))
 
     def joined(numbers):
         return encode("".join(text[n] for n in sorted(numbers)))

@@ -117,18 +117,20 @@ def test_which_questions_need_all_of_the_text(question, expected):
 @pytest.mark.parametrize(
     ("trial", "says", "expected"),
     [
-        ((4, -4), 4, [True, True, False]),
-        ((4, -4), -4, [True, False, False]),
-        ((-3, -4), -4, [True, True, False]),
-        ((3, 2), 4, [True, True, False]),
+        ((0.9, 0.1), 0.9, [True, True, True, True]),
+        ((0.9, 0.1), 0.1, [True, False, False, True]),
+        ((0.9, 0.1), 0.001, [True, False, False, False]),
+        ((0.1, 0.1), 0.001, [True, False, False, True]),
+        ((0.9, 0.9), 0.9, [True, False, False, True]),
     ],
-    ids=["yes", "no", "always no", "always yes"],
+    ids=["yes", "no", "surely no", "always no", "always yes"],
 )
 def test_a_model_has_a_vote_only_if_it_can_tell(monkeypatch, trial, says, expected):
     replies = chain(trial, repeat(says))
-    monkeypatch.setattr(Judge, "_models_odds", lambda *_: (next(replies), None))
+    monkeypatch.setattr(Judge, "_belief", lambda *_: (next(replies), None))
     judge = Judge(Runner(make_model()), None, None)
-    cases = [Found((), 0.1, clarity, True, names) for clarity, names in ((0.7, []), (0.3, []), (0.3, ["Redis"]))]
+    clear, unclear, unknown, untold = (0.3, True, []), (0.1, True, []), (0.7, True, ["Redis"]), (0.1, False, [])
+    cases = [Found((), 0.1, *case) for case in (clear, unclear, unknown, untold)]
     assert [judge.holds_the_answer(found, "", "", ((), None))[0] for found in cases] == expected
 
 

@@ -1,9 +1,8 @@
-"""Whether a text holds the answer to a question, by its words and by asking the model."""
+"""Whether a text holds the answer to a question, by its words or, where they leave doubt, by asking the model."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,17 +17,13 @@ from ..hf.heads.facts import FACTS
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments, without_thinking
 from ..hf.text.tokens import encode_text
+from ..search.words import CLEAR
 from .finding import Found
 
 Chat = tuple[Sequence[Message], Context]  # Messages so far, and what has been read.
 
 _ASKING = "{passages}\n\nQuestion: {question}\n\nDoes the text above give the answer to that question? Say Yes or No."
-_DOUBT = 0.01  # Added to both probabilities, so that the model is never surer than 100 to 1.
-
-# These turn a match of words into log-odds, like the model's. docs/method.md says how they were chosen.
-_EVEN_CLARITY = 0.23
-_PER_CLARITY = 30.0
-_UNKNOWN_NAME = 10.0
+_SURE = 0.01  # Even a model that can tell says No of many passages that answer, but seldom at 100 to 1.
 
 
 @dataclass(frozen=True)
@@ -39,24 +34,23 @@ class Judge:
 
     def holds_the_answer(self, found: Found, passages: str, question: str, earlier: Chat) -> tuple[bool, Context]:
         """With what has now been read. The answer's own prompt starts alike, and can go on from that."""
-        odds = -_UNKNOWN_NAME * bool(found.unknown_names)
-        if found.is_telling:
-            odds += _PER_CLARITY * (found.clarity - _EVEN_CLARITY)
-        if abs(odds) > -math.log(_DOUBT) or not self._can_tell:
-            return odds >= 0, earlier[1]
-        own, context = self._models_odds(passages, question, earlier)
-        return odds + own >= 0, context
+        is_doubted = bool(found.unknown_names) or (found.is_telling and is_unrelated(found))
+        if (found.is_telling and not is_doubted) or not self._can_tell:
+            return not is_doubted, earlier[1]
+        belief, context = self._belief(passages, question, earlier)
+        return belief > (0.5 if is_doubted else _SURE), context
 
     @functools.cached_property
     def _can_tell(self) -> bool:
         """A small model gives the same reply whatever it is shown. It has a vote only if it passes this trial."""
         *given, (_, unanswered, _) = FACTS[:4]
         text = " ".join(fact for fact, _, _ in given)
-        yes, context = self._models_odds(text, given[1][1], ((), Context(self.runner.new_history())))
-        no, _ = self._models_odds(text, unanswered, ((), context))
-        return min(yes, -no) > 1
+        yes, context = self._belief(text, given[1][1], ((), Context(self.runner.new_history())))
+        no, _ = self._belief(text, unanswered, ((), context))
+        return yes > 0.5 > no
 
-    def _models_odds(self, passages: str, question: str, earlier: Chat) -> tuple[float, Context]:
+    def _belief(self, passages: str, question: str, earlier: Chat) -> tuple[float, Context]:
+        """The share of Yes, among Yes and No."""
         messages, known = earlier
         asking = {"role": "user", "content": _ASKING.format(passages=passages, question=question)}
         ids = encode_chat(
@@ -69,9 +63,9 @@ class Judge:
         assert row.logits is not None
         probabilities = row.logits.softmax(-1)
         yes, no = (float(probabilities[encode_text(self.tokenizer, word)[0]]) for word in ("Yes", "No"))
-        return math.log((yes + _DOUBT) / (no + _DOUBT)), row.context()
+        return yes / max(yes + no, 1e-30), row.context()
 
 
 def is_unrelated(found: Found) -> bool:
     """Whether a message has so little in common with the text that it is likely about something else."""
-    return found.clarity < _EVEN_CLARITY
+    return found.clarity < CLEAR

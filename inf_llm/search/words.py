@@ -18,6 +18,7 @@ from .terms import end_of_word, terms_of
 Scores = NDArray[np.float32]  # One for each block.
 Mask = NDArray[np.bool_]
 
+CLEAR = 0.23  # A clarity that most questions about a text reach, and most other requests do not.
 _SATURATION = 1.2  # BM25's usual k1.
 _SEGMENT = 2048  # Blocks. A text that grows has only its last segment indexed again.
 

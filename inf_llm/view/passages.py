@@ -9,15 +9,16 @@ import numpy as np
 
 from ..search.heads import BLOCK_SIZE, Part
 from ..search.index import TextIndex
-from ..search.ranking import Ranking
+from ..search.ranking import Query, Ranking
 from ..search.reading import Reader
 from ..search.selection import Source, select
-from ..search.words import Mask, Match, Scores
+from ..search.words import CLEAR, Mask, Match, Scores
 from .frame import Frame
 from .prompt import Prompt
 from .requests import Asker, Parts, Probe
 
 _COPIED = BLOCK_SIZE // 2  # Tokens. A reply whose last are this many of the text's is copying it.
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however many of them are taken.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Search:
         if self._is_replying:
             self._follow_on(scores, reply_room)
         room = _Room(self.prompt, self._frame)
+        if self._requests:
+            _cover(scores, self.ranking.queries[: 1 if self._is_replying else None], room.blocks)
         for request in self._requests[:1]:  # Long instructions may have pushed it out of the frame.
             room.add(request.parts)
         sources = select(scores, room)
@@ -106,6 +109,16 @@ class _Room:
             return passage
         start = max(passage.start, min(block.start, passage.stop - room))
         return turns.within_bodies(range(start, start + max(room, 0)))
+
+
+def _cover(scores: Scores, queries: Sequence[Query], count: int) -> None:
+    """Where no query is clear, as for a summary, `count` blocks from all over the text come before chance matches."""
+    total = sum(query.weight for query in queries)
+    clarity = sum(query.weight * query.match.clarity for query in queries) / total if total else 0.0
+    (blocks,) = np.nonzero(scores >= 0)
+    ranks = np.arange(count)
+    places = ((ranks * _GOLDEN % 1) ** 3 * len(blocks)).astype(int)  # The cube puts half of them in the first eighth.
+    np.maximum.at(scores, blocks[places], (1 - clarity / CLEAR) * (1 - (ranks + 1) / count))
 
 
 def _blocks_of(ranges: Parts, index: TextIndex) -> Mask:

@@ -23,6 +23,7 @@ COMMANDS = {
     "chat": "chat in the terminal",
     "cache": "list or clear the indexes that ask and chat have kept",
     "serve": "serve OpenAI's and Anthropic's APIs",
+    "doctor": "say what a model gets on this machine, and how fast it is",
 }
 _MODULES = {"eval": "evaluate"}
 _OVERRIDE = re.compile(r"[A-Za-z_]\w*(\.\w+)+=.*|[A-Za-z_]\w*=\S*", re.ASCII)

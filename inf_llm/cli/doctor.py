@@ -1,0 +1,36 @@
+"""inf-llm doctor."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+
+from .. import __version__
+from .options import add_model_arguments, run_config
+from .terminal import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = run_config(args)
+
+    from ..generation import checkup
+    from ..hf.loading import load_model, load_tokenizer
+    from ..hf.patching.runner import Runner
+    from ..hf.report import in_brief
+
+    _show(
+        {"inf_llm": __version__} | checkup.of_the_machine() | {"model": config.path}
+    )  # First, since the model may fail to load.
+    tokenizer = load_tokenizer(config)
+    runner = Runner(load_model(config, tokenizer))
+    _show(in_brief(runner, config) | checkup.of_the_model(runner))
+    _show(checkup.of_a_short_run(runner, tokenizer))
+
+
+def _show(facts: Mapping[str, str]) -> None:
+    for name, fact in facts.items():
+        say(f"{name:16}{fact}")

@@ -13,12 +13,13 @@ import statistics
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import torch
-from records import add_model_arguments, numbers, write_record
+from records import add_model_arguments, numbers, seconds, write_record
 from transformers import PreTrainedModel
 
 from inf_llm import GreedySearch, patch_hf, unpatch_hf
@@ -87,9 +88,7 @@ def race(searcher: GreedySearch, peer: llama_cpp.Llama, length: int) -> dict[str
     for _ in range(SPELLS):
         began = time.perf_counter()
         if tokens := [[piece.token] for _, piece in zip(range(SPELL), pieces, strict=False)]:
-            spells.append(
-                [seconds / len(tokens) for seconds in (time.perf_counter() - began, peer_seconds(peer, tokens))]
-            )
+            spells.append([spent / len(tokens) for spent in (time.perf_counter() - began, peer_seconds(peer, tokens))])
     ours, theirs = map(statistics.median, zip(*spells, strict=True))
     return {
         "length": length,
@@ -106,6 +105,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=numbers, default="2000,16384,65536")
     parser.add_argument("--layers", type=int, help="keep only the first of the model's layers, on both sides")
     parser.add_argument("--flash-attention", action=argparse.BooleanOptionalAction, default=True, help="for llama.cpp")
+    parser.add_argument("--passes", type=numbers, default="", help="also time one pass of each of these lengths")
     add_model_arguments(parser, "peer")
     args = parser.parse_args()
     run = load_run_config(args.config, args.overrides, device="cpu")
@@ -135,6 +135,10 @@ def main() -> None:
     case = {"layers": model.config.num_hidden_layers, "peer": llama_cpp.__version__, "peer_options": options}
     for length in args.lengths:
         write_record(args.out, run, model.device, race(searcher, peer, length) | case)
+    for length in args.passes:
+        one_pass = partial(model, torch.randint(model.config.vocab_size, (1, length)), logits_to_keep=1)
+        best = min(seconds(one_pass) for _ in range(3))
+        write_record(args.out, run, model.device, {"pass": length, "ms": round(1000 * best, 1)})
 
 
 if __name__ == "__main__":

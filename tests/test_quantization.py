@@ -3,8 +3,9 @@ import copy
 import pytest
 import torch
 from tiny import SMALL, assert_same, logits_of, make_model, random_ids
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
-from inf_llm import GreedySearch, patch_hf, quantize
+from inf_llm import Document, GreedySearch, patch_hf, quantize
 from inf_llm.hf import loading, placement
 from inf_llm.kernels import quantized, quantized_c
 from inf_llm.linears.quantized import QuantizedWeight
@@ -76,3 +77,12 @@ def test_a_large_model_stays_in_bf16_where_that_is_quicker(tmp_path, monkeypatch
     config.hidden_size, config.dtype = width, torch.bfloat16
     config.save_pretrained(tmp_path)
     assert loading.resolve_placement(RunConfig(path=str(tmp_path), device="cpu")).dtype == dtype
+
+
+def test_what_was_stored_under_torchaos_rounding_opens_under_ours(tokenizer, tmp_path):
+    earlier = make_model()
+    quantize_(earlier, Int8DynamicActivationInt8WeightConfig())
+    Document.read(earlier, tokenizer, "Ada keeps bees.", skim=True).save(tmp_path / "notes")
+    assert Document.load(tmp_path / "notes", quantize(make_model()), tokenizer).text == "Ada keeps bees."
+    with pytest.raises(ValueError, match="another model"):
+        Document.load(tmp_path / "notes", quantize(make_model(seed=1)), tokenizer)

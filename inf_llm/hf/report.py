@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..linears.quantized import QuantizedWeight
+from ..linears.quantized import is_quantized
 from ..run_config import RunConfig
 from .patching.runner import Runner
 
@@ -11,12 +11,11 @@ def in_brief(runner: Runner, run: RunConfig) -> dict[str, str]:
     config = runner.config
     depths = runner.depths()
     dtype = str(runner.decoder.dtype).removeprefix("torch.")
-    is_quantized = isinstance(runner.decoder.get_input_embeddings().weight, QuantizedWeight)
     exact = f" and exact up to {config.exact_window:,}" if config.exact_window else ""
     limit = f"{depths.limit / 2**30:.2g} GiB or {depths.stored:,} tokens a row"
     return {
         "device": str(runner.device),
-        "dtype": f"{dtype} with {run.quantization} weights" if is_quantized else dtype,
+        "dtype": f"{dtype} with {run.quantization} weights" if is_quantized(runner.model) else dtype,
         "budget": "none" if config.type == "origin" else f"{config.budget:,}{exact}",
         "memory limit": limit if config.memory == "auto" else f"none for memory={config.memory}",
     }

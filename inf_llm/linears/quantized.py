@@ -103,6 +103,10 @@ def quantize_weights(
     return model
 
 
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+
+
 def _matrices(model: nn.Module) -> list[tuple[Tensor, list[nn.Module]]]:
     """Each with the modules that share it. What expands latent attention is used as a matrix, and not as a layer."""
     holders: defaultdict[Tensor, list[nn.Module]] = defaultdict(list)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ...linears.quantized import is_quantized
 from ...storage.json_files import Json
 from ..model.anatomy import evaluating
 from ..model.rope_probe import relative_error
@@ -28,6 +29,7 @@ class Fingerprint:
     dtype: str
     logits: list[float]
     scaled_logits: list[float] | None = None  # Under the patch's `base` or `distance_scale`, as older files have them.
+    is_quantized: bool = False  # It is not stored.
 
     @classmethod
     def of(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Fingerprint:
@@ -36,9 +38,8 @@ class Fingerprint:
         vocabulary = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
         dtype = str(stock.decoder.dtype).removeprefix("torch.")
         scaled = patch and patch.anatomy.layers != stock.layers
-        return cls(
-            model.config.name_or_path, vocabulary, dtype, _probe(stock), _probe(Runner(model, {})) if scaled else None
-        )
+        scaled_logits = _probe(Runner(model, {})) if scaled else None
+        return cls(model.config.name_or_path, vocabulary, dtype, _probe(stock), scaled_logits, is_quantized(model))
 
     @property
     def fields(self) -> dict[str, object]:
@@ -52,6 +53,8 @@ class Fingerprint:
     def require_same(self, stored: Json) -> None:
         other = Fingerprint(**stored)
         tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
+        if self.is_quantized:  # Two ways of rounding to 8 bits differ by about 0.1, and two models by about 1.
+            tolerance = 0.25
         comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))
         errors = (
             relative_error(torch.FloatTensor(x), torch.FloatTensor(other.logits))

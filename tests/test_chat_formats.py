@@ -87,14 +87,14 @@ def test_a_round_trip_with_tools(serve, dictate):
         (dict(tool_choice="required"), "tool_choice"),
         (dict(reasoning_effort="low"), "no argument 'reasoning_effort'"),
         (dict(extra_body={"chat_template_kwargs": {"tokenize": True}}), "no argument 'tokenize'"),
-        (dict(messages=[{"role": "system", "content": "a"}] * 2 + HELLO), "leave out message 1"),
+        (dict(messages=[*HELLO, {"role": "tool", "content": "a"}]), "leave out message 1"),
         (dict(messages=[*HELLO, {"role": "assistant", "tool_calls": [TOOLS[0]]}]), "tool calls of message 1"),
     ],
 )
 def test_what_a_template_would_ignore_is_refused(serve, options, message):
     api = serve(
         tokenizer=make_tokenizer(
-            CHATML.replace("messages %}", "messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}")
+            CHATML.replace("messages %}", "messages[:1] + messages[1:] | rejectattr('role', 'eq', 'tool') | list %}")
         )
     )
     with pytest.raises(openai.BadRequestError, match=message):

@@ -126,11 +126,11 @@ def test_a_read_that_fails_leaves_the_servers_other_rows_as_they_were(monkeypatc
     tokenizer, model = make_tokenizer(), make_model(num_hidden_layers=1)
     runner, read = Runner(patch_hf(model, **SMALL, **TIERS[tier], tokenizer=tokenizer)), RunningBatch.read
 
-    def read_with_faults(batch):
-        if all(row.request.top is not None for row in batch.rows):
-            return read(batch)
+    def read_with_faults(batch, rows):
+        if all(row.request.top is not None for row in rows):
+            return read(batch, rows)
         with running(active, faults):
-            return read(batch)
+            return read(batch, rows)
 
     def bystanders_scores():
         """It is replying while the other's prompt grows the pool."""

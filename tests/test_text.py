@@ -16,9 +16,9 @@ from inf_llm.hf.text.tokens import encode_raw, encode_text, spell
 def stream(tokenizer, ids, prompt=(), stop=()):
     detokenizer, pieces = Detokenizer(tokenizer, prompt, stop), []
     for token in ids:
-        if not detokenizer.has_stopped:
+        if detokenizer.stop_string is None:
             pieces.append(detokenizer.push(token).text)
-    return [*pieces, "" if detokenizer.has_stopped else detokenizer.push(None).text]
+    return [*pieces, "" if detokenizer.stop_string else detokenizer.push(None).text]
 
 
 @pytest.mark.parametrize("make", [make_tokenizer, sentencepiece_style])

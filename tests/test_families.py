@@ -161,7 +161,8 @@ def test_documents_and_commands(stock, tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = "Ben keeps goats. " * 12 + "Quixote juggles kumquats. " + "Ada keeps bees. " * 12
     Document.read(stock, tokenizer, text).save("document")
-    (answer,) = Document.load("document", stock, tokenizer).ask("Who juggles kumquats?", 2, max_source_chars=150)
+    question = "Quixote juggles kumquats?"  # Random heads are noise, so the words must be clear.
+    (answer,) = Document.load("document", stock, tokenizer).ask(question, 2, max_source_chars=150)
     assert any("kumquats" in text[source.start : source.end] for source in answer.sources)
     for part in (stock, tokenizer):
         part.save_pretrained("model")

@@ -355,7 +355,7 @@ def test_each_gpu_must_have_room(gpu, monkeypatch):
     store.layout.devices[:] = torch.device("cuda:0"), torch.device("cuda:1")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if device.index == 0 else 2**10, 2**30))
     with pytest.raises(MemoryError, match="GPU memory on cuda:1"):
-        store.require_room([5000])
+        store.require_room([range(5000)])
 
 
 def test_kernels_that_cannot_be_launched_give_way_unless_they_were_asked_for(gpu, monkeypatch, caplog):

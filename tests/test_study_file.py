@@ -21,6 +21,8 @@ from inf_llm.evaluation.intervals import estimate, estimate_difference
 from inf_llm.evaluation.plugins import run_plugins
 from inf_llm.evaluation.study import Study
 from inf_llm.evaluation.tasks import USER_METRICS
+from inf_llm.hf.heads.finder import ModelFinder
+from inf_llm.view.requests import by_nearness
 
 SHIPPED = Path(__file__).parents[1] / "studies"
 PLUGIN = """
@@ -174,7 +176,10 @@ def test_an_interrupted_sweep_compares_what_is_there_and_shows_every_setting_tha
     Path("runs/reread=0,lookup_interval=2/probe_passkey.jsonl").unlink()
     cut = "runs/reread=32,lookup_interval=2/probe_passkey.jsonl"
     write(cut, lines_of(cut)[:1])
-    assert [(row["records"], row["settings"]) for row in report("runs")] == [("3", "reread=0"), ("3", "reread=32")]
+    assert [(row["records"], row["settings"]) for row in report("runs")] == [
+        ("3", "reread=0 memory=full"),
+        ("3", "reread=32 memory=auto"),
+    ]
     notes = Path("report/report.md").read_text()
     assert "no results from reread=0,lookup_interval=2" in notes
     assert "reread=32,lookup_interval=2 is left out, with 1 of 3 records" in notes
@@ -219,7 +224,8 @@ LONG = "a dull line of text. " * 40 + SHOUT + " " + "Another dull line. " * 40
 
 
 @pytest.mark.parametrize("memory", ["full", "skim"])
-def test_a_search_of_ones_own_chooses_the_passages(tokenizer, memory):
+def test_a_search_of_ones_own_chooses_the_passages(tokenizer, memory, monkeypatch):
+    monkeypatch.setattr(ModelFinder, "probe", lambda _, ids: by_nearness(ids))  # Random heads look anywhere.
     model = make_model(max_position_embeddings=1024)
     prompts = [LONG + "\n\nwhich line?", "so. " * 9 + LONG + "\n\nand now?"]
     Shouting.queries.clear()

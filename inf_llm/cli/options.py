@@ -100,7 +100,9 @@ def shard_of(args: argparse.Namespace, config: RunConfig) -> Shard:
 
 def run_config(args: argparse.Namespace, answering: bool = False) -> RunConfig:
     """For `answering` people, a model that can do so is the default."""
-    is_named = args.model or args.config or any(each.startswith("model.path=") for each in args.overrides)
+    is_named = (
+        args.model or args.config or any(each.startswith(("model.path=", "model.tp_size=")) for each in args.overrides)
+    )
     source = ANSWERING_CONFIG if answering and not is_named else args.config
     return varied_config(args, run_plugins(args.plugin), source, ())
 

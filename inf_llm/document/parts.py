@@ -14,7 +14,7 @@ from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
 from ..search.selection import Source
 from ..search.sentences import edge_before
-from ..search.tables import header_for
+from ..search.tables import Headers
 from .finding import Finder
 from .reporting import Reporter, spoken_duration
 
@@ -33,10 +33,10 @@ _TRIAL_CHARS = 800
 _TRIAL_TOKENS = 4
 
 
-def _header(text: str, part: Source, files: Sequence[range]) -> str:
+def _header(text: str, headers: Headers, part: Source, files: Sequence[range]) -> str:
     """Of the table in which it starts."""
     file = next(file for file in files if part.start in file)
-    header = header_for(text, range(part.start, part.start + 1), file)
+    header = headers.of(range(part.start, part.start + 1), file)
     return text[header.start : header.stop] if header and header.start < part.start else ""
 
 
@@ -61,8 +61,10 @@ class NoteTaker:
     def notes(self, finder: Finder, files: Sequence[range], question: str) -> Notes:
         text = finder.index.text
         parts = self._parts(text, files)
+        headers = Headers(text)
         texts = [
-            finder.heading(part) + _header(text, part, files) + text[part.start : part.end].rstrip() for part in parts
+            finder.heading(part) + _header(text, headers, part, files) + text[part.start : part.end].rstrip()
+            for part in parts
         ]
         duration = spoken_duration(self._seconds_for(texts, question))
         self.reporter.note(

@@ -10,7 +10,7 @@ from .heads import BLOCK_SIZE
 from .index import TextIndex
 from .selection import Source, select, union
 from .sentences import edge_after, edge_before
-from .tables import header_for, whole_lines
+from .tables import Headers, whole_lines
 from .words import Scores
 
 
@@ -33,6 +33,7 @@ class _Room:
         self.blocks = budget // BLOCK_SIZE + 1  # A token has a character or more.
         self._index = index
         self._budget = budget
+        self._headers = Headers(index.text)
         self._held: Sequence[Source] = ()
 
     def take(self, block: int, must: bool) -> Sequence[range]:
@@ -40,7 +41,7 @@ class _Room:
         part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
         whole = range(breaks[part - 1], breaks[part])
         own = range(edges[block], edges[block + 1])
-        if header := header_for(text, own, whole):
+        if header := self._headers.of(own, whole):
             parts = [header, whole_lines(text, own, whole)]
         else:
             parts = [range(edge_before(text, own.start, whole.start), edge_after(text, own.stop, whole.stop))]

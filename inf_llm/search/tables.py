@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from itertools import islice
 
 import regex
@@ -10,18 +11,33 @@ import regex
 _LINE = regex.compile(r"[^\r\n]+")
 _LINE_START = regex.compile(r"(?r)[\r\n]")
 _LINE_STOP = regex.compile(r"[\r\n]")
-_ABOVE_A_TABLE = regex.compile(r"(?r)\n(?![ \t]*\|)")
-_MARKDOWN_HEADER = regex.compile(r"[ \t]*\|.*\n[ \t]*\|[-:| \t]+\r?(?:\n|\Z)")
+_MARKDOWN_TABLE = re.compile(r"^([ \t]*+\|.*+\n[ \t]*+\|[-:| \t]++\r?(?:\n|\Z))(?:[ \t]*+\|.*+\n?)*+", re.MULTILINE)
 _LONGEST_ROW = 4096  # Characters.
 _TITLE_LINES = 8  # That may stand above a file's header.
 
 
-def header_for(text: str, block: range, whole: range) -> range | None:
-    """If the block has rows of a table, in Markdown or as a file of separated values. `whole` is its file."""
-    for row in _lines(text, whole_lines(text, block, whole)):
-        if header := _in_markdown(text, row, whole) or _of_the_file(text, row, whole):
-            return header
-    return None
+class Headers:
+    """Of one text. A file's tables in Markdown are sought once, when the first of their rows is met."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._tables: dict[range, list[re.Match[str]]] = {}
+
+    def of(self, block: range, whole: range) -> range | None:
+        """If the block has rows of a table, in Markdown or as a file of separated values. `whole` is its file."""
+        for row in _lines(self._text, whole_lines(self._text, block, whole)):
+            if header := self._in_markdown(row, whole) or _of_the_file(self._text, row, whole):
+                return header
+        return None
+
+    def _in_markdown(self, row: range, whole: range) -> range | None:
+        if not self._text[row.start : row.stop].lstrip().startswith("|"):
+            return None
+        if whole not in self._tables:
+            self._tables[whole] = list(_MARKDOWN_TABLE.finditer(self._text[whole.start : whole.stop]))
+        at = row.start - whole.start
+        table = next((each for each in self._tables[whole] if each.start() <= at < each.end()), None)
+        return whole[table.start(1) : table.end(1)] if table else None
 
 
 def whole_lines(text: str, block: range, whole: range) -> range:
@@ -34,17 +50,6 @@ def whole_lines(text: str, block: range, whole: range) -> range:
 
 def _lines(text: str, part: range, most: int | None = None) -> list[range]:
     return [range(*line.span()) for line in islice(_LINE.finditer(text, part.start, part.stop), most)]
-
-
-def _in_markdown(text: str, row: range, whole: range) -> range | None:
-    if not text[row.start : row.stop].lstrip().startswith("|"):
-        return None
-    above = _ABOVE_A_TABLE.search(text, whole.start, row.stop)
-    top = text.find("\n", above.end() if above else whole.start, row.start) + 1
-    # The table starts on the line after that one, or at the file's very start.
-    starts = [top] if above else [whole.start, top]
-    found = next(filter(None, (_MARKDOWN_HEADER.match(text, start, whole.stop) for start in starts)), None)
-    return range(*found.span()) if found else None
 
 
 def _of_the_file(text: str, row: range, whole: range) -> range | None:

@@ -11,7 +11,6 @@ from ..attention.kv_cache import KVCache
 from ..search.index import TextIndex
 from .history import History
 
-_LISTED_INT = 40  # Bytes of a Python int and its place in a list.
 _COUNTED_PAGE = 250  # Bytes that it takes to count one.
 
 
@@ -33,7 +32,7 @@ def _of_a_cache(cache: KVCache) -> Iterator[tuple[Hashable, int]]:
 
 def _of_an_index(index: TextIndex) -> Iterator[tuple[Hashable, int]]:
     yield id(index.text), sys.getsizeof(index.text)
-    yield id(index.edges), _LISTED_INT * len(index.edges)
+    yield id(index.edges), sys.getsizeof(index.edges)
     for segment in (*index.known.segments, *index.words.segments):
         yield id(segment), segment.terms.nbytes + segment.blocks.nbytes
     yield from (_of_a_tensor(tensor) for part in (*index.keys.parts, *index.pieces.values()) for tensor in part)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
@@ -53,7 +54,8 @@ class TextIndex:
 
     def with_blocks(self, texts: Sequence[str]) -> TextIndex:
         added = accumulate(map(len, texts), initial=len(self.text))
-        return self._with_text("".join([self.text, *texts]), [*self.edges[:-1], *added], self.keys)
+        edges = array("q", chain(self.edges[:-1], added))
+        return self._with_text("".join([self.text, *texts]), edges, self.keys)
 
     def with_keys(self, keys: HeadKeys) -> TextIndex:
         return replace(self, keys=keys, known=self.words)

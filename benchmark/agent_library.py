@@ -60,7 +60,8 @@ async def work(model: Model, crates: int) -> dict[str, Any]:
         broken.append(seal)
         return "It is open."
 
-    settings = {"temperature": 0, "max_tokens": 40}
+    # Under a later version of Anthropic's API, the library would leave out the temperature.
+    settings = {"temperature": 0, "max_tokens": 40, "extra_headers": {"anthropic-version": "2023-06-01"}}
     agent = Agent(model, instructions=SYSTEM, tools=[read_record, break_seal], model_settings=settings)
     history = []
     for request in (*(f"Read the record of {owner}." for owner in seals), f"Break the seal of {OWNERS[1]}'s crate."):

@@ -129,8 +129,13 @@ ALICE = '{"name": "Alice", "age": 3}'
         ("Qwen 3", "</think>Yes.", Parts("Yes.")),
         ("Qwen 3", "<think>Never ends", Parts("", "Never ends")),
         ("Mistral", FAMILIES["Mistral"].call.partition("[/THINK]")[2] * 2, Parts("", "", (CALL, CALL))),
+        (
+            "Qwen 3",
+            f"<tool_call>{json.dumps({'name': 'tide', 'arguments': json.dumps(CALL.arguments)})}</tool_call>",
+            Parts("", "", (CALL,)),
+        ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_models_also_say(name, reply, expected):
     assert [parted(FAMILIES[name].tokenizer(), pieces) for pieces in ([reply], reply)] == [expected] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,6 +64,8 @@ def _call(parsed: Json) -> ToolCall:
     call = parsed.get("function", parsed)
     name = call["name"]
     arguments = call.get("arguments", call.get("parameters", {}))
+    if isinstance(arguments, str):  # As OpenAI's API has them, and so some of what models were trained on.
+        arguments = json.loads(arguments)
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
     return ToolCall(name, arguments)

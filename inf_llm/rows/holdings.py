@@ -11,13 +11,15 @@ from ..attention.kv_cache import KVCache
 from ..search.index import TextIndex
 from .history import History
 
+_HEAP_SLACK = 1.25  # Unlike pages, objects that come and go leave holes which the system does not get back.
 _COUNTED_PAGE = 250  # Bytes that it takes to count one.
 
 
 def holdings_of(history: History) -> dict[Hashable, int]:
     """Bytes, by keys that are equal only for the same memory, for as long as the row lives and does not change."""
     parts = [part for cache in history.caches for part in _of_a_cache(cache)]
-    return dict([*parts, *_of_an_index(history.index), (id(history), 4 * history.num_tokens)])
+    on_the_heap = [*_of_an_index(history.index), (id(history), 4 * history.num_tokens)]
+    return dict(parts) | {part: int(_HEAP_SLACK * size) for part, size in on_the_heap}
 
 
 def _of_a_cache(cache: KVCache) -> Iterator[tuple[Hashable, int]]:

@@ -76,7 +76,7 @@ def _terms(chunk: str) -> Iterator[str]:
             yield "".join(parts)
 
 
-@functools.lru_cache(2**16)
+@functools.lru_cache(2**14)
 def _stem(word: str) -> str:
     if regex.search(r"\p{N}", word):
         return word

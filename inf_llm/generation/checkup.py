@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import time
 from dataclasses import replace
@@ -32,7 +31,6 @@ def of_the_machine() -> dict[str, str]:
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "system": f"{platform.platform()}, Python {platform.python_version()}",
         "processor": f"{describe_device(torch.device('cpu'))}, {instructions}",
-        "threads": f"{torch.get_num_threads()} of {os.cpu_count()}",
         "memory": f"{_in_gib(total_host_memory())}, of which {_in_gib(free_host_memory())} are free",
         "GPUs": ", ".join(gpus) or "none that PyTorch can use",
         "C kernels": _c_kernels(),
@@ -51,10 +49,12 @@ def of_the_model(runner: Runner) -> dict[str, str]:
 def of_a_short_run(runner: Runner, tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
     _seconds(runner, tokenizer, 16, 3)  # Kernels are compiled, and graphs recorded.
     reading, writing = _seconds(runner, tokenizer, _PROMPT_TOKENS, _STEPS)
+    peak = peak_memory()
+    on_gpus = peak["peak_device_bytes"]
     return {
         "reading": f"{_PROMPT_TOKENS / reading:,.1f} tokens a second, in a prompt of {_PROMPT_TOKENS}",
         "writing": f"{_STEPS / writing:,.1f} tokens a second, for {_STEPS} after it",
-        "peak memory": ", ".join(f"{name} {_in_gib(size)}" for name, size in peak_memory().items()),
+        "peak memory": _in_gib(peak["peak_host_bytes"]) + f", and {_in_gib(on_gpus)} on GPUs" * bool(on_gpus),
     }
 
 

@@ -201,7 +201,7 @@ def test_inside_the_budget_only_a_few_rows_decode_in_slices(monkeypatch, rows, w
         real = getattr(linear, name)
         monkeypatch.setattr(linear, name, lambda *args, real=real: calls.append(1) or real(*args))
     monkeypatch.setattr(linear, "_is_amd", lambda: True)
-    model, ids = make_model(intermediate_size=1024), torch.tensor(random_ids(rows * width)).view(rows, width)
+    model, ids = make_model("qwen3", intermediate_size=1024), torch.tensor(random_ids(rows * width)).view(rows, width)
     with torch.no_grad():
         expected = model(ids).logits
         assert_same(patch_hf(model, **SMALL)(ids).logits, expected)

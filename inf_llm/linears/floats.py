@@ -24,13 +24,13 @@ from ..system.machine import multiplies_halves
 
 FEW_TOKENS = 8
 _HALVES = (torch.bfloat16, torch.float16)
-_MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
+MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
 _ROWS_AT_ONCE = 2048
 _is_on = ContextVar("rerouting", default=False)
 
 
 def has_quicker_route(weight: Tensor, onednn: bool | None) -> bool:
-    if not (type(weight) is torch.nn.Parameter and weight.is_cpu and weight.numel() >= _MIN_WEIGHTS):
+    if not (type(weight) is torch.nn.Parameter and weight.is_cpu and weight.numel() >= MIN_WEIGHTS):
         return False
     if weight.dtype in _HALVES:
         return not multiplies_halves(weight.dtype)

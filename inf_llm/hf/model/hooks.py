@@ -57,7 +57,7 @@ def rotary_of(decoder: nn.Module) -> nn.Module | None:
 
 
 def register_attention() -> None:
-    AttentionInterface.register(NAME, _attention)
+    AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, _keep_mask)
 
 
@@ -89,7 +89,7 @@ def no_rotation(
     return torch.ones_like(output[0]), torch.zeros_like(output[1])
 
 
-def _attention(
+def attention(
     module: PreTrainedModel, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **options: Any
 ) -> tuple[Tensor, None]:
     handler: Handler | None = options.pop(NAME, None)

@@ -83,7 +83,7 @@ def view_of(stock, tokenizer, text, c, heads, looking):
     for paragraph, share in zip((text[0], *text[-2:]), shares.tolist(), strict=True):
         words, clarity = by_words(text[:end], paragraph, 2 if paragraph == text[0] else opening)  # Not beside itself.
         own = (by_heads(stock, body, encode(paragraph[:-1]), opening, heads) - usual / 2).tolist()[opening:]
-        scores = [clarity / 0.4 * a + b for a, b in zip(standardised(words)[opening:], standardised(own), strict=True)]
+        scores = [clarity / 0.5 * a + b for a, b in zip(standardised(words)[opening:], standardised(own), strict=True)]
         queries.append((clarity * share**0.5, scores))
         clarities.append(clarity)
 

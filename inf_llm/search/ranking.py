@@ -18,7 +18,7 @@ from .words import Mask, Match, Scores
 _SHARPNESS = 2.0  # Multiplies a query's logits, so that one good match outweighs a block of fair ones.
 _ROOT = 0.25  # A plain mean would follow the head that is surest; in a mean of roots, agreement counts for more.
 _IDLE_SHARE = 0.5  # Taking all of it away also takes from passages that draw attention because they state facts.
-_WORDS_EQUAL_HEADS = 0.4  # A clarity. Below it, chance matches would crowd out what a query puts in other words.
+_WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a query puts in other words.
 _SHORTLIST = 48  # Pieces. Reading them costs about as much as two small views do.
 
 

@@ -75,6 +75,24 @@ def test_a_row_comes_whole_and_with_its_header(tokenizer, opening, header, row, 
         assert passages.index(header) < passages.index(row.format(number).strip())
 
 
+@pytest.mark.parametrize(
+    ("header", "row"), [("id,price", "{},3.50"), ("| id | price |\n|---|---|", "| {} | 3.50 |")], ids=["csv", "pipes"]
+)
+@pytest.mark.parametrize(
+    ("question", "holds"),
+    [
+        ("What is the price of the row with id 1237?", True),
+        ("What is the price of the row with id 9999?", False),
+        ("Who was the king of that land in 1237?", False),
+    ],
+)
+def test_a_table_of_numbers_answers_what_names_a_column_and_a_row(tokenizer, monkeypatch, header, row, question, holds):
+    text = "\n".join([header, *map(row.format, range(1000, 1400))])
+    found = Finder(index_words(tokenizer, text)).find([question], 400)
+    monkeypatch.setattr(Judge, "_can_tell", False)
+    assert Judge(None, tokenizer, None).holds_the_answer(found, "", question, ((), None))[0] is holds
+
+
 def test_prose_is_given_no_header(tokenizer):
     lines = (f"On day {n}{', it rained' * (n % 5)}." for n in range(1000, 1400))
     assert "1000" not in shown(tokenizer, "\n".join(lines), "What about 1236?", 60)

@@ -14,6 +14,7 @@ from ..search.passages import choose_passages, trimmed
 from ..search.ranking import Query, Ranking
 from ..search.reading import Reader, reading_pieces, with_heads
 from ..search.selection import Source
+from ..search.tables import Headers
 from ..search.terms import terms_of
 from ..search.words import Mask, Scores
 from .intent import is_about_order, leans_on_the_last_turn, names_in
@@ -79,7 +80,8 @@ class Finder:
         passages = choose_passages(self.index, scores, budget)
         clarity = queries[0].match.clarity
         is_follow_up = leans_on_the_last_turn(question) and any(query.match.clarity > clarity for query in queries)
-        is_telling = not (hidden.any() or self._user_search or is_follow_up or is_about_order(question))
+        is_about_a_place = hidden.any() or is_about_order(question) or self._names_a_cell(question, passages)
+        is_telling = not (is_about_a_place or self._user_search or is_follow_up)
         share = _share_of(passages, scope, text) * self.share_read(question)
         return Found(passages, share, clarity, is_telling, unknown)
 
@@ -91,6 +93,19 @@ class Finder:
 
     def _has(self, term: int) -> bool:
         return self.index.words.has(term) or bool(self.names and self.names.has(term))
+
+    def _names_a_cell(self, question: str, passages: Sequence[Source]) -> bool:
+        """By a word of a table's header and another of its rows. Those stand far apart, so clarity misses the match."""
+        text, breaks = self.index.text, self.index.breaks
+        headers = Headers(text)
+        asked = set(terms_of(question))
+        for passage in passages:
+            file = bisect_right(breaks, passage.start)
+            if header := headers.of(range(passage.start, passage.end), range(breaks[file - 1], breaks[file])):
+                columns = asked.intersection(terms_of(text[header.start : header.stop]))
+                if columns and (asked - columns).intersection(terms_of(text[passage.start : passage.end])):
+                    return True
+        return False
 
     def _share_known(self, question: str) -> float:
         """Stands in for clarity in a short text, which cannot tell rare words from common ones. Long ones are rarer."""

@@ -285,6 +285,7 @@ def test_ask_reads_stdin_and_pdf(ask, tmp_path, monkeypatch):
             pdf.savefig(figure)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"From a pipe.")))
     places = json.loads(ask("-", tmp_path / "paper.pdf", "Who?", "--json")[1])["passages"]
+    places.sort(key=lambda place: place["text"])  # They come in the order in which a random model drew on them.
     assert describe(places) == f"  stdin:1: From a pipe.\n  {tmp_path}/paper.pdf (page 2):1: On page two."
     monkeypatch.setitem(sys.modules, "pypdf", None)
     assert '".[documents]"' in ask(tmp_path / "paper.pdf", "Who?")[2]

@@ -68,11 +68,17 @@ def transpose_in_memory(layer):
     weight.data = weight.data.T.contiguous().T
 
 
+def skip(layer):
+    stock = layer.forward
+    layer.forward = lambda x, **options: x + 0 * stock(x, **options)
+
+
 CHANGES = {
     "a hook": lambda layer: layer.mlp.down_proj.register_forward_hook(double),
     "a hook on a norm": lambda layer: layer.input_layernorm.register_forward_hook(double),
     "a hook before": lambda layer: layer.mlp.register_forward_pre_hook(lambda _, args: 2 * args[0]),
     "another forward": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
+    "another forward of a projection": lambda layer: setattr(layer.mlp.up_proj, "forward", layer.mlp.gate_proj.forward),
     "another activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
     "no projection": lambda layer: setattr(layer.self_attn, "o_proj", torch.nn.Identity()),
     "no feed-forward": lambda layer: setattr(layer, "mlp", torch.nn.Identity()),
@@ -90,6 +96,15 @@ def test_a_layer_that_is_changed_after_patching_runs_its_own_code(fused, change)
         torch.manual_seed(1)
         CHANGES[change](model.model.layers[0])
     assert_same(decoded(patched), decoded(stock))
+    assert len(fused) == 3
+
+
+@pytest.mark.parametrize("change", [skip, CHANGES["another forward of a projection"]], ids=["layer", "projection"])
+def test_a_forward_that_was_replaced_before_patching_still_runs(fused, change):
+    model = make_model(**WIDE)
+    change(model.model.layers[0])
+    expected = decoded(model)
+    assert_same(decoded(patch_hf(model, **SMALL, onednn=True)), expected)
     assert len(fused) == 3
 
 

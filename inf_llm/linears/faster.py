@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..system.override import Override
+from ..system.override import Override, has_own_forward
 from .floats import FEW_TOKENS, has_quicker_route, rerouted, rerouting
 
 
@@ -21,7 +21,8 @@ class FasterLinears:
         self._onednn = onednn
 
     def install(self) -> list[Override]:
-        return [Override(layer, "forward", partial(_forward, layer, self._onednn)) for layer in self._layers]
+        layers = [layer for layer in self._layers if not has_own_forward(layer)]
+        return [Override(layer, "forward", partial(_forward, layer, self._onednn)) for layer in layers]
 
     def for_a_pass(self, rows: int, width: int, may_differ: bool) -> AbstractContextManager[None]:
         """fp32 layers round otherwise on the quicker route, and move the logits by about 1e-4.

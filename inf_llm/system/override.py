@@ -42,6 +42,12 @@ class Override:
                     del attributes[name]
 
 
+def has_own_forward(module: object) -> bool:
+    """Whether someone else has replaced it on this one object. A quicker route would pass theirs over."""
+    forward = vars(module).get("forward")
+    return not (forward is None or (isinstance(forward, Override) and forward._target is module))
+
+
 def by_name(method: Method, args: tuple[object, ...], kwargs: Keywords) -> Keywords:
     """A call's arguments, all as keywords."""
     if not args:

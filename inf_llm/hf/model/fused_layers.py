@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ...kernels import layer_c
 from ...linears.floats import FEW_TOKENS, MIN_WEIGHTS
-from ...system.override import Method, Override
+from ...system.override import Method, Override, has_own_forward
 from .hooks import NAME, attention
 
 _FAMILIES = ("llama", "mistral", "qwen2", "smollm3")  # Their layers differ only within attention.
@@ -27,7 +27,7 @@ def fuse_layers(decoder: PreTrainedModel) -> list[Override]:
     if config.hidden_size * config.intermediate_size < MIN_WEIGHTS:
         return []
     home = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
-    layers = [layer for layer in decoder.layers if type(layer).__module__ == home]
+    layers = [layer for layer in decoder.layers if type(layer).__module__ == home and not has_own_forward(layer)]
     return [Override(layer, "forward", partial(_forward, layer)) for layer in layers]
 
 
@@ -69,7 +69,6 @@ def _weights_of(layer: Any) -> layer_c.Weights | None:
 
 def _is_stock(module: nn.Module, home: str, kind: str) -> bool:
     """Its class is that `kind` of the Python module `home`, and no one but we has stepped into its calls."""
-    is_wrapped = not isinstance(vars(module).get("forward"), Override | None)
-    if is_wrapped or module._forward_hooks or module._forward_pre_hooks:
+    if has_own_forward(module) or module._forward_hooks or module._forward_pre_hooks:
         return False
     return type(module).__module__ == home and type(module).__name__.endswith(kind)

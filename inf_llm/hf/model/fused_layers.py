@@ -32,7 +32,7 @@ def fuse_layers(decoder: PreTrainedModel) -> list[Override]:
 
 
 def _forward(layer: nn.Module, stock: Method, x: Tensor, /, *args: object, **kwargs: Any) -> object:
-    is_small_step = x.is_cpu and x.shape[1] == 1 and x.shape[0] <= FEW_TOKENS
+    is_small_step = x.is_cpu and x.dtype == torch.float32 and x.shape[1] == 1 and x.shape[0] <= FEW_TOKENS
     is_plain = not (layer.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     weights = _weights_of(layer) if is_small_step and is_plain and NAME in kwargs else None
     out = layer_c.step(x, weights, partial(_attend, layer.self_attn, kwargs)) if weights else None

@@ -16,7 +16,7 @@ from ..search.reading import Reader, reading_pieces, with_heads
 from ..search.selection import Source
 from ..search.tables import Headers
 from ..search.terms import terms_of
-from ..search.words import Mask, Scores
+from ..search.words import CLEAR, Mask, Scores
 from .intent import is_about_order, leans_on_the_last_turn, names_in
 from .names import Names
 
@@ -80,7 +80,8 @@ class Finder:
         passages = choose_passages(self.index, scores, budget)
         clarity = queries[0].match.clarity
         is_follow_up = leans_on_the_last_turn(question) and any(query.match.clarity > clarity for query in queries)
-        is_about_a_place = hidden.any() or is_about_order(question) or self._names_a_cell(question, passages)
+        is_about_a_cell = clarity < CLEAR and self._names_a_cell(question, passages)
+        is_about_a_place = hidden.any() or is_about_order(question) or is_about_a_cell
         is_telling = not (is_about_a_place or self._user_search or is_follow_up)
         share = _share_of(passages, scope, text) * self.share_read(question)
         return Found(passages, share, clarity, is_telling, unknown)

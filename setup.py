@@ -40,6 +40,7 @@ setup(
         "PyStemmer>=2.2",
         "tabulate>=0.9",
         "webencodings>=0.5",
+        "xxhash>=3",
         # The packages above bring these along; we import them too.
         "filelock",
         "huggingface_hub",

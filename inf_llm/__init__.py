@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .hf.patching.cache import cache_stats, context_managers
     from .hf.quantization import quantize
     from .lookup.user import BlockLookup, register_lookup
+    from .pieces.store import PieceStore
     from .rows.context_manager import ContextManager
     from .search.user import PassageSearch, register_search
 
@@ -27,6 +28,7 @@ __all__ = [
     "Document",
     "GreedySearch",
     "PassageSearch",
+    "PieceStore",
     "cache_stats",
     "context_managers",
     "estimate_memory",
@@ -44,6 +46,7 @@ _HOMES = {
     "Document": "document.document",
     "GreedySearch": "generation.searcher",
     "PassageSearch": "search.user",
+    "PieceStore": "pieces.store",
     "cache_stats": "hf.patching.cache",
     "context_managers": "hf.patching.cache",
     "estimate_memory": "hf.api",

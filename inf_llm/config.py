@@ -36,6 +36,8 @@ _MINIMUM = {
     "block_size": 1,
     "topk": 0,
     "exc_block_size": 1,
+    "piece_size": 1,
+    "piece_lead": 0,
     "repr_topk": 1,
     "bulk_probes": 0,
     "lookup_interval": 1,
@@ -44,6 +46,7 @@ _MINIMUM = {
     "index_bits": 0,
 }
 _MAX_REREAD = 2048  # By default. It bounds the time to a first token.
+_MAX_LEAD = 256  # By default.
 _MAX_PINNED = 0.75
 _LEAST_SHORTLIST = 64  # Blocks, by default.
 _CLOSING = 128  # Tokens at most, at a prompt's end, that look up blocks. A request is usually among them.
@@ -80,6 +83,8 @@ class AttentionConfig:
     block_size: int
     topk: int
     exc_block_size: int
+    piece_size: int = 1
+    piece_lead: int = 0
     reread: int = 0
     pinned_share: float = 0.5
     memory: str = "full"
@@ -111,6 +116,11 @@ class AttentionConfig:
     def reach(self) -> int:
         """The most consecutive positions that one step can use."""
         return self.budget + self.block_size + self.exc_block_size
+
+    @property
+    def piece_room(self) -> int:
+        """The most tokens in the short prompt that a piece is read as."""
+        return self.budget + self.block_size
 
     @property
     def uses_far_keys(self) -> bool:
@@ -196,6 +206,7 @@ class AttentionConfig:
         given["reread"] = _fit_reread(given)
         given["memory"] = _fit_memory(given)
         given["shortlist"] = _fit_shortlist(given)
+        _fill_pieces(given)
         step = _clamp(window // 8, 1, 512)
         config = cls(**{"exc_block_size": step, **given})
         if config.type == "origin":
@@ -335,6 +346,15 @@ def _fill_sizes(given: dict[str, int], window: int) -> None:
     local = given.setdefault("n_local", _clamp(window // 4, 1, 4096))
     spare = window - sinks - local - block_size
     given.setdefault("topk", max(min(window // 4, 4096, spare // 2) // block_size, 1))
+
+
+def _fill_pieces(given: dict[str, int]) -> None:
+    """docs/quality.md has the curve that these were chosen on."""
+    budget = given["n_init"] + given["topk"] * given["block_size"] + given["n_local"]
+    size = given.setdefault("piece_size", max(budget // 4, 1))
+    lead = given.setdefault("piece_lead", min(budget // 4, _MAX_LEAD))
+    if size + lead > budget:
+        raise ValueError(f"piece_size + piece_lead = {size} + {lead} must fit the budget of {budget}")
 
 
 def _divide(budget: int, given: dict[str, int]) -> None:

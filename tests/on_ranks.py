@@ -9,7 +9,7 @@ import torch
 from tiny import SMALL, left_pad, make_tokenizer, random_ids
 from transformers import AutoModelForCausalLM
 
-from inf_llm import BlockLookup, Document, GreedySearch, patch_hf
+from inf_llm import BlockLookup, Document, GreedySearch, PieceStore, patch_hf
 from inf_llm.hf.heads import calibration
 
 FAMILIES = {"llama": dict(num_hidden_layers=3), "phi3": {}, "gemma3_text": {}, "deepseek_v3": {}}
@@ -41,7 +41,8 @@ def results(folder, name, **loading):
     for family, cases in CASES.items():
         model = AutoModelForCausalLM.from_pretrained(folder / family, **loading)
         for number, settings in enumerate(cases):
-            searcher = GreedySearch(patch_hf(model, **SMALL, **settings, tokenizer=tokenizer), tokenizer)
+            pieces = PieceStore(folder / "pieces") if settings == {"reread": 0} else None  # The ranks share it.
+            searcher = GreedySearch(patch_hf(model, **SMALL, **settings, tokenizer=tokenizer, pieces=pieces), tokenizer)
             generated = model.generate(
                 **left_pad(ROWS), max_new_tokens=6, output_logits=True, return_dict_in_generate=True
             )

@@ -5,9 +5,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from transformers import AttentionInterface
+
+from inf_llm.view.turns import Markup
+
+NO_MARKUP = Markup()
 
 
 def rotate(x, positions):
@@ -60,7 +65,45 @@ class Sight:
     takes: int = 0
 
 
-def in_the_body(t, c):
+def cut_score(ids, t, markup):
+    mixed = 0
+    for token in reversed(ids[max(t - 7, 0) : t + 1]):
+        mixed = (mixed + token) * 0x9E3779B97F4A7C15 % 2**64
+        mixed ^= mixed >> 32
+    for _ in range(7 - t):
+        mixed = mixed * 0x9E3779B97F4A7C15 % 2**64
+        mixed ^= mixed >> 32
+    return ids[t] in markup.closers, ids[t] in markup.line_ends and ids[t] not in markup.closers, mixed >> 34
+
+
+def cuts(ids, c, markup):
+    """Where each piece begins."""
+    scores = [cut_score(ids, t, markup) for t in range(len(ids))]
+    longest = c.budget + c.block_size - c.piece_lead - len(markup.opening)
+    starts = [0]
+    for stop in range(1, len(ids)):
+        size = stop - starts[-1]
+        if size == longest or (size >= c.piece_size and scores[stop - 1] == max(scores[stop - c.piece_size : stop])):
+            starts.append(stop)
+    return starts
+
+
+def in_the_body(ids, c, markup, first_spare):
+    """What each of a body's tokens sees, and the prefaces' ids and sights. Those are laid out from `first_spare` on."""
+    if len(ids) <= max(c.budget + c.block_size, c.exact_window):
+        return [Sight([], range(t + 1)) for t in range(len(ids))], [], []
+    sights, spare_ids, spare_sights = [], [], []
+    for start, stop in pairwise([*cuts(ids, c, markup), len(ids)]):
+        preface = [*markup.opening, *ids[start - c.piece_lead : start]] if start > c.piece_lead else ids[:start]
+        places = [first_spare + len(spare_ids) + i for i in range(len(preface))]
+        spare_ids += preface
+        spare_sights += [Sight([], places[: i + 1]) for i in range(len(preface))]
+        sights += [Sight(places, range(start, t + 1)) for t in range(start, stop)]
+    return sights, spare_ids, spare_sights
+
+
+def in_order(t, c):
+    """What a body's token sees where there are no pieces."""
     exact = max(c.budget + c.block_size, c.exact_window)
     if t < exact:
         return Sight([], range(t + 1))
@@ -71,7 +114,7 @@ def in_the_body(t, c):
 def looking(t, c, pinned=()):
     """`pinned` are blocks' numbers."""
     if t < max(c.budget + c.block_size, c.exact_window):
-        return in_the_body(t, c)
+        return Sight([], range(t + 1))
     first = left_the_window(t, c)
     held = sum(n < first + (c.n_local - c.n_local // 4) // c.block_size for n in pinned)
     takes = max(c.topk - held, c.topk // 4, 1)
@@ -149,28 +192,37 @@ def far_attention(q, k, v, steps, c, totals):
     return out
 
 
-def reference_logits(stock, ids, config, prompt_length=None, pinned=()):
+def reference_logits(stock, ids, config, prompt_length=None, pinned=(), markup=NO_MARKUP):
     """The first `prompt_length` ids are read as a prompt, and the others as in decoding."""
     prompt_length = len(ids) if prompt_length is None else prompt_length
     if config.type == "inf-llm" and config.lookup == "mass":
-        end = prompt_length - min(128, config.n_local)
-        sights = [in_the_body(t, config) if t < end else looking(t, config, pinned) for t in range(len(ids))]
-        return logits_by(mass_attention, stock, ids, config, sights)
+        end = max(prompt_length - min(128, config.n_local), 0)
+        sights, spare_ids, spare_sights = in_the_body(ids[:end], config, markup, len(ids))
+        sights += [looking(t, config, pinned) for t in range(end, len(ids))]
+        return logits_by(mass_attention, stock, [*ids, *spare_ids], config, sights + spare_sights)[: len(ids)]
     steps = prompt_steps(prompt_length, config)
     steps += causal_steps(prompt_length, len(ids), config, prompt_length - 1 if prompt_length else None)
     return logits_by(far_attention if config.uses_far_keys else window_attention, stock, ids, config, steps)
 
 
-def logits_in_view(stock, body, view, reply, c):
+def logits_in_order(stock, ids, c):
+    end = len(ids) - min(128, c.n_local)
+    sights = [in_order(t, c) if t < end else looking(t, c) for t in range(len(ids))]
+    return logits_by(mass_attention, stock, ids, c, sights)
+
+
+def logits_in_view(stock, body, view, reply, c, markup):
     """For the last token of the `view`, and for the `reply`. They take blocks of the `body`."""
-    sights = [in_the_body(t, c) for t in range(len(body))]
+    ids = [*body, *view, *reply]
+    sights, spare_ids, spare_sights = in_the_body(body, c, markup, len(ids))
     blocks = [block(c, n) for n in range((len(body) - c.n_init) // c.block_size)]
     end = prompt_steps(len(view), c)[-3][0]
     for t in range(len(view) + len(reply)):
         own = range(len(body), len(body) + t + 1)
         takes = c.topk - c.reread // c.block_size if t >= max(end, c.n_init) else 0
         sights.append(Sight(own[: c.n_init], own[c.n_init :], blocks, takes))
-    return logits_by(mass_attention, stock, [*body, *view, *reply], c, sights)[len(body) + len(view) - 1 :]
+    logits = logits_by(mass_attention, stock, [*ids, *spare_ids], c, sights + spare_sights)
+    return logits[len(body) + len(view) - 1 : len(ids)]
 
 
 def logits_by(method, stock, ids, config, plan):

@@ -26,9 +26,9 @@ LIMITS = dict(batch_size=4, max_queue=8, max_tokens=50_000, max_body_bytes=100_0
 def serve():
     started = []
 
-    def start(settings=(), keys=(), origins=(), model=None, tokenizer=None, **limits):
+    def start(settings=(), keys=(), origins=(), model=None, tokenizer=None, pieces=None, **limits):
         model, tokenizer = patch_hf(model or make_model(), **SMALL, **dict(settings)), tokenizer or make_tokenizer()
-        engine = Engine(Runner(model), tokenizer, Limits(**{**LIMITS, **limits}), 32)
+        engine = Engine(Runner(model), tokenizer, Limits(**{**LIMITS, **limits}), 32, pieces)
         listener = socket.create_server(("127.0.0.1", 0))
         server = uvicorn.Server(uvicorn.Config(create_app(engine, tokenizer, "tiny", keys, origins), log_level="error"))
         thread = threading.Thread(target=server.run, args=([listener],))

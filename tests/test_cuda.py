@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import SMALL, left_pad, make_model, random_ids
 
-from inf_llm import Document, GreedySearch, patch_hf, quantize
+from inf_llm import Document, GreedySearch, PieceStore, patch_hf, quantize
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -49,6 +49,14 @@ def test_quantized_weights_score_as_on_the_cpu_and_decode_in_graphs(tokenizer, k
     torch.testing.assert_close(*(each.score(input_ids=[random_ids(60)]) for each in (on_cpu, on_gpu)), atol=0.3, rtol=0)
     assert on_gpu.generate(input_ids=[random_ids(60)], max_new_tokens=20)
     assert "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize("in_a_folder", [False, True])
+def test_pieces_come_back_to_the_device(tokenizer, in_a_folder, tmp_path):
+    model = patch_hf(make_model().cuda(), **SMALL, pieces=PieceStore(tmp_path if in_a_folder else None))
+    first, again = (GreedySearch(model, tokenizer).prefill(input_ids=random_ids(300)) for _ in range(2))
+    assert again.stats().tokens_reused > 200
+    torch.testing.assert_close(again.logits, first.logits, atol=1e-3, rtol=0)
 
 
 def test_stored_files_cross_from_the_cpu(tokenizer, tmp_path):

@@ -33,6 +33,7 @@ from inf_llm.hf.heads import calibration
 from inf_llm.hf.patching import forward
 from inf_llm.hf.patching.patch import TESTED_MODEL_TYPES
 from inf_llm.hf.patching.runner import Runner
+from inf_llm.pieces.room import Room
 from inf_llm.search.heads import Head
 from inf_llm.server.prefix_cache import PrefixCache
 
@@ -127,7 +128,7 @@ def test_undo_and_the_prefix_cache(stock):
     assert ([piece.token for piece in chat.reply("Two?", 3)], chat.tokens_read) == first
 
     batch, ids = RunningBatch(Runner(searcher.model), searcher.tokenizer, 32), random_ids(164)
-    prefixes = PrefixCache(batch.origin, 2**30)
+    prefixes = PrefixCache(batch.origin, Room(2**30))
     batch.add([Request(prompt=ids, on_body=prefixes.add)])
     list(batch.run())
     other = ids[:132] + random_ids(40, 1)

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 from inf_llm import GreedySearch, cache_stats, patch_hf, patch_settings
 from inf_llm.hf.heads import calibration
+from inf_llm.hf.text.markup import markup_of
 from inf_llm.search.heads import Head
 
 WIDE = dict(n_init=5, n_local=200, block_size=16, topk=12, exc_block_size=64)
@@ -91,7 +92,8 @@ def test_pinned_blocks_match_the_reference(rules):
     pinned = context.history.tail.paged[0].table.pinned
     assert rules in "".join(searcher.tokenizer.decode(context.ids[4 + 8 * n : 12 + 8 * n]) for n in pinned)
     config, ids = patch_settings(searcher.model), [*context.ids, *reply]
-    expected = reference_logits(make_model(max_position_embeddings=4096), ids, config, len(context), pinned)
+    stock = make_model(max_position_embeddings=4096)
+    expected = reference_logits(stock, ids, config, len(context), pinned, markup_of(searcher.tokenizer))
     (scores,) = searcher.score(input_ids=[reply], start=0, context=context)
     assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(len(context) - 1, len(ids) - 1), reply])
 

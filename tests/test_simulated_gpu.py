@@ -16,7 +16,7 @@ from tiny import SMALL, assert_same, cache_kwarg, left_pad, make_model, random_i
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
-from inf_llm import Document, GreedySearch, estimate_memory, patch_hf
+from inf_llm import Document, GreedySearch, PieceStore, estimate_memory, patch_hf
 from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.pickers import Sampler, greedy
 from inf_llm.generation.request import Request
@@ -51,9 +51,10 @@ def decode(model, tokenizer, picker=lambda: greedy, on_step=lambda: None, new_to
     batch, logits = RunningBatch(Runner(model), tokenizer), []
     for ids, count in zip(ROWS, new_tokens, strict=True):
         batch.add([Request(prompt=ids, max_new_tokens=count, min_new_tokens=count, picker=picker())])
+        while any(row.unread for row in batch.rows):
+            batch.read()
         for _ in range(3):
             batch.decode()
-            batch.read()
     while batch.rows:
         rows = batch.rows
         batch.decode()
@@ -84,6 +85,18 @@ def test_replayed_steps_give_the_next_tokens_and_wait_only_for_them(gpu, tokeniz
     assert {kind for step in waits[1:] for kind in step} == {"tolist"}
     assert sum(map(len, waits[1:])) <= len(waits[1:]) + len(ROWS)  # A row's last step fetches its sources too.
     assert gpu.replays > 0.75 * len(waits) > 4 * len(gpu.graphs)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_pieces_come_back_to_the_device(gpu, tokenizer, offload):
+    searcher = GreedySearch(on_gpu(gpu, pieces=PieceStore(), offload=offload, index_bits=4), tokenizer)
+    with gpu:
+        searcher.prefill(input_ids=[5, 6, *ROWS[0]])
+        context = searcher.prefill(input_ids=ROWS[0])
+        reused, logits = context.stats().tokens_reused, context.logits.cpu()
+        del context
+    assert reused > 200
+    assert_same(logits, GreedySearch(on_cpu(), tokenizer).prefill(input_ids=ROWS[0]).logits)
 
 
 def test_sampling_stays_on_the_device(gpu, tokenizer):
@@ -130,15 +143,15 @@ def test_a_later_call_records_nothing_and_keeps_no_page(gpu, tokenizer):
 
     def both():
         with gpu:
-            replies = GreedySearch(model, tokenizer).generate(input_ids=rows, max_new_tokens=8)
-        return replies, generated(model, gpu, rows).tolist()
+            reply = [each.token for each in GreedySearch(model, tokenizer).stream(input_ids=rows, max_new_tokens=8)]
+        return reply, generated(model, gpu, rows).tolist()
 
     first = both()
     for _ in range(2):  # The pool stops growing, and then each shape comes twice.
         both()
     recorded, replays = len(gpu.graphs), gpu.replays
     assert both() == first
-    assert (len(gpu.graphs), gpu.replays) == (recorded, replays + 7 + 23)
+    assert (len(gpu.graphs), gpu.replays) == (recorded, replays + len(first[0]) - 1 + 23)
     gc.collect()
     with gpu:
         assert sum(Runner(model).new_history().store.pools[0].slots.users[1:]) == 0
@@ -308,7 +321,9 @@ def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
     assert all(has_tag(plane, "pinned") for plane in slabs)
     assert all(map(has_tag, layer.pages.planes))
     assert bool(slabs) == (estimate.host > 900 * 20) == (room < 2**30)
-    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 18) * (64 + 32)))
+    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 18 + 72) * (64 + 32)))
+    with gpu:  # The pool shrinks, on the device.
+        cache.layers[0].state.rows.clear()
 
 
 def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer):

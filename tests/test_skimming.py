@@ -32,10 +32,10 @@ def text_of(count):
     return "".join(paragraphs(count // 3, 0)) + f"{FACT}\n\n" + "".join(paragraphs(count - count // 3, 1))
 
 
-def searcher_with(memory):
+def searcher_with(memory, **settings):
     tokenizer, model = make_tokenizer(), make_model(num_hidden_layers=4, max_position_embeddings=1024)
     room = dict(reread=168) if memory == "full" else {}  # Here a token is a byte.
-    return GreedySearch(patch_hf(model, budget=456, memory=memory, **room, tokenizer=tokenizer), tokenizer)
+    return GreedySearch(patch_hf(model, budget=456, memory=memory, **room, **settings, tokenizer=tokenizer), tokenizer)
 
 
 def count_tokens(model):
@@ -52,7 +52,7 @@ def count_tokens(model):
 
 @pytest.mark.parametrize(("memory", "layers"), [("full", 4), ("index", 2), ("skim", 0)])
 def test_each_depth_runs_only_its_layers_on_the_body_and_finds_the_fact(memory, layers):
-    searcher = searcher_with(memory)
+    searcher = searcher_with(memory, piece_lead=0)
     searcher.prefill(text_of(30))  # Calibrates.
     counts, totals = count_tokens(searcher.model), []
     for size in (300, 600):

@@ -5,6 +5,7 @@ import json
 import resource
 import shutil
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial, reduce
 from operator import getitem
 from pathlib import Path
@@ -16,13 +17,14 @@ from hypothesis import strategies as st
 from tiny import SMALL, assert_same, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from inf_llm import Document, GreedySearch, patch_hf
+from inf_llm import Document, GreedySearch, patch_hf, patch_settings
 from inf_llm.cli import main
 from inf_llm.document.chat import ChatSession
 from inf_llm.document.places import Files
 from inf_llm.document.reporting import Reporter
 from inf_llm.search.selection import Source
 from inf_llm.storage.formats import CHAT, CONTEXT, DOCUMENT
+from inf_llm.storage.run_settings import StoredSettings
 from inf_llm.storage.tensor_file import from_text, loading_tensors, save_tensors, to_text
 
 SAMPLES = Path(__file__).parent / "samples"  # Never make these again: add a sample for each new version.
@@ -56,10 +58,11 @@ def assert_goes_on(searcher, context, scores_then):
     shared = min(stored.shape[1], fresh.shape[1])
     assert shared > 16
     assert_same(stored[:, :shared], fresh[:, :shared])  # A first layer's keys depend on their tokens alone.
-    more = " and on" * 30
-    assert searcher.prefill(more, context=context).logits.softmax(-1).tolist() == pytest.approx(
-        searcher.prefill(more, context=today).logits.softmax(-1).tolist(), abs=0.05
-    )
+    longer = [searcher.prefill(" and on" * 20, context=each).history.body.export() for each in (context, today)]
+    added = slice(context.history.body.num_tokens, None)
+    for (ours, _), (todays, _) in zip(*longer, strict=True):
+        assert ours["keys"][:, added].shape[1] > 50
+        assert_same(ours["keys"][:, added], todays["keys"][:, added])
 
 
 def test_document_version_1(pair):
@@ -134,6 +137,28 @@ def test_chat_version_5(pair):
     at = files.text.index("Honey")
     assert (files.places([Source(at, at + 5, 1)])[0]["slide"], files.unread[0]["what"]) == (3, "1 picture")
     assert (len(session.conversation.messages), session.changes()) == (2, ([], []))
+
+
+def test_context_version_5_and_chat_version_6(pair):
+    expected = json.loads((SAMPLES / "expected-v5.json").read_text())
+    searcher = GreedySearch(*pair)
+    context = searcher.load_context(SAMPLES / "context-v5.safetensors")
+    assert context.history.piece.start == expected["last_piece"]
+    assert searcher.score([" And then"], context=context)[0] == pytest.approx(expected["scores"], abs=1e-3)
+    more = " and on" * 30
+    assert_same(searcher.prefill(more, context=context).logits, searcher.prefill(EXPECTED["text"] + more).logits)
+    chat = load("chat", SAMPLES / "chat-v6.safetensors", *pair)
+    assert (len(chat.conversation.context) > 0, len(chat.conversation.messages)) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("attention", "longest", "goes_on"),
+    [({}, 72, True), ({}, 73, False), ({"lookup": "paper"}, 9999, True), ({"memory": "skim"}, 9999, True)],
+)
+def test_a_run_from_before_pieces_goes_on_where_they_change_nothing(pair, attention, longest, goes_on):
+    attention = asdict(patch_settings(pair[0])) | attention
+    stored = StoredSettings({"search": 4, "attention": attention}, Path("run"), "--out")
+    assert (stored.method_version({"attention": attention}, lambda: longest) > 4) == goes_on
 
 
 def test_the_pages_of_an_older_chats_pdf_are_kept():

@@ -114,7 +114,7 @@ def test_a_row_that_ends_gives_its_memory_back_and_harms_no_other(model, tokeniz
     searcher = GreedySearch(model, tokenizer)
     start = searcher.prefill("A")
     pool, long = start.history.store.pools[0], searcher.prefill(input_ids=random_ids(8000), context=start)
-    short = searcher.prefill(input_ids=random_ids(100), context=start)  # Its pages lie after the long row's.
+    short = searcher.prefill(input_ids=random_ids(400), context=start)  # Its pages lie after the long row's.
     expected, before = searcher.score(["more"], context=short), bytes_in_ram(pool)
     del long
     assert bytes_in_ram(pool) < before / 10 > 400_000
@@ -141,7 +141,7 @@ def test_an_overflow_keeps_its_frames_few_and_its_slabs_equal(monkeypatch):
     assert_same(actual, logits_of(resident, ids, logits_to_keep=1))
     layer = cache.layers[0].state.rows[0].store.pools[0].layers[0]
     assert layer.pages.capacity == 1 + 18
-    assert [keys.shape[1] for keys, _ in layer.overflow.slabs.values()] == [64] * 4
+    assert [keys.shape[1] for keys, _ in layer.overflow.slabs.values()] == [64] * 5
 
 
 @pytest.mark.parametrize("bits", [2, 4])
@@ -164,11 +164,8 @@ def test_narrow_blocks_are_smaller_and_close(stock, block_dtype, bytes_per_token
 
 def test_the_estimate_says_where_the_bytes_go(tmp_path):
     estimate = estimate_memory(patch_hf(make_model(), **SMALL, offload_dir=tmp_path), 1000, batch_size=2)
-    assert (estimate.device, estimate.host, estimate.disk) == (
-        0,
-        2 * (1018 * (64 + 32) + 1000 * 20),
-        2 * 1018 * 512,
-    )  # With each row's view.
+    held = 1000 + 18 + 72  # With a row's view and its last piece.
+    assert (estimate.device, estimate.host, estimate.disk) == (0, 2 * (held * (64 + 32) + 1000 * 20), 2 * held * 512)
 
 
 def test_what_cannot_fit_is_refused_before_any_work(model, monkeypatch):

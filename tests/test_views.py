@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import logits_in_view, reference_logits
+from reference import logits_in_order, logits_in_view, reference_logits
 from reference_search import paragraphs, view_of
 from templates import NO_SYSTEM_TURN, TURNS, tokenizer_with
 from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, make_tokenizer, measured, random_ids
@@ -22,6 +22,7 @@ from inf_llm.generation.conversation import Conversation
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.heads.finder import ModelFinder
+from inf_llm.hf.text.markup import markup_of
 from inf_llm.search.heads import Head
 from inf_llm.view import requests as query
 from inf_llm.view.passages import Search
@@ -93,8 +94,11 @@ def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_
     context = searcher.prefill("".join(paragraphs(20, 0)))
     (scores,) = searcher.score(input_ids=[reply], start=0, context=context)
     ids, room = list(context.ids), 200 // 8 + 32
-    in_view = logits_in_view(stock, ids[: context.history.view.pinned[-1].start], views[0], reply[:room], config)
-    expected = torch.cat([in_view, reference_logits(stock, ids + reply, config, len(ids))[len(ids) + room : -1]])
+    markup = markup_of(searcher.tokenizer)
+    body = ids[: context.history.view.pinned[-1].start]
+    in_view = logits_in_view(stock, body, views[0], reply[:room], config, markup)
+    after_it = reference_logits(stock, ids + reply, config, len(ids), markup=markup)[len(ids) + room : -1]
+    expected = torch.cat([in_view, after_it])
     assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(70), reply])
     assert (len(views), calibrations) == (1, [])
 
@@ -143,10 +147,10 @@ def test_other_methods_never_read_again(views, settings):
     assert views == []
 
 
-def test_embeddings_are_not_read_again(model, views):
+def test_embeddings_are_not_read_again(model, stock, views):
     embeddings = model.get_input_embeddings()(torch.tensor([random_ids(200)]))
     actual = model(inputs_embeds=embeddings, logits_to_keep=1).logits[0]
-    assert_same(actual, logits_of(model, random_ids(200), logits_to_keep=1))
+    assert_same(actual, logits_in_order(stock, random_ids(200), patch_settings(model))[-1:])
     assert views == []
     with pytest.raises(ValueError, match="inputs_embeds"):
         patch_hf(model, **SMALL, memory="index")(inputs_embeds=embeddings)

@@ -16,9 +16,9 @@ from .store import Store
 class KVCache:
     """A state for each kind of layer. Rows that share a `store` can run in one batch."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, is_scratch: bool = False) -> None:
         self.store = store
-        self.paged = [PagedState(pool) for pool in store.pools]
+        self.paged = [PagedState(pool, is_scratch) for pool in store.pools]
         self.recurrent = RecurrentState(store.layout) if store.layout.recurrent and store.is_kept else None
 
     @property

@@ -16,6 +16,7 @@ from ..kernels.inputs import Gaps, Inputs
 from ..kernels.pages import to_device
 from ..lookup.base import Carried, Lookup, Span, Wave
 from ..lookup.stepwise import selected
+from .state import Columns
 
 _SPANS_PER_WAVE = 32  # Of one row.
 
@@ -28,16 +29,16 @@ class PagedPlan:
         rows: Sequence[tuple[PageTable, Tensor | None, Carried]],
         spans: Sequence[Sequence[Span]],
         lookup: type[Lookup],
-        width: int,
+        columns: Columns,
         upcoming: int,
         inputs: Inputs,
     ) -> None:
         tables, self._selections, carried = zip(*rows, strict=True)
         self._owners: dict[int, PagedLayer] = {}
         self._pool = tables[0].pool
-        self._columns = inputs.rows(len(rows)) * width
+        self._columns = columns.count
         places = extend(tables, [sum([span.size for span in own]) for own in spans], upcoming)
-        self._writes = _writes(places, width, self._pool, inputs)
+        self._writes = _writes(tables, places, columns, inputs)
         self._waves = [_wave(own, self._selections, self._columns, inputs) for own in _waves(spans, self._pool)]
         self._lookup = lookup(carried, self._waves, inputs)
         self._last = {span.row: (wave, i) for wave in self._waves for i, span in enumerate(wave.members) if span.probes}
@@ -46,9 +47,7 @@ class PagedPlan:
         """Un-rotated q [B, H, L, D] and k, v [B, G, L, D] -> [B, L, H, D], with zeros at padding."""
         geometry = self._pool.geometries[number]
         if geometry.owner is None:
-            layer = self._pool.layer(number, v.device, v.dtype)
-            k = geometry.rope.arrange(k.to(v.dtype))
-            layer.write(self._writes, layer.pages.encode(*[x.transpose(0, 1).flatten(1, 2) for x in (k, v)]))
+            layer = self.write(number, k, v)
             if number in self._pool.owners:
                 self._owners[number] = layer
         else:
@@ -57,6 +56,12 @@ class PagedPlan:
         queries = geometry.rope.arrange(q.to(layer.device, layer.dtype)).transpose(1, 2)
         out = self._attend(layer, queries.flatten(0, 1)).reshape(queries.shape).to(q.device)
         return geometry.rope.restore_order(out) if geometry.is_latent else out
+
+    def write(self, number: int, k: Tensor, v: Tensor) -> PagedLayer:
+        layer = self._pool.layer(number, v.device, v.dtype)
+        k = layer.geometry.rope.arrange(k.to(v.dtype))
+        layer.write(self._writes, layer.pages.encode(*[x.transpose(0, 1).flatten(1, 2) for x in (k, v)]))
+        return layer
 
     def positions(self) -> list[int]:
         """Each column's position among the keys that it sees."""
@@ -107,7 +112,7 @@ def _wave(real: list[Span], selections: Sequence[Tensor | None], width: int, inp
     widths = [span.scope.takes * config.block_size for span in members]
     gaps = Gaps([span.front for span in members], widths, config.reach) if any(widths) else None
     room = tables.shape[-1] * config.block_size - first.skip
-    spans = inputs.spans([span.size for span in members], list(lengths), first.skip, room, gaps)
+    spans = inputs.spans([span.size for span in members], list(lengths), first.skip, room, gaps, first.is_scratch)
     return Wave(members, len(real), lengths, spans, tables, columns, label)
 
 
@@ -141,18 +146,11 @@ def _waves(spans: Sequence[Sequence[Span]], pool: Pool) -> Iterator[list[Span]]:
         yield from filter(None, (plain, others) if any(span.scope.takes for span in others) else (members,))
 
 
-def _writes(places: list[list[int]], width: int, pool: Pool, inputs: Inputs) -> Writes:
+def _writes(tables: Sequence[PageTable], places: list[list[int]], columns: Columns, inputs: Inputs) -> Writes:
     """Padding is written to place 0, which nothing reads."""
-    size = pool.config.block_size
-    rows = inputs.rows(len(places))
-    columns = []
-    for own in places + [[]] * (rows - len(places)):
-        columns += [0] * (width - len(own)) + own
-    filled = []
-    if pool.is_indexed:
-        filled = [place // size for own in places for place in own if place % size == size - 1]
-    if inputs.is_padded:
-        filled += filled[:1] * (rows - len(filled))
-    touched = list({place // size: None for place in columns})
-    continued = {own[0] // size for own in places if own and own[0] % size}
-    return Writes(inputs.add(columns), touched, continued, inputs.add(filled) if filled else None)
+    pool = tables[0].pool
+    padded = [0] * columns.count
+    for own, end in zip(places, columns.ends, strict=True):
+        padded[end - len(own) : end] = own
+    are_indexed = [pool.is_indexed and not table.is_scratch for table in tables]
+    return Writes.of(places, padded, are_indexed, pool.config.block_size, inputs)

@@ -20,7 +20,7 @@ from ..lookup.stepwise import StepwiseLookup
 from ..lookup.user import UserLookup
 from .paged_file import Snapshot, block_numbers, export_pages, restore_pages
 from .paged_plan import PagedPlan
-from .state import Step, Stored
+from .state import Columns, Step, Stored
 
 _LEAST_PART = (
     4  # However much is pinned, one part in this many stays of the window, and of the blocks that a token takes.
@@ -40,8 +40,8 @@ class PagedState:
     fork shares them.
     """
 
-    def __init__(self, pool: Pool) -> None:
-        self.table = PageTable(pool)
+    def __init__(self, pool: Pool, is_scratch: bool = False) -> None:
+        self.table = PageTable(pool, is_scratch)
         self.scope: Scope | None = None
         self.selection: Tensor | None = None
         self.carried: Carried = {}
@@ -92,21 +92,37 @@ class PagedState:
     @classmethod
     @contextmanager
     def plan(
-        cls, rows: Sequence[PagedState], steps: Sequence[Sequence[Step]], width: int, upcoming: int, inputs: Inputs
+        cls,
+        rows: Sequence[PagedState],
+        steps: Sequence[Sequence[Step]],
+        columns: Columns,
+        upcoming: int,
+        inputs: Inputs,
     ) -> Iterator[PagedPlan]:
         with rows[0].table.pool:
-            spans = [
-                list(row._spans(i, own, (i + 1) * width)) for i, (row, own) in enumerate(zip(rows, steps, strict=True))
-            ]
+            spans = [list(row._spans(i, steps[i], columns.ends[i])) for i, row in enumerate(rows)]
             held = [(row.table, row.selection, row.carried) for row in rows]
-            plan = PagedPlan(held, spans, rows[0]._lookup, width, upcoming, inputs)
+            plan = PagedPlan(held, spans, rows[0]._lookup, columns, upcoming, inputs)
             yield plan
             for i, row in enumerate(rows):
                 row.selection, row.carried = plan.outcome(i)
-                if row.scope and not row._config.keeps_blocks:
-                    # A few more are kept, so that a cached prompt can still be cut short near its end.
-                    spare = row._config.reread // row._config.block_size
-                    row.table.drop_blocks(row.scope.first_block - spare)
+                if row.scope:
+                    row._drop_blocks(row.scope.first_block)
+
+    def note_copy(self) -> None:
+        """Its latest tokens came from elsewhere, and in no step."""
+        self._forget_lookups()
+        self._drop_blocks(self._config.blocks_at(self.num_tokens - self._config.exc_block_size))
+
+    def _drop_blocks(self, count: int) -> None:
+        """Where nothing retrieves them. A few more are kept, so that a prompt can still be cut short near its end."""
+        if not (self._config.keeps_blocks or self.table.is_scratch):
+            self.table.drop_blocks(count - self._config.reread // self._config.block_size)
+
+    def _forget_lookups(self) -> None:
+        self.scope = None
+        self.selection = None
+        self.carried = {}
 
     def borrow_blocks(self, lender: PagedState, length: int, count: int) -> None:
         """From now on, retrieve `count` of the blocks within the first `length` tokens of another row."""
@@ -141,9 +157,7 @@ class PagedState:
     def truncate(self, length: int) -> None:
         if length < self.num_tokens:
             self.table.truncate(length)
-            self.scope = None
-            self.selection = None
-            self.carried = {}
+            self._forget_lookups()
 
     def export(self) -> dict[int, Stored]:
         return export_pages(self.table, Snapshot(self.scope, self.selection, self.carried))

@@ -13,6 +13,7 @@ from .paged_plan import PagedPlan
 from .paged_state import PagedState
 from .recurrent_state import RecurrentState
 from .scheduler import Pass
+from .state import Columns
 from .store import Layout
 
 
@@ -40,9 +41,10 @@ def planned(work: Pass, inputs: Inputs) -> Iterator[Plan]:
     store, layout = rows[0].store, rows[0].store.layout
     if layout.limit and max(chunk.row.num_tokens + chunk.size for chunk in work.chunks) > layout.limit:
         raise ValueError(f"this model's rope changes past {layout.limit:,} tokens; to read more, call patch_hf first")
+    columns = Columns(work.ends, width if work.is_packed else inputs.rows(len(rows)) * width)
     with ExitStack() as stack:
         plans = [
-            stack.enter_context(PagedState.plan(states, steps, width, work.upcoming, inputs))
+            stack.enter_context(PagedState.plan(states, steps, columns, work.upcoming, inputs))
             for states in zip(*[row.paged for row in rows], strict=True)
         ]
         recurrent = [row.recurrent for row in rows if row.recurrent]

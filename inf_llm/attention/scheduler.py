@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from .kv_cache import KVCache
 from .state import Step
@@ -33,7 +34,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Pass:
-    """Each chunk covers the last columns of its row of the input.
+    """Each chunk covers the last columns of its row of the input. If it `is_packed`, they lie end to end in one row.
 
     `upcoming` tokens are left for later passes, after which the longest of these rows will have `horizon`.
     """
@@ -41,10 +42,22 @@ class Pass:
     chunks: Sequence[Chunk]
     upcoming: int = 0
     horizon: int = 0
+    is_packed: bool = False
 
     @functools.cached_property
     def width(self) -> int:
-        return max([1] + [chunk.size for chunk in self.chunks])
+        sizes = [chunk.size for chunk in self.chunks]
+        return sum(sizes) if self.is_packed else max([1, *sizes])
+
+    @property
+    def ends(self) -> list[int]:
+        """Where each chunk ends, in the flattened input."""
+        return list(accumulate([chunk.size if self.is_packed else self.width for chunk in self.chunks]))
+
+    @property
+    def is_for_keys(self) -> bool:
+        """Whether the model may stop as soon as its last keys and values are written."""
+        return self.is_packed and not any(chunk.given for chunk in self.chunks)
 
 
 def in_chunks(

@@ -22,6 +22,14 @@ class Step:
     lag: int = 0
 
 
+@dataclass(frozen=True)
+class Columns:
+    """A pass's input has `count` tokens in all, padding included. Each row's come just before one of the `ends`."""
+
+    ends: Sequence[int]
+    count: int
+
+
 class LayerState(Protocol):
     """What one row holds in all layers of one kind, so that its bookkeeping happens once and not once a layer.
 

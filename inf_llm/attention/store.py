@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
 
 from ..cache.allocators import HOST
-from ..cache.footprint import Footprint, footprint, page_bytes, require_room
+from ..cache.footprint import Footprint, GiveUp, footprint, page_bytes, require_room
 from ..cache.pool import Pool
 from ..config import MAX_TOKENS, TEXT_BYTES, AttentionConfig, max_kv_heads
 from ..kernels.attention import Geometry
@@ -41,6 +42,11 @@ class Layout:
     limit: int | None = None
     ranks: Ranks = ALONE
 
+    @property
+    def last_to_store(self) -> int:
+        """The number of the last layer that has keys of its own."""
+        return max(number for number, layer in enumerate(self.layers) if layer.owner is None)
+
 
 class Store:
     """A pool for each kind of layer. A layer that slides by design keeps its window, with no sinks and no retrieval."""
@@ -69,6 +75,16 @@ class Store:
     @property
     def wants_graphs(self) -> bool:
         return self.pools[0].wants_graphs
+
+    @property
+    def reads_pieces(self) -> bool:
+        """A recurrent state depends on all that came before, so such a model reads in order."""
+        return self.config.looks_per_token and not self.layout.recurrent
+
+    def expecting(self, tokens: int) -> AbstractContextManager[None]:
+        """Make room at once for so many more tokens of a row, and for its last piece, its view and its reply."""
+        pages = (tokens + 2 * self.config.reach) // self.config.block_size
+        return self.pools[self.main_kind].expecting(pages if self.pools[self.main_kind].config.keeps_blocks else 0)
 
     def require_made_by(self, model_id: int, config: AttentionConfig) -> None:
         if (self.layout.model_id, self.config) != (model_id, config):
@@ -107,7 +123,9 @@ class Store:
             for pool in self.pools
             for i, layer in pool.geometries.items()
         )
-        sizes = Counter(footprint(layers, self.layout.dtype, lengths))
+        in_pieces = sum(not config.fits(length) for length in lengths) if self.reads_pieces and config.retrieves else 0
+        # A row keeps the short prompt of its last piece.
+        sizes = Counter(footprint(layers, self.layout.dtype, lengths, in_pieces * config.piece_room))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
         sizes[HOST] += sum(filter(config.has_view, lengths)) * TEXT_BYTES
@@ -116,7 +134,9 @@ class Store:
             sizes[HOST] += sum(lengths) * max_kv_heads(head_dim) * (head_dim + 2)
         return sizes
 
-    def require_room(self, additions: Sequence[range], may_step_down: bool = True) -> None:
+    def require_room(
+        self, additions: Sequence[range], may_step_down: bool = True, give_up: GiveUp | None = None
+    ) -> None:
         """Refuse to read these tokens of some rows if their cache cannot fit."""
         longest = max((tokens.stop for tokens in additions), default=0)
         if self.config.reread and longest > MAX_TOKENS:
@@ -129,7 +149,7 @@ class Store:
         elif self.config.memory == "full":
             remedy += ", or set memory=auto, block_dtype=int8 or offload_dir"
         try:
-            require_room(self._still_needed(self.footprint(additions, may_step_down)), remedy)
+            require_room(lambda: self._still_needed(self.footprint(additions, may_step_down)), remedy, give_up)
         except MemoryError:
             self.layout.ranks.any(True)
             raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from ..system.machine import device_memory, free_disk_space, free_host_memory
 from .allocators import HOST
 
 Footprint = Mapping[torch.device | str, int]  # Bytes by device, or by folder.
+GiveUp = Callable[[int], bool]  # Frees so many bytes of what caches keep, if they have that many.
 
 
 @dataclass(frozen=True)
@@ -84,15 +85,18 @@ def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, d
 
 
 def footprint(
-    layers: Iterable[tuple[Geometry, AttentionConfig, torch.device]], dtype: torch.dtype, lengths: Sequence[int]
+    layers: Iterable[tuple[Geometry, AttentionConfig, torch.device]],
+    dtype: torch.dtype,
+    lengths: Sequence[int],
+    spare: int = 0,
 ) -> Footprint:
-    """The cache of rows with these lengths."""
+    """The cache of rows with these lengths, and of `spare` tokens more in every layer."""
     sizes: Counter[torch.device | str] = Counter()
     movable: Counter[torch.device] = Counter()
     for geometry, config, device in layers:
         stored, index = page_bytes(geometry, config, device, dtype)
         size = config.block_size
-        tokens = sum(_held(length, config) for length in lengths)
+        tokens = spare + sum(_held(length, config) for length in lengths)
         home = HOST if is_offloaded(config, device) else device
         sizes[config.offload_dir if config.offload_dir and config.retrieves else home] += tokens * stored // size
         sizes[device] += tokens * index // size
@@ -120,19 +124,23 @@ def device_room(device: torch.device) -> int:
     return free - total // 8
 
 
-def require_room(needed: Footprint, remedy: str) -> None:
-    """Raise MemoryError now, instead of being killed an hour into the read."""
-    for where, size in needed.items():
-        if isinstance(where, str):
-            what = f"space in {where}"
-            free = free_disk_space(where)
-        elif where.type == "cuda":
-            what = f"GPU memory on {where}"
-            free = device_memory(where)[0]
-        else:
-            what = "RAM"
-            free = free_host_memory()
-        if size > free:
-            raise MemoryError(
-                f"this needs {size / 2**30:.1f} GiB of {what}, and {free / 2**30:.1f} GiB is free; {remedy}"
-            )
+def require_room(needed: Callable[[], Footprint], remedy: str, give_up: GiveUp | None = None) -> None:
+    """Raise MemoryError now, instead of being killed an hour into the read. Caches first `give_up` what they can."""
+    for where in needed():
+        while (size := needed()[where]) > (free := _free(where)):
+            if isinstance(where, str) or not (give_up and give_up(size - free)):
+                raise MemoryError(
+                    f"this needs {size / 2**30:.1f} GiB of {_name(where)}, and {free / 2**30:.1f} GiB is free; {remedy}"
+                )
+
+
+def _free(where: torch.device | str) -> int:
+    if isinstance(where, str):
+        return free_disk_space(where)
+    return device_memory(where)[0] if where.type == "cuda" else free_host_memory()
+
+
+def _name(where: torch.device | str) -> str:
+    if isinstance(where, str):
+        return f"space in {where}"
+    return f"GPU memory on {where}" if where.type == "cuda" else "RAM"

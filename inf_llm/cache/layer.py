@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..config import AttentionConfig
 from ..kernels.attention import Geometry
 from ..kernels.index import CompactKeys, Moments
+from ..kernels.inputs import Inputs
 from ..kernels.pages import Pages, gather, to_device
 from .allocators import HOST, give_back, in_folder, in_memory
 from .footprint import index_bits, is_offloaded, page_bytes, storage_dtype
@@ -28,6 +30,19 @@ class Writes:
     touched: Sequence[int]
     continued: Collection[int]
     filled: Tensor | None
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[list[int]], columns: list[int], are_indexed: Sequence[bool], size: int, inputs: Inputs
+    ) -> Writes:
+        """`rows` has the places of each row's tokens, and `columns` all of them as the pass has them, with padding."""
+        indexed = (place for own in compress(rows, are_indexed) for place in own)
+        filled = [place // size for place in indexed if place % size == size - 1]
+        if inputs.is_padded:
+            filled += filled[:1] * (inputs.rows(len(rows)) - len(filled))
+        touched = list({place // size: None for place in columns})
+        continued = {own[0] // size for own in rows if own and own[0] % size}
+        return cls(inputs.add(columns), touched, continued, inputs.add(filled) if filled else None)
 
 
 class PagedLayer:

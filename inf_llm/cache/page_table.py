@@ -15,11 +15,13 @@ class PageTable:
     A page that is shared never changes: a table that has to write there takes a copy first.
 
     A table with a `lender` retrieves that one's blocks, `borrowed` at a time, and always sees all of its own pages.
-    The blocks that are `pinned` stay in sight when they leave the window.
+    The blocks that are `pinned` stay in sight when they leave the window. A table that `is_scratch` is read only to be
+    copied from, so it drops no block, and none of its pages is indexed for lookups.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, is_scratch: bool = False) -> None:
         self.pool = pool
+        self.is_scratch = is_scratch
         self.slots: list[int] = []
         self.length = 0
         self.dropped = 0  # Blocks let go, directly after the sinks.
@@ -32,7 +34,7 @@ class PageTable:
         weakref.finalize(self, pool.release, self.slots).atexit = False
 
     def fork(self) -> PageTable:
-        twin = PageTable(self.pool)
+        twin = PageTable(self.pool, self.is_scratch)
         twin.lender = self.lender
         twin.borrowed = self.borrowed
         twin.pinned = self.pinned

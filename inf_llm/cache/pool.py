@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -54,6 +55,7 @@ class Pool:
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._depth = 0
+        self._expecting = 0
         self._released: deque[Sequence[int]] = deque()
 
     def __enter__(self) -> None:
@@ -105,6 +107,17 @@ class Pool:
                 capacity = min(capacity, fits)
         self._resize(capacity)
 
+    @contextmanager
+    def expecting(self, count: int) -> Iterator[None]:
+        """Make room for `count` pages, and do not shrink meanwhile, though others come and go."""
+        with self:
+            self.reserve(count)
+            self._expecting += 1
+        try:
+            yield
+        finally:
+            self._expecting -= 1
+
     def release(self, slots: Sequence[int]) -> None:
         """Safe in a finaliser, which may run at any time: if the pool is in use, its user does the work on leaving."""
         self._released.append(slots)
@@ -116,7 +129,7 @@ class Pool:
         for slab in slabs:
             for layer in self.layers.values():
                 layer.give_back(slab)
-        if slabs and self.slots.capacity > _WORTH_SHRINKING and not self._is_worth_keeping():
+        if slabs and self.slots.capacity > _WORTH_SHRINKING and not (self._expecting or self._is_worth_keeping()):
             needed = self.slots.slabs_in_use()[-1].stop
             if needed <= self.slots.capacity // 2:
                 if self._may_overflow and needed <= (self.resident or 0):

@@ -21,7 +21,7 @@ COMMANDS = {
     "explain": "show what the model sees of a long prompt",
     "ask": "answer questions from long files, with sources",
     "chat": "chat in the terminal",
-    "cache": "list or clear the indexes that ask and chat have kept",
+    "cache": "list or clear the indexes that ask and chat have kept, or a folder of pieces",
     "serve": "serve OpenAI's and Anthropic's APIs",
     "doctor": "say what a model gets on this machine, and how fast it is",
 }

@@ -16,8 +16,10 @@ from ..storage.json_files import json_line
 from ..storage.text_files import TextFile, read_files
 from .options import (
     add_model_arguments,
+    add_piece_arguments,
     add_reading_arguments,
     at_least,
+    piece_store,
     reading_config,
     skims,
     source_chars,
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
     from ..document.answers import Answer
     from ..document.places import Files
+    from ..pieces.store import PieceStore
 
 
 _BATCH_SIZE = 8
@@ -40,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=128, metavar="N", help="(default: %(default)s)")
     add_reading_arguments(parser)
+    add_piece_arguments(parser, in_memory="none are kept")
     add_model_arguments(parser, answering=True)
 
 
@@ -48,6 +52,10 @@ def run(args: argparse.Namespace) -> None:
     names, questions = _files_and_questions(args)
     source_chars(args)
     check_questions(questions)
+    if args.pieces_mb is not None and not args.pieces:
+        raise ValueError("--pieces-mb needs --pieces")
+    if args.pieces and args.method != "attention":
+        raise ValueError("--pieces needs --method attention, since no other method reads the files whole")
     files = read_files(names, args.encoding)
 
     from ..hf.loading import load_model, load_tokenizer
@@ -55,9 +63,10 @@ def run(args: argparse.Namespace) -> None:
 
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
-    asker = _Asker(load_model(config, tokenizer), tokenizer, config, args)
+    pieces = piece_store(args) if args.pieces else None
+    asker = _Asker(load_model(config, tokenizer, pieces), tokenizer, config, args)
     if args.method == "attention":
-        asker.from_the_whole(files, questions)
+        asker.from_the_whole(files, questions, pieces)
     else:
         asker.from_an_index(files, questions)
 
@@ -92,7 +101,7 @@ class _Asker:
             for question, answer in zip(some, answerer.answers(some, args.max_new_tokens), strict=True):
                 self._show(question, answer, library.files, len(questions) > 1)
 
-    def from_the_whole(self, files: list[TextFile], questions: list[str]) -> None:
+    def from_the_whole(self, files: list[TextFile], questions: list[str], pieces: PieceStore | None) -> None:
         from ..document.places import Files
         from ..document.whole import WholeReader
         from ..hf.patching.runner import Runner
@@ -101,7 +110,7 @@ class _Asker:
         reader = WholeReader(
             Runner(self.model), self.tokenizer, self.config.chat_template_kwargs, whole.text, whole.share_read
         )
-        with ProgressBar(transient=True) as progress:
+        with ProgressBar(transient=True, pieces=pieces) as progress:
             answers = reader.ask(questions, self.args.max_new_tokens, self.config.chunk_size, progress)
             for question, answer in zip(questions, answers, strict=True):
                 self._show(question, answer, whole, len(questions) > 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator
+from functools import partial
 from types import ModuleType
 
 from ..display.progress import ProgressBar
@@ -13,8 +14,10 @@ from ..storage.text_files import read_files
 from ..system.extras import require
 from .options import (
     add_model_arguments,
+    add_piece_arguments,
     add_reading_arguments,
     at_least,
+    piece_store,
     reading_config,
     skims,
     source_chars,
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, metavar="P", help="(default: the model's, or 1)")
     add("--seed", type=int, metavar="N", help="make sampled replies repeatable")
     add_reading_arguments(parser)
+    add_piece_arguments(parser)
     add_model_arguments(parser, answering=True)
 
 
@@ -52,17 +56,18 @@ def run(args: argparse.Namespace) -> int:
     Sampler(args.temperature or 0, 1 if args.top_p is None else args.top_p)  # Checks them.
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
+    pieces = piece_store(args)
     session = ChatSession(
-        load_model(config, tokenizer),
+        load_model(config, tokenizer, pieces),
         tokenizer,
         args.system,
         config.chunk_size,
-        Reporter(note, ProgressBar),
+        Reporter(note, partial(ProgressBar, pieces=pieces)),
         config.chat_template_kwargs,
     )
     if args.load:
         session.load(args.load)
-    loop = ChatLoop(session, args, skims(args, config))
+    loop = ChatLoop(session, args, skims(args, config), pieces)
     if files:
         loop.bring_in(args.file, files)
     if is_interactive:

@@ -18,6 +18,7 @@ from ..document.limits import MAX_QUESTION_CHARS
 from ..document.places import describe, describe_share, is_share_worth_saying
 from ..generation.conversation import Pieces
 from ..generation.pickers import Sampler, models_own_sampling
+from ..pieces.store import PieceStore
 from ..storage.text_files import TextFile, read_again, read_files
 from .options import source_chars
 from .terminal import note, say
@@ -37,10 +38,11 @@ Ctrl-C stops a reply and keeps the chat. To start a message with a slash, type t
 
 
 class ChatLoop:
-    def __init__(self, session: ChatSession, args: argparse.Namespace, skim: bool | None) -> None:
+    def __init__(self, session: ChatSession, args: argparse.Namespace, skim: bool | None, pieces: PieceStore) -> None:
         self._session = session
         self._skim = skim
         self._args = args
+        self._pieces = pieces
         self._seconds = 0.0
         named = {name: value for name in ("temperature", "top_p") if (value := getattr(args, name)) is not None}
         own = models_own_sampling(session.conversation.runner.model)
@@ -93,7 +95,7 @@ class ChatLoop:
         session = self._session
         began = time.monotonic()
         turns = len(session.sources)
-        with ProgressBar(delay=5, transient=True) as progress:
+        with ProgressBar(delay=5, transient=True, pieces=self._pieces) as progress:
             was_stopped = _show(session.reply(text, self._options(), progress))
         self._seconds = time.monotonic() - began
         if len(session.sources) == turns:

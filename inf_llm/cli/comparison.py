@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,8 @@ from .terminal import note
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from ..pieces.store import PieceStore
 
 _SHARED = ("path", "tokenizer_path", "dtype", "quantization", "device", "tp_size", "chat_template", "trust_remote_code")
 
@@ -45,7 +47,7 @@ class Comparison:
     def loading(self) -> RunConfig:
         return next(iter(self.arms.values())).run
 
-    def run(self, shard: Shard) -> Results | None:
+    def run(self, shard: Shard, make_store: Callable[[], PieceStore]) -> Results | None:
         """None if other processes are still at work."""
         assignments = self._assignments()
 
@@ -54,14 +56,15 @@ class Comparison:
 
         if any(work.task.chat for work in assignments):
             require_chat_template(self._tokenizer)
-        worker = Worker(self.loading, self._tokenizer, self.batch_size, shard)
+        worker = Worker(self.loading, self._tokenizer, self.batch_size, shard, make_store())
         runs = {name: Evaluation(self.out / name, assignments, arm, worker) for name, arm in self.arms.items()}
         if not shard.writes:
             for evaluation in runs.values():
                 evaluation.accompany()
             return None
         for name, evaluation in runs.items():
-            with ProgressBar(name or (f"rank {shard.number}" if shard.count > 1 else "evaluating"), delay=1) as bar:
+            title = name or (f"rank {shard.number}" if shard.count > 1 else "evaluating")
+            with ProgressBar(title, delay=1, pieces=worker.pieces) as bar:
                 evaluation.execute(bar, self._show)
         are_complete = [evaluation.merge() for evaluation in runs.values()]
         if not all(are_complete):

@@ -15,7 +15,15 @@ from ..evaluation.tables import markdown
 from ..evaluation.tasks import METRICS
 from .comparison import Comparison, exit_status
 from .grade import print_scores
-from .options import add_model_arguments, add_sharding_arguments, at_least, shard_of, varied_config
+from .options import (
+    add_model_arguments,
+    add_piece_arguments,
+    add_sharding_arguments,
+    at_least,
+    piece_store,
+    shard_of,
+    varied_config,
+)
 from .terminal import say
 
 _MAX_RUNS = 1000
@@ -66,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lengths", type=_lengths, default=Choices.lengths, metavar="N,N", help="in tokens (default: 4096,16384)")
     add("--haystack", type=Path, metavar="FILE", help="your own text, instead of generated filler")
     add("--seed", type=int, default=0)
+    add_piece_arguments(parser)
     add_sharding_arguments(parser)
     add_model_arguments(parser)
 
@@ -73,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     choices = Choices(**{field.name: getattr(args, field.name) for field in fields(Choices)})
     comparison = Comparison(args.out, _arms(args), [choices], args.batch_size, args.verbose)
-    results = comparison.run(shard_of(args, comparison.loading))
+    results = comparison.run(shard_of(args, comparison.loading), lambda: piece_store(args))
     if results is None:
         return 0
     if args.sweep:

@@ -10,7 +10,15 @@ from ..storage.files import locked, read_text
 from ..storage.generation_output import GenerationOutput
 from ..storage.json_files import parse_records
 from ..storage.shard import Shard
-from .options import add_model_arguments, add_sharding_arguments, at_least, run_config, shard_of
+from .options import (
+    add_model_arguments,
+    add_piece_arguments,
+    add_sharding_arguments,
+    at_least,
+    piece_store,
+    run_config,
+    shard_of,
+)
 from .terminal import note
 
 
@@ -24,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.0, metavar="T", help="above 0, replies are sampled (default: 0)")
     add("--top-p", type=float, default=1.0, metavar="P", help="(default: 1)")
     add("--seed", type=int, metavar="N", help="make sampled replies repeatable")
+    add_piece_arguments(parser)
     add_sharding_arguments(parser)
     add_model_arguments(parser)
 
@@ -42,15 +51,16 @@ def run(args: argparse.Namespace) -> int:
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
     output = GenerationOutput(args.output, shard)
+    pieces = piece_store(args)
     if not shard.writes:
-        FileRun(records, output, config, options).accompany(args.batch_size)
+        FileRun(records, output, config, options, pieces).accompany(args.batch_size)
         return 0
     with locked(Path(f"{args.output}.{shard.number}") if shard.number else args.output):
-        work = FileRun(records, output, config, options)
+        work = FileRun(records, output, config, options, pieces)
         if work.done:
             own = len(shard.records(len(records)))
             note(f"{args.output} already has {own - len(work.pending)} of {own} records")
-        with ProgressBar(delay=0) as progress:
+        with ProgressBar(delay=0, pieces=pieces) as progress:
             for line in filter(output.has_failed, work.execute(args.batch_size, progress)):
                 note(line["error"])
         return _finish(output, shard, len(records))

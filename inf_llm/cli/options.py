@@ -7,11 +7,17 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..document.limits import MAX_SOURCE_CHARS
 from ..evaluation.plugins import Plugin, run_plugins, with_plugins
 from ..run_config import ANSWERING_CONFIG, DEFAULT_MODEL, RunConfig, load_run_config
+from ..storage.piece_files import DEFAULT_MB
 from ..storage.shard import Shard
+
+if TYPE_CHECKING:
+    from ..pieces.store import PieceStore
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, answering: bool = False) -> None:
@@ -86,6 +92,19 @@ def skims(args: argparse.Namespace, config: RunConfig) -> bool | None:
         return bool(args.skim)
     is_chosen = config.settings.get("memory", "auto") != "auto" or "memory_limit" in config.settings
     return None if is_chosen and args.method != "parts" else True
+
+
+def add_piece_arguments(parser: argparse.ArgumentParser, in_memory: str = "a quarter of the RAM") -> None:
+    add = parser.add_argument_group("pieces", "Text that comes again in a long prompt is not read again.").add_argument
+    add("--pieces", type=Path, metavar="DIR", help="keep what was read here, for later runs too (default: in memory)")
+    limit = f"their limit (default: {DEFAULT_MB} in a folder; in memory, {in_memory})"
+    add("--pieces-mb", type=at_least(0), metavar="N", help=limit)
+
+
+def piece_store(args: argparse.Namespace) -> PieceStore:
+    from ..pieces.store import PieceStore
+
+    return PieceStore(args.pieces, args.pieces_mb)
 
 
 def add_sharding_arguments(parser: argparse.ArgumentParser) -> None:

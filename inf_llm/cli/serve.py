@@ -7,7 +7,7 @@ import os
 import socket
 
 from ..system.extras import require
-from .options import add_model_arguments, at_least, run_config
+from .options import add_model_arguments, add_piece_arguments, at_least, piece_store, run_config
 from .terminal import note
 
 # By model.memory: tokens, and MB of a body.
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, minimum, default, meaning in (
         ("--batch-size", 1, 8, "sequences that run together"),
         ("--max-queue", 1, 256, "sequences that may wait"),
-        ("--prefix-cache-mb", 0, 4096, "memory for repeated prefixes; 0 turns that off"),
+        ("--prefix-cache-mb", 0, 4096, "memory for repeated prefixes and pieces; 0 turns that off"),
         ("--stored-responses-mb", 0, 64, "memory for each key's responses, which previous_response_id can name"),
         ("--drain-seconds", 0, 20, "for requests in flight to end, after SIGTERM or Ctrl-C"),
     ):
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="prompt and reply of one sequence (default: by model.memory)",
     )
     add("--max-body-mb", type=at_least(1), metavar="N", help="size of a request (default: by model.memory)")
+    add_piece_arguments(parser, in_memory="--prefix-cache-mb")
     add_model_arguments(parser, answering=True)
 
 
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> None:
     keys = args.api_key or list(filter(None, [os.environ.get("INF_LLM_API_KEY")]))
     if not all(keys):
         raise ValueError("--api-key must not be empty")
+    if args.pieces_mb is not None and not args.pieces:
+        raise ValueError("--pieces-mb needs --pieces; in memory, --prefix-cache-mb limits pieces and prefixes together")
     if config.truncation:
         note("inf-llm: truncation has no effect: the server refuses a prompt that is too long")
     for package in ("uvicorn", "fastapi", "prometheus_client", "sse_starlette"):
@@ -74,7 +77,8 @@ def run(args: argparse.Namespace) -> None:
         stored_response_bytes=args.stored_responses_mb * 2**20,
     )
     tokenizer = load_tokenizer(config)
-    engine = Engine(Runner(load_model(config, tokenizer)), tokenizer, limits, config.chunk_size)
+    pieces = piece_store(args)
+    engine = Engine(Runner(load_model(config, tokenizer, pieces)), tokenizer, limits, config.chunk_size, pieces)
     try:
         app = create_app(engine, tokenizer, config.path, keys, args.allow_origin, config.chat_template_kwargs)
         listener.listen()

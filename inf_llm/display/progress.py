@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from tqdm import tqdm
 
@@ -46,18 +46,28 @@ def finish(work: Work[Result], progress: Progress | None = None) -> Result:
     return results[0]
 
 
+class Reusing(Protocol):
+    tokens_reused: int
+
+
 @dataclass
 class ProgressBar:
     """A Progress that draws on stderr, once the work has taken `delay` seconds.
 
-    If it is `transient`, it vanishes when the work is done, and can then serve other work.
+    If it is `transient`, it vanishes when the work is done, and can then serve other work. Given a store of
+    `pieces`, it says how many of the tokens so far were reused.
     """
 
     description: str = "reading"
     delay: float = 0.5
     transient: bool = False
     unit: str = " tokens"
+    pieces: Reusing | None = None
     _bar: tqdm | None = field(default=None, init=False)
+    _reused_before: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.close()
 
     def __call__(self, done: int, total: int) -> None:
         if self.transient and self._bar is not None and done < self._bar.n:  # Other work has begun.
@@ -65,6 +75,8 @@ class ProgressBar:
         if self._bar is None:
             self._bar = self._open()
         self._bar.total = total
+        if reused := self._reused - self._reused_before:
+            self._bar.set_postfix_str(f"{max(done - reused, 0):,} read, {reused:,} reused", refresh=False)
         self._bar.update(done - self._bar.n)
         if self.transient and done == total:
             self.close()
@@ -80,6 +92,11 @@ class ProgressBar:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+        self._reused_before = self._reused
+
+    @property
+    def _reused(self) -> int:
+        return self.pieces.tokens_reused if self.pieces else 0
 
     def _open(self) -> tqdm:
         return tqdm(

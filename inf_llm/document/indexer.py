@@ -39,7 +39,7 @@ class Indexer:
         self.bytes_per_block = BLOCK_SIZE * len(set(self.empty.rows)) * (head_dim + 2)
 
     def read(self, words: TextIndex, progress: Progress = unwatched) -> TextIndex:
-        require_room({HOST: words.num_blocks * self.bytes_per_block}, "skim the text, or split it")
+        require_room(lambda: {HOST: words.num_blocks * self.bytes_per_block}, "skim the text, or split it")
         index = words.with_keys(self.empty)
         for index in reading_all(words.with_keys(self.empty), self._finder.keys):
             progress(index.keys.num_blocks * BLOCK_SIZE, index.num_blocks * BLOCK_SIZE)

@@ -17,9 +17,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import __version__
 from ..display.progress import Progress, unwatched
-from ..hf.api import patch_hf
-from ..hf.loading import describe_run, describe_weights, load_stock_model
+from ..hf.loading import describe_run, describe_weights, load_stock_model, patch_for
 from ..hf.text.chat_template import check_arguments, fix_date
+from ..pieces.store import PieceStore
 from ..run_config import RunConfig
 from ..storage.files import locked
 from ..storage.json_files import Json
@@ -43,6 +43,7 @@ class Worker:
     tokenizer: PreTrainedTokenizerBase
     batch_size: int
     shard: Shard
+    pieces: PieceStore
 
     @functools.cached_property
     def model(self) -> PreTrainedModel:
@@ -124,7 +125,7 @@ class Evaluation:
 
     def _predictor(self) -> Predictor:
         worker = self._worker
-        patch_hf(worker.model, tokenizer=worker.tokenizer, **self._arm.run.settings)
+        patch_for(self._arm.run, worker.model, worker.tokenizer, worker.pieces)
         fix_date(worker.tokenizer, _DATE)
         return Predictor(worker.model, worker.tokenizer, self._arm, worker.batch_size)
 

@@ -24,7 +24,8 @@ Series = Mapping[str, Mapping[int, Estimate]]  # By a line's label, its points.
 
 _SCORE = "score, with its 95% interval"
 # These follow the budget.
-_SIZES = ("n_init", "n_local", "topk", "block_size", "exc_block_size", "reread", "shortlist", "max_len", "exact_window")
+_SIZES = ["n_init", "n_local", "topk", "block_size", "exc_block_size", "reread", "shortlist", "max_len", "exact_window"]
+_SIZES += ["piece_size", "piece_lead"]
 _NUDGE = 0.02  # Of the axis, between lines that would otherwise hide each other.
 _TIE_GAP = 1.0  # Points by which a tied score is drawn lower, for the same reason.
 _MOST_MAPS_ACROSS = 6

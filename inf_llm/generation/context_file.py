@@ -16,7 +16,7 @@ from ..attention.store import Store
 from ..chat_format.messages import check_messages
 from ..config import AttentionConfig, require_count
 from ..hf.patching.runner import Runner
-from ..rows.history import History, View
+from ..rows.history import History, OpenPiece, View
 from ..search.heads import BLOCK_SIZE, HeadKeys, check_heads
 from ..search.index import TextIndex
 from ..search.selection import Source
@@ -50,8 +50,12 @@ def export_context(context: Context) -> Contents:
         tensors["logits"] = context.logits
     layers, body = _export_cache(history.body)
     fields: dict[str, object] = {"settings": _settings(history.store), "layers": layers}
-    fields["exact_up_to"] = history.store.config.exact_up_to
+    fields["exact_up_to"] = history.exact_until
     tensors |= nest("layers", body)
+    if piece := history.piece:
+        layers, own = _export_cache(piece.reader)
+        tensors |= nest("piece", own)
+        fields["piece"] = {"layers": layers, "start": piece.start, "preface": piece.preface}
     if history.ids:
         keys = history.index.keys
         tensors |= nest("index", keys.export())
@@ -109,8 +113,11 @@ def _restore_history(history: History, runner: Runner, ids: Sequence[int], store
     config = history.store.config
     was_exact_up_to = fields.get("exact_up_to", config.budget + config.block_size)
     require_count("the length up to which it is exact", was_exact_up_to, 0)
+    history.exact_until = was_exact_up_to
+    if "piece" in fields:
+        _restore_piece(history, fields["piece"], unnest("piece", tensors))
     if history.ids and was_exact_up_to < len(ids) and config.fits(len(ids)):  # What it approximated is read again.
-        history.body = history.body.head(was_exact_up_to)
+        history.keep_exact(config.exact_up_to)
     elif "view" in fields and not config.looks_per_token:
         _restore_view(history, fields["view"], unnest("view", tensors))
 
@@ -158,6 +165,16 @@ def _restore_search(history: History, runner: Runner, fields: Json, tensors: Ten
         keys = keys.restored(tensors["keys"], tensors["scales"], stored_blocks * BLOCK_SIZE, layers)
     texts = [runner.finder.spell(ids, start, start + BLOCK_SIZE) for start in range(0, blocks * BLOCK_SIZE, BLOCK_SIZE)]
     history.index = TextIndex(keys=keys).with_blocks(texts)
+
+
+def _restore_piece(history: History, fields: Json, tensors: Tensors) -> None:
+    reader = KVCache(history.store, is_scratch=True)
+    _restore_cache(reader, fields["layers"], tensors)
+    require_count("the start of its last piece", fields["start"], 0)
+    require_count("the preface of its last piece", fields["preface"], 0)
+    if fields["start"] + reader.num_tokens - fields["preface"] != history.body.num_tokens:
+        raise ValueError("its last piece does not fit its tokens")
+    history.piece = OpenPiece(fields["start"], fields["preface"], reader)
 
 
 def _restore_view(history: History, fields: Json, tensors: Tensors) -> None:

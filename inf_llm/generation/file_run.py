@@ -8,6 +8,7 @@ from ..chat_format.prompts import end_token_ids
 from ..display.progress import Progress, unwatched
 from ..hf.loading import describe_run, describe_weights, load_configs, load_model, load_tokenizer
 from ..hf.patching.runner import Runner
+from ..pieces.store import PieceStore
 from ..run_config import RunConfig
 from ..storage.generation_output import GenerationOutput
 from ..storage.json_files import Json, Record
@@ -21,7 +22,12 @@ class FileRun:
     """Making it checks that what the output already holds belongs to this run. That loads no weights."""
 
     def __init__(
-        self, records: Sequence[Record], output: GenerationOutput, run: RunConfig, options: RecordOptions
+        self,
+        records: Sequence[Record],
+        output: GenerationOutput,
+        run: RunConfig,
+        options: RecordOptions,
+        pieces: PieceStore,
     ) -> None:
         self.done = output.lines()
         self.pending = output.pending(len(records))
@@ -35,6 +41,7 @@ class FileRun:
         self._records = records
         self._output = output
         self._options = options
+        self._pieces = pieces
         self._run = run.resuming(stored)
         self._tokenizer = load_tokenizer(self._run)
         self._end_tokens = end_token_ids(load_configs(self._run), self._tokenizer)
@@ -69,7 +76,7 @@ class FileRun:
             list(self._bulk(batch_size).run(self._requests, unwatched))
 
     def _bulk(self, batch_size: int) -> Bulk:
-        runner = Runner(load_model(self._run, self._tokenizer))
+        runner = Runner(load_model(self._run, self._tokenizer, self._pieces))
         return Bulk(runner, self._tokenizer, batch_size, self._run.chunk_size)
 
     def _requests_for(self, indices: Iterable[int]) -> list[Request | ValueError]:

@@ -30,6 +30,8 @@ class Request:
     A reply keeps a leading space, unless it `stands_alone` or `is_chat`. A chat's is parted from its reasoning, and
     from calls of the `tools`, after `max_calls` of which it ends. If it was cut short before, `said` is what it had,
     which ends the prompt.
+
+    Only requests of one `realm` share pieces.
     """
 
     prompt: Sequence[int]
@@ -51,6 +53,7 @@ class Request:
     on_prompt: Callable[[Context], None] | None = None
     given: str | Sequence[str] | None = None
     is_background: bool = False
+    realm: bytes = b""
 
     @classmethod
     def to_read(cls, ids: Sequence[int], is_background: bool = False) -> Request:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.scheduler import Chunk
 from ..chat_format.reply_parser import Parts, ReplyParser
 from ..kernels.pages import to_device
+from ..pieces.store import Reuse
 from ..rows.driver import Backlog
 from ..rows.finder import Finder
 from ..rows.history import History
@@ -31,7 +33,15 @@ _NOT_FINITE = "the logits are not finite; the weights may be damaged, or the dty
 
 
 class Row:
-    def __init__(self, number: int, request: Request, context: Context, chunk_size: int, finder: Finder | None) -> None:
+    def __init__(
+        self,
+        number: int,
+        request: Request,
+        context: Context,
+        chunk_size: int,
+        finder: Finder | None,
+        reuse: Reuse | None,
+    ) -> None:
         if not request.prompt and context.logits is None:
             raise ValueError(f"prompt {number} is empty")
         self.number = number
@@ -42,8 +52,9 @@ class Row:
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
         self.history = context.history.fork()
+        self.history.tokens_reused = 0
         self.backlog = Backlog(self.history.num_tokens)
-        self._scripts = Scripts(self.history, finder, chunk_size)
+        self._scripts = Scripts(self.history, finder, chunk_size, reuse and replace(reuse, realm=request.realm))
         self._calls = 0
         self._has_bad_score = False
         # The last scored token is read only if generation is to follow it.
@@ -56,7 +67,7 @@ class Row:
             on_body = request.on_body and partial(_tell_of_body, request.on_body, context.tokens, request.prompt)
             self.backlog.add(len(request.prompt), partial(self._scripts.prompt, request.prompt, on_body=on_body))
         if scored:
-            scoring = Scripts(self.history, finder, min(chunk_size, _SCORED_AT_ONCE))
+            scoring = replace(self._scripts, chunk_size=min(chunk_size, _SCORED_AT_ONCE))
             self.backlog.add(len(scored), partial(scoring.causal, scored))
         if self.logits is not None:
             self._score(self.logits[None])

@@ -51,11 +51,14 @@ class RunningBatch:
         for request in requests:
             check_ids([*request.prompt, *request.scored, *request.stop_tokens], self.runner.vocab_size)
             context = self.origin if request.context is None else request.context
-            rows.append(Row(next(self._numbers), request, context, self._chunk_size, self.runner.finder))
+            rows.append(
+                Row(next(self._numbers), request, context, self._chunk_size, self.runner.finder, self.runner.reuse)
+            )
             if request.max_new_tokens:
                 rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
         unread = [range(row.backlog.horizon - row.unread, row.backlog.horizon) for row in self.rows + rows]
-        self.origin.history.store.require_room(unread)
+        reuse = self.runner.reuse
+        self.origin.history.store.require_room(unread, give_up=reuse.store.room.give_up if reuse else None)
         self.rows += rows
         return rows
 
@@ -110,6 +113,9 @@ class RunningBatch:
         return end_token_ids(self.runner.model, self._tokenizer)
 
     def _forward(self, backlogs: Sequence[Backlog], work: Pass, graphs: Graphs | None = None) -> None:
+        if work.is_for_keys:
+            self.runner.write_keys(work)
+            return
         by_backlog = {row.backlog: row for row in self.rows}
         rows = [by_backlog[backlog] for backlog in backlogs]
         tokens, keep = zip(*map(Row.input_for, rows, work.chunks), strict=True)

@@ -23,6 +23,7 @@ from ..config import (
 )
 from ..display.progress import Progress, ProgressBar
 from ..lookup.user import register_lookup
+from ..pieces.store import PieceStore
 from ..run_config import load_run_config
 from ..search.user import register_search
 from ..storage.files import StrPath
@@ -35,6 +36,7 @@ logger = logging.getLogger("inf_llm")
 Model = TypeVar("Model", bound=nn.Module)
 
 _TIER_SETTINGS = ("max_cached_block", "pin_memory")
+_PIECE_SETTINGS = ("piece_size", "piece_lead")
 _BLOCK_SETTINGS = ("offload", "offload_dir", "index_bits", "shortlist", "bulk_probes", "lookup_interval")
 
 
@@ -48,6 +50,7 @@ def patch_hf(
     config: StrPath | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     progress: Progress | bool = False,
+    pieces: PieceStore | None = None,
     **settings: object,
 ) -> Model:
     """Give `model` attention over sinks, a local window and retrieved blocks. Works in place, and returns it.
@@ -55,7 +58,8 @@ def patch_hf(
     Settings (docs/settings.md) default to values that fit the model's trained window. They win over those of
     `config`, a YAML file or a shipped name. `tokenizer` helps to find passages; by default the model's own is loaded
     when it is first needed. `progress` shows a bar during a long prompt, or is called with (tokens read, tokens in
-    all). A second call replaces the first. After an error the model is as it was.
+    all). With a store of `pieces`, text that comes again is not read again. A second call replaces the first. After an
+    error the model is as it was.
     """
     given = {"base": base, "distance_scale": distance_scale, **(attn_kwargs or {}), **settings}
     given = _over_config(check_settings(_by_names(_with_type(given, attn_type))), config)
@@ -63,6 +67,8 @@ def patch_hf(
         raise ValueError(f"progress must be true, false or a function, not {progress!r}")
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ValueError(f"tokenizer must be a transformers tokenizer, not a {type(tokenizer).__name__}")
+    if not isinstance(pieces, PieceStore | None):
+        raise ValueError(f"pieces must be an inf_llm.PieceStore, not {pieces!r}")
     previous = find_patch(model)
     if previous:
         previous.remove()
@@ -74,7 +80,8 @@ def patch_hf(
         raise
     _unshare_configs(model)
     patch.finder = ModelFinder(model, tokenizer)
-    patch.progress = ProgressBar(delay=0, transient=True) if progress is True else progress or None
+    patch.pieces = pieces
+    patch.progress = ProgressBar(delay=0, transient=True, pieces=pieces) if progress is True else progress or None
     patch.install()
     hush_length_warning(patch, tokenizer)
     _report_idle_settings(given, patch)
@@ -128,7 +135,7 @@ def _over_config(given: Settings, config: StrPath | None) -> dict[str, object]:
     run = load_run_config(str(config))
     if run.max_len is not None:
         logger.warning("max_len and truncation have no effect in patch_hf: only the commands cut prompts")
-    replaced = ("n_local", "topk", "reread", "shortlist") if "budget" in given else ()
+    replaced = ("n_local", "topk", "reread", "shortlist", *_PIECE_SETTINGS) if "budget" in given else ()
     return {name: value for name, value in run.settings.items() if name not in replaced} | dict(given)
 
 
@@ -144,6 +151,7 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
     config = patch.config
     device = input_device(patch.decoder)
     has_device_cache = is_offloaded(config, device) or may_overflow(config, device)
+    reads_pieces = config.retrieves and Store(patch.layout(), config).reads_pieces
     # Of two reasons for one setting, the later is given.
     rules: list[tuple[bool, Sequence[str], str]] = [
         (device.type != "cuda", ["graphs"], "the model is not on a CUDA device"),
@@ -154,9 +162,10 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
         (config.memory in ("index", "skim"), _BLOCK_SETTINGS, f"memory={config.memory} retrieves no blocks"),
         (config.lookup != "mass", ["index_bits", "shortlist"], "only lookup=mass measures blocks' keys"),
         (config.looks_per_token, ["bulk_probes", "lookup_interval"], "with lookup=mass each token looks for itself"),
+        (not reads_pieces, ["pieces", *_PIECE_SETTINGS], "this model or method does not read in pieces"),
         (config.lookup != "paper", ["repr_topk"], "only lookup=paper summarises blocks"),
         (config.type != "inf-llm", ["topk", "lookup", "repr_topk"], f"{config.type} retrieves no blocks"),
     ]
     reasons = {name: reason for applies, names, reason in rules if applies for name in names}
-    for name in sorted(given.keys() & reasons.keys()):
+    for name in sorted({*given, *(["pieces"] if patch.pieces else [])} & reasons.keys()):
         logger.warning("%s has no effect: %s", name, reasons[name])

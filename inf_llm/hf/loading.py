@@ -25,6 +25,7 @@ from transformers import (
 
 from ..config import PLACEMENT_SETTINGS, AttentionConfig
 from ..kernels.quantized import GROUP
+from ..pieces.store import PieceStore
 from ..run_config import RunConfig
 from ..storage.files import read_text
 from ..system.machine import forget
@@ -33,6 +34,7 @@ from .api import patch_hf
 from .checkpoint import Checkpoint, located, require_tokenizer
 from .model.anatomy import fit_settings
 from .model.parallel import join_peers
+from .patching.patch import find_patch
 from .placement import Placement
 from .quantization import quantize_onto
 from .text.chat_template import check_arguments
@@ -69,12 +71,25 @@ def load_configs(run: RunConfig) -> SimpleNamespace:
     return SimpleNamespace(config=_config_of(run), generation_config=generation)
 
 
-def load_model(run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> PreTrainedModel:
+def load_model(
+    run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None, pieces: PieceStore | None = None
+) -> PreTrainedModel:
     model = load_stock_model(run)
     size = model.get_input_embeddings().num_embeddings
     if tokenizer is not None and tokenizer.vocab_size > size:
         raise ValueError(f"the tokenizer has {tokenizer.vocab_size:,} tokens, and {run.path} knows only {size:,}")
-    return patch_hf(model, tokenizer=tokenizer, **run.settings)
+    return patch_for(run, model, tokenizer, pieces)
+
+
+def patch_for(
+    run: RunConfig, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, pieces: PieceStore | None
+) -> PreTrainedModel:
+    """A store in memory is the commands' default, so one that the method cannot use calls for no warning."""
+    patch_hf(model, tokenizer=tokenizer, pieces=pieces if pieces and pieces.folder else None, **run.settings)
+    patch = find_patch(model)
+    assert patch
+    patch.pieces = pieces if pieces and pieces.shelf.limit else None
+    return model
 
 
 def load_stock_model(run: RunConfig) -> PreTrainedModel:

@@ -56,12 +56,20 @@ class Inputs:
         width = self.width(max(map(len, slots)), 16)
         return to_device([row + [0] * (width - len(row)) for row in slots], self.device)[:, None]
 
-    def spans(self, sizes: list[int], lengths: list[int], skip: int, room: int, gaps: Gaps | None = None) -> Spans:
+    def spans(
+        self,
+        sizes: list[int],
+        lengths: list[int],
+        skip: int,
+        room: int,
+        gaps: Gaps | None = None,
+        may_differ: bool = False,
+    ) -> Spans:
         """Their table has `room` for so many keys."""
         fronts, widths = gaps[:2] if gaps else ([0] * len(sizes),) * 2
         extents = self.add(list(zip(accumulate(sizes, initial=0), sizes, lengths, fronts, widths, strict=False)))
         bounds = [room] * len(sizes) if self.is_padded else lengths
-        self._spans.append(Spans(sizes, bounds, skip, extents, self.is_padded, gaps.reach if gaps else 0))
+        self._spans.append(Spans(sizes, bounds, skip, extents, self.is_padded, gaps.reach if gaps else 0, may_differ))
         return self._spans[-1]
 
     def forget_results(self) -> None:

@@ -21,7 +21,7 @@ class Spans:
     and its keys from number `front` on, lie `gap` positions further. No position is as high as `reach`.
 
     If `is_padded`, `lengths` are only upper bounds, so that whatever the host does holds for other extents too. `memo`
-    is for what all layers would compute.
+    is for what all layers would compute. If the result `may_differ` from the stock model's, any kernel will do.
     """
 
     sizes: Sequence[int]
@@ -30,6 +30,7 @@ class Spans:
     extents: Tensor
     is_padded: bool = False
     reach_with_gaps: int = 0  # 0 if it has none.
+    may_differ: bool = False
     memo: dict[object, object] = field(default_factory=dict)
 
     @functools.cached_property

@@ -25,7 +25,7 @@ def attend_spans(
 ) -> Tensor:
     """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
     # A row's first step is the stock model's own call, which keeps the stock logits to their last digits.
-    is_first = spans.sizes == spans.lengths and sink_logits is None
+    is_first = spans.sizes == spans.lengths and sink_logits is None and not spans.may_differ
     # For many queries in half precision, a processor's matrix units beat fp32 arithmetic.
     is_slower = spans.most_queries > 1 and q.dtype != torch.float32 and multiplies_halves(q.dtype)
     if is_first or is_slower or not (result := _launch(q, table, spans, pages, geometry)):

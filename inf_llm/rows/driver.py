@@ -16,8 +16,9 @@ class Pause:
     done: int = 0
 
 
-# What it takes to read some tokens. It is resumed only after the chunk that it last gave has run.
-Script = Iterator[Chunk | Pause]
+# What it takes to read some tokens. It is resumed only after what it last gave has run. A chunk may share a pass with
+# other rows' chunks, and a whole pass runs as it is.
+Script = Iterator[Chunk | Pass | Pause]
 
 
 class Backlog:
@@ -28,7 +29,7 @@ class Backlog:
         self.done = self.total = 0
         self._earlier = earlier
         self._scripts: deque[tuple[Script, int]] = deque()  # Each with the total at its end.
-        self._next: Chunk | Pause | None = None
+        self._next: Chunk | Pass | Pause | None = None
 
     @property
     def unread(self) -> int:
@@ -45,7 +46,7 @@ class Backlog:
         self.total = given.stop
         return self
 
-    def peek(self) -> Chunk | Pause | None:
+    def peek(self) -> Chunk | Pass | Pause | None:
         """None at the end. The row's earlier passes must have run."""
         while self._next is None and self._scripts:
             self._next = next(self._scripts[0][0], None)
@@ -63,6 +64,12 @@ class Backlog:
             self.done = chunk.given.stop
         return chunk
 
+    def take_pass(self) -> Pass:
+        work = self.peek()
+        self._next = None
+        assert isinstance(work, Pass)
+        return work
+
     def resume(self) -> None:
         """Let the script do the work for which it paused."""
         self._next = None
@@ -79,6 +86,10 @@ def advance(backlogs: Iterable[Backlog], chunk_size: int, run: Run) -> None:
         return
     if isinstance(waiting[0].peek(), Pause):
         waiting[0].resume()
+        return
+    if isinstance(waiting[0].peek(), Pass):
+        work = waiting[0].take_pass()
+        run(waiting[:1] * len(work.chunks), work)
         return
     upcoming = {each: each.peek() for each in waiting}
     ready = {each: chunk for each, chunk in upcoming.items() if isinstance(chunk, Chunk)}

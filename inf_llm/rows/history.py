@@ -29,7 +29,8 @@ class CacheStats:
     """`tokens` read; blocks stored and last retrieved, in a layer that retrieves; `bytes` in all layers.
 
     `sources` are the ranges of the row's tokens that the answer to its last prompt has drawn on so far. If not all of
-    that prompt's instructions could stay in sight, `instructions_cut` says so.
+    that prompt's instructions could stay in sight, `instructions_cut` says so. `tokens_reused` came from a store
+    of pieces, and were not read. Those of a context that the row went on from do not count.
     """
 
     tokens: int
@@ -38,6 +39,7 @@ class CacheStats:
     bytes: int
     sources: tuple[Source, ...] = ()
     instructions_cut: bool = False
+    tokens_reused: int = 0
 
     @property
     def bytes_per_token(self) -> float:
@@ -57,6 +59,24 @@ class View:
     seen: Sequence[range]
     pinned: Sequence[range]
     queries: Sequence[Sequence[range]]
+
+
+@dataclass(frozen=True)
+class OpenPiece:
+    """The body's last piece, which begins at the row's token `start`.
+
+    Its `reader` holds so many tokens of `preface` and then its own. It is never changed, so forks of a row share it.
+    """
+
+    start: int
+    preface: int
+    reader: KVCache
+
+    def head(self, length: int) -> OpenPiece | None:
+        """As it was when the row had this length."""
+        if length <= self.start:
+            return None
+        return replace(self, reader=self.reader.head(self.preface + length - self.start))
 
 
 class Ids:
@@ -95,7 +115,8 @@ class Ids:
 
 
 class History:
-    """The `body` holds the row's first tokens, read one after the other. A row with no `ids` has nothing else.
+    """The `body` holds the row's first tokens. Up to `exact_until` each saw all before it, and the others were read as
+    pieces, of which the last is kept open as `piece`. A row with no `ids` has nothing but a body, read in order.
 
     Past what fits, the body of a row with `ids` looks nothing up and lags behind, so that its keys never depend on
     what was asked. The first `asked` tokens are the last prompt. Its end and its reply are read by the `tail`, a fork
@@ -108,6 +129,9 @@ class History:
         self.store = store
         self.config, self.config_ends = store.depths.at(0)
         self.body = KVCache(store)
+        self.exact_until = store.config.exact_up_to
+        self.piece: OpenPiece | None = None
+        self.tokens_reused = 0
         self.ids = Ids() if store.config.keeps_ids else None
         self.index = TextIndex()
         self.tail: KVCache | None = None
@@ -137,7 +161,8 @@ class History:
     @property
     def caches(self) -> Sequence[KVCache]:
         """Those that hold its pages. A tail has the body's."""
-        return [self.body, self.view.cache] if self.view else [self.cache]
+        caches = [self.body, self.view.cache] if self.view else [self.cache]
+        return [*caches, self.piece.reader] if self.piece else caches
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -150,6 +175,14 @@ class History:
         self.ids.extend(ids)
         self.end_prompt()
         self.fit_depth(self.num_tokens)
+
+    def keep_exact(self, length: int) -> None:
+        """Cut the body back to its exact tokens, and to `length`. That far, it is to be read exactly."""
+        kept = min(self.exact_until, length)
+        if self.body.num_tokens > kept:
+            self.body = self.body.head(kept)
+        self.exact_until = length
+        self.piece = None
 
     def fit_depth(self, length: int) -> None:
         """Take the settings for a row this long. The scripts then read or drop what those call for."""
@@ -188,6 +221,10 @@ class History:
         return self.config.type == "origin" or self.config.fits(self.num_tokens)
 
     @property
+    def is_in_pieces(self) -> bool:
+        return bool(self.ids) and self.store.reads_pieces and self.body.num_tokens > self.exact_until
+
+    @property
     def share_in_view(self) -> float:
         """Of the row's tokens, about how many the latest one could see."""
         config = self.config
@@ -204,7 +241,8 @@ class History:
         retrieved = max(state.num_retrieved for state in self.cache.paged)
         size = sum(cache.nbytes for cache in self.caches) + self.index.nbytes
         size += 4 * self.ids.length if self.ids else 0
-        return CacheStats(self.num_tokens, stored, retrieved, size, self.sources, self.instructions_cut)
+        reused = min(self.tokens_reused, self.num_tokens)
+        return CacheStats(self.num_tokens, stored, retrieved, size, self.sources, self.instructions_cut, reused)
 
     def fork(self) -> History:
         twin = copy.copy(self)
@@ -233,6 +271,7 @@ class History:
         if length == self.num_tokens:
             return
         self.body = self.body.head(length)
+        self.piece = self.piece and self.piece.head(length)
         self.index = self.index.head(length // BLOCK_SIZE)
         tail = self.tail
         is_in_reply = tail and self.asked <= length <= tail.num_tokens and tail.can_truncate(length)

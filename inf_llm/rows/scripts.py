@@ -12,6 +12,7 @@ from ..attention.scheduler import in_chunks
 from ..attention.steps import body_steps, closing_start, even_steps, prompt_steps
 from ..config import AttentionConfig
 from ..lookup.base import Role
+from ..pieces.store import Reuse
 from ..view.frame import instructions_of
 from ..view.prompt import Prompt
 from .body import Body
@@ -26,14 +27,19 @@ Listener = Callable[[History], None]
 
 @dataclass(frozen=True)
 class Scripts:
-    """The ways to give a row more tokens. With no `finder`, the body reads them all."""
+    """The ways to give a row more tokens. With no `finder`, the body reads them all.
+
+    Of a prompt, the caller gets the output for the last token, or for each if it `wants_outputs`.
+    """
 
     history: History
     finder: Finder | None
     chunk_size: int
+    reuse: Reuse | None = None
+    wants_outputs: bool = False
 
-    def prompt(self, ids: Tokens, given: range, wanted: int = 1, on_body: Listener | None = None) -> Script:
-        """Its end looks up what it needs. The caller gets outputs for at least its last `wanted` tokens.
+    def prompt(self, ids: Tokens, given: range, on_body: Listener | None = None) -> Script:
+        """Its end looks up what it needs.
 
         `on_body` is given the row as it is before the prompt's end: the point from which to ask something else.
         """
@@ -43,7 +49,8 @@ class Scripts:
             return
         length = history.num_tokens + len(ids)
         has_view = self._has_view(length)
-        if has_view and wanted > 1 and not self._config_at(length).retrieves:  # Each token must be in some view.
+        if has_view and self.wants_outputs and not self._config_at(length).retrieves:
+            # Each token must be in some view.
             history.asked = history.asked or history.num_tokens
             yield from self.causal(ids[:-1], given[:-1])
             history.add_prompt(ids[-1:])
@@ -186,9 +193,9 @@ class Scripts:
 
     @property
     def _body(self) -> Body:
-        return Body(self.history, self.chunk_size)
+        return Body(self.history, self.finder, self.chunk_size, self.reuse, self.wants_outputs)
 
     @property
     def _views(self) -> Views:
         assert self.finder
-        return Views(self.history, self.finder, self.chunk_size)
+        return Views(self.history, self.finder, self._body)

@@ -32,7 +32,7 @@ class Views:
 
     history: History
     finder: Finder
-    chunk_size: int
+    body: Body
 
     def new(self, given: range, on_body: Callable[[History], None] | None = None) -> Script:
         history, config = self.history, self._config
@@ -57,18 +57,17 @@ class Views:
     def prepare(self, stop: int, opening: int, given: range) -> Script:
         """Make the tokens before `stop` ready to be searched. Unless blocks are stored, only the `opening` is kept."""
         history = self.history
-        body = Body(history, self.chunk_size)
         if self._config.retrieves:
-            yield from body.read_up_to(stop, given)
+            yield from self.body.read_up_to(stop, given)
         else:
             history.body = history.body.head(opening or self._config.exact_up_to)
-            yield from body.read_up_to(opening, range(0))
+            yield from self.body.read_up_to(opening, range(0))
         yield from Indexing(history, self.finder).up_to(stop // BLOCK_SIZE, given)
 
     def _frame(self, headroom: int) -> tuple[Prompt, Frame]:
         history, config = self.history, self._config
         asked = history.asked or history.num_tokens
-        ids = Body(history, self.chunk_size).ids
+        ids = self.body.ids
         sizes = Sizes(
             view=config.view_size - headroom,
             largest=config.budget - headroom,
@@ -88,7 +87,9 @@ class Views:
         history, config = self.history, self._config
         ids = prompt.turns.joined(found.seen)
         # The body has read the text's start just as the view would, but the view must read its end for itself.
-        shared = min(found.seen[0].stop, len(ids) - closing_length(config), len(ids) - len(frame.end))
+        shared = min(
+            found.seen[0].stop, history.exact_until, len(ids) - closing_length(config), len(ids) - len(frame.end)
+        )
         cache = history.body.head(max(shared, 0))
         # Long instructions take the place of blocks.
         blocks = min(config.blocks_beside_view, (config.budget - room - frame.size) // config.block_size + 1)
@@ -98,7 +99,7 @@ class Views:
         history.found = union([*history.found, *found.sources])
         own = given[-len(frame.end) :]
         steps = prompt_steps(len(ids) - cache.num_tokens, config)
-        yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, self.chunk_size)
+        yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, self.body.chunk_size)
 
     @property
     def _config(self) -> AttentionConfig:

@@ -20,7 +20,7 @@ from ..generation.running_batch import check_ids
 from ..hf.text.chat_template import Arguments, can_think
 from ..storage.json_files import Json
 from .bodies import read_json
-from .callers import Caller, key_number
+from .callers import Caller, key_of
 from .engine import Engine, Job
 from .errors import ApiError
 from .exchange import Exchange
@@ -55,7 +55,7 @@ def create_app(
     app.add_middleware(Recorder, metrics=routes.metrics)
 
     async def authorise(request: Request) -> None:
-        request.state.key = key_number(request, api_keys)
+        request.state.key = key_of(request, api_keys)
 
     guarded = APIRouter(dependencies=[Depends(authorise)])
     guarded.get("/metrics")(routes.prometheus)
@@ -89,7 +89,7 @@ class _Routes:
         self._speller = Speller(tokenizer)
         self._name = model_name
         self._model = _described(model_name, engine.limits.max_tokens)
-        self._stores: Mapping[int, ResponseStore] = defaultdict(
+        self._stores: Mapping[str, ResponseStore] = defaultdict(
             lambda: ResponseStore(engine.limits.stored_response_bytes)
         )
 

@@ -15,31 +15,38 @@ from .errors import ApiError
 
 
 class Caller(NamedTuple):
-    """Only callers of one `realm` share cached prefixes. `name` is all else that tells them apart."""
+    """Only callers of one `realm` share what has been read. `name` is all else that tells them apart.
+
+    One that `is_named` has given a name of its own. Any other may be several people behind one address.
+    """
 
     realm: bytes = b""
     name: bytes = b""
+    is_named: bool = False
 
     @classmethod
     def of(cls, request: Request, body: Json) -> Caller:
         metadata = body.get("metadata")
         names = [body.get(field) for field in ("user", "safety_identifier", "prompt_cache_key", "promptCacheKey")]
         names.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+        hidden = (request.state.key, body.get("cache_salt"))
         return cls(
-            _digest(request.state.key, body.get("cache_salt")), _digest(request.client and request.client.host, names)
+            realm=_digest(*hidden) if any(hidden) else b"",
+            name=_digest(request.client and request.client.host, names),
+            is_named=any(names),
         )
 
 
-def key_number(request: Request, keys: Sequence[str]) -> int:
-    """Which of the server's keys it has, sent in OpenAI's way or in Anthropic's; 0 if the server has none."""
+def key_of(request: Request, keys: Sequence[str]) -> str:
+    """Which of the server's keys it has, sent in OpenAI's way or in Anthropic's; empty if the server has none."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    for number, key in enumerate(keys):
+    for key in keys:
         if any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
-            return number
+            return key
     if keys:
         raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-    return 0
+    return ""
 
 
 def _digest(*values: object) -> bytes:

@@ -19,10 +19,11 @@ from ..generation.row import Row
 from ..generation.running_batch import RunningBatch
 from ..hf.model.anatomy import probe_ids
 from ..hf.patching.runner import Runner
+from ..pieces.store import PieceStore
 from ..system.machine import release_freed_memory
 from .callers import Caller
 from .errors import ApiError
-from .prefix_cache import PrefixCache
+from .recall import Recall
 
 logger = logging.getLogger("inf_llm")
 
@@ -65,7 +66,8 @@ class _Client:
 class Job:
     """`request` has the whole prompt; the engine finds the context. `emit` is called on the worker's thread.
 
-    Of its `cached_tokens`, its `caller` is told only of the `own_tokens`.
+    The prefix cache had its `cached_tokens`. With those from the store of pieces, `reused_tokens` were not read. Its
+    `caller` can learn only of what it has sent before itself: `own_tokens` at the start, and `own_piece_tokens`.
     """
 
     index: int
@@ -73,8 +75,11 @@ class Job:
     emit: Callable[[Event | ApiError], object]
     caller: Caller = field(default_factory=Caller)
     is_cancelled: bool = False
+    is_read: bool = False
     cached_tokens: int = 0
+    reused_tokens: int = 0
     own_tokens: int = 0
+    own_piece_tokens: int = 0
     scores_sent: int = 0
     said: list[str] = field(default_factory=list)  # Kept only if it wants sources.
     client: _Client = field(default_factory=_Client)
@@ -84,7 +89,14 @@ class Job:
 
 
 class Engine:
-    def __init__(self, runner: Runner, tokenizer: PreTrainedTokenizerBase, limits: Limits, chunk_size: int) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: PreTrainedTokenizerBase,
+        limits: Limits,
+        chunk_size: int,
+        pieces: PieceStore | None = None,
+    ) -> None:
         self.runner = runner
         self.limits = limits
         self._tokenizer = tokenizer
@@ -96,7 +108,8 @@ class Engine:
         self._decoding_credit = 0.0
         self._step_began: float | None = None
         self._batch = RunningBatch(runner, tokenizer, chunk_size)
-        self.prefixes = PrefixCache(self._batch.origin, limits.prefix_cache_bytes)
+        self.recall = Recall(runner, self._batch.origin, limits.prefix_cache_bytes, pieces)
+        self.prefixes = self.recall.prefixes
         self._is_sound = self._model_works()
         self._thread = threading.Thread(target=self._work, name="inf_llm engine", daemon=True)
         self._thread.start()
@@ -189,7 +202,7 @@ class Engine:
             context, job.own_tokens = self.prefixes.find(job.request.prompt, job.caller)
             job.cached_tokens = len(context)
             keep = (lambda body: setattr(job, "body", body)) if self.limits.prefix_cache_bytes else None
-            (row,) = self._batch.add([replace(job.request.after(context), on_body=keep)])
+            (row,) = self._batch.add([replace(job.request.after(context), on_body=keep, realm=job.caller.realm)])
             self._running[row] = job
             return row
         except Exception as error:  # Whatever one request raises, the worker goes on.
@@ -247,9 +260,7 @@ class Engine:
             self._is_sound = self._model_works()
             job.emit(ApiError(400 if getattr(picker, "error", None) else 500, piece.error))
             return
-        if job.body is not None:
-            self.prefixes.add(job.body, job.caller)
-        job.body = None
+        self._note_the_prompt(job, row)
         self._is_sound = True
         if seconds := getattr(picker, "excess_seconds", 0):
             job.client.rests_until = max(job.client.rests_until, time.monotonic()) + _OTHERS_SHARE * seconds
@@ -258,6 +269,17 @@ class Engine:
         job.emit(
             self._with_sources(Event(job, piece, scores), row) if job.request.given != () else Event(job, piece, scores)
         )
+
+    def _note_the_prompt(self, job: Job, row: Row) -> None:
+        """Once, when its row has proved sound."""
+        if job.is_read:
+            return
+        job.is_read = True
+        job.reused_tokens = job.cached_tokens + row.history.tokens_reused
+        job.own_piece_tokens = self.recall.note_read(job.request.prompt, job.caller, job.own_tokens)
+        if job.body is not None:
+            self.prefixes.add(job.body, job.caller)
+        job.body = None
 
     def _with_sources(self, event: Event, row: Row) -> Event | ApiError:
         """A row that was read exactly has none of its own, so its reply's attention is measured at its end."""

@@ -28,7 +28,7 @@ class Metrics:
             ("sequences_waiting", "Sequences in the queue", lambda: engine.load["waiting"]),
             (
                 "prefix_cache_bytes",
-                "The size of the prefix cache, in sixteenths of its limit",
+                "The memory of cached prefixes and pieces, in sixteenths of its limit",
                 lambda: _cache_size(engine),
             ),
             ("host_memory_bytes", "The process's resident memory", lambda: psutil.Process().memory_info().rss),
@@ -40,6 +40,8 @@ class Metrics:
             for kind, meaning in (
                 ("prompt", "Tokens of prompts"),
                 ("cached", "Tokens of prompts that the prefix cache had"),
+                ("reused", "Those, and tokens in pieces that a client with a name had sent before"),
+                ("read", "The other tokens of prompts that were read"),
                 ("completion", "Tokens generated"),
             )
         }
@@ -80,9 +82,10 @@ class Recorder:
         finally:
             route = getattr(scope.get("route"), "path", None)
             status = state.get("status") or 500
-            tokens = state["reply"].tokens if "reply" in state else {}
+            reply = state.get("reply")
             seconds = time.monotonic() - state["began"]
-            self._metrics.record(route or "(no route)", status, tokens)
+            self._metrics.record(route or "(no route)", status, reply.tokens | reply.own_work if reply else {})
+            tokens = reply.tokens | reply.true_work if reply else {}
             counts = "".join(f" {kind}_tokens={count}" for kind, count in tokens.items())
             request_log.info(
                 "%s %s %d %.3fs%s", scope["method"][:16], route or quote(scope["path"][:200]), status, seconds, counts
@@ -92,7 +95,7 @@ class Recorder:
 def _cache_size(engine: Engine) -> int:
     """Its exact growth would tell a client how much of a prompt another has sent."""
     step = engine.limits.prefix_cache_bytes // 16 or 1
-    return -(-engine.prefixes.nbytes // step) * step
+    return -(-engine.recall.pieces.room.nbytes // step) * step
 
 
 def _device_memory() -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from array import array
 from bisect import bisect_left, insort
 from collections import Counter
@@ -13,6 +15,7 @@ from ..attention.steps import closing_length
 from ..chat_format.prompts import common_start
 from ..config import TEXT_BYTES
 from ..generation.context import Context
+from ..pieces.room import Room
 from ..rows.holdings import holdings_of
 from .callers import Caller
 from .receipts import Receipts
@@ -40,23 +43,31 @@ def _order(entry: _Entry) -> tuple[bytes, array[int]]:
 
 
 class PrefixCache:
-    """Evicts the entry used longest ago. What entries share is counted once in `nbytes`.
+    """A Tenant of the `room`. What entries share is counted once in `nbytes`.
 
     They are kept in the order of their tokens, so those that begin as a prompt does lie around its place.
     """
 
-    def __init__(self, empty: Context, max_bytes: int) -> None:
+    def __init__(self, empty: Context, room: Room) -> None:
         self._empty = empty
-        self._max_bytes = max_bytes
+        self._room = room
         self._closing = closing_length(empty.history.store.config)
         self.clear()
+        room.tenants.add(self)
+
+    @property
+    def oldest_use(self) -> float:
+        return next(iter(self._by_age.values()), math.inf)
+
+    def evict(self) -> None:
+        self._remove(next(iter(self._by_age)))
 
     def clear(self) -> None:
         self.nbytes = 0
         self._sorted: list[_Entry] = []
-        self._by_age: dict[_Entry, None] = {}  # The oldest first.
+        self._by_age: dict[_Entry, float] = {}  # When each was last used; the oldest first.
         self._holders: Counter[Hashable] = Counter()
-        self._receipts = Receipts(self._max_bytes)
+        self._receipts = Receipts(self._room.limit)
 
     def find(self, ids: Sequence[int], caller: Caller = _ANYONE) -> Hit:
         """The longest known beginning of `ids`. The question at the end is always left to read, for its lookups."""
@@ -65,22 +76,27 @@ class PrefixCache:
         best = max(shared, key=shared.__getitem__, default=None)
         if best is None or not shared[best]:
             return Hit(self._empty)
-        self._by_age[best] = self._by_age.pop(best)
+        del self._by_age[best]
+        self._by_age[best] = time.monotonic()
         own = min(self._receipts.longest(caller, array("i", ids)), len(body))
         return Hit(best.context.head(shared[best]), own)
 
     def add(self, context: Context, caller: Caller = _ANYONE) -> None:
         entry = _Entry(caller.realm, context, {**holdings_of(context.history), id(context): 4 * len(context)})
         size = sum(entry.holdings.values())
-        if size > self._max_bytes or not len(context):
+        if size > self._most_for(context) or not len(context):
             return
         self._receipts.add(caller, context.tokens[: self._reusable(context)], size)
         for earlier, shared in self._near(context.tokens, caller).items():
             if context.history.can_truncate(shared) and self._adds_little(earlier.context, shared):
                 self._remove(earlier)
         self._insert(entry)
-        while self.nbytes > self._max_bytes:
-            self._remove(next(iter(self._by_age)))
+        self._room.shrink_to(self._room.limit)
+
+    def _most_for(self, context: Context) -> int:
+        """It must not push out its own pieces, which serve the same prompt and any edit of it too."""
+        has_pieces_here = context.history.is_in_pieces and len(self._room.tenants) > 1
+        return self._room.limit // 2 if has_pieces_here else self._room.limit
 
     def _near(self, tokens: array[int], caller: Caller) -> dict[_Entry, int]:
         """Each with how many tokens it shares."""
@@ -101,7 +117,7 @@ class PrefixCache:
 
     def _insert(self, entry: _Entry) -> None:
         insort(self._sorted, entry, key=_order)
-        self._by_age[entry] = None
+        self._by_age[entry] = time.monotonic()
         self.nbytes += sum(size for part, size in entry.holdings.items() if part not in self._holders)
         self._holders.update(entry.holdings.keys())
 

@@ -1,11 +1,13 @@
-"""Which beginnings each caller has sent itself. It is told of no others."""
+"""Which beginnings and pieces each caller has sent itself. It is told of no others."""
 
 from __future__ import annotations
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..pieces.cuts import Piece
 from .callers import Caller
 
 _MOST_OF_ONE = 64
@@ -58,3 +60,27 @@ class Receipts:
         self._by_caller[receipt.caller].remove(receipt)
         if not self._by_caller[receipt.caller]:
             del self._by_caller[receipt.caller]
+
+
+class PieceReceipts:
+    """What a store with room for `max_tokens` would hold if callers shared nothing. The real one is never asked.
+
+    A count of pieces confirms a guess at a part of a prompt, so only a caller that `is_named` gets one.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self._room = max_tokens
+        self._lengths: dict[tuple[Caller, bytes], int] = {}  # The oldest first.
+
+    def add(self, caller: Caller, ids: Sequence[int], pieces: Sequence[Piece]) -> None:
+        for piece in pieces if caller.is_named else ():
+            receipt = (caller, piece.digest(ids))
+            self._room += self._lengths.pop(receipt, 0) - len(piece.tokens)
+            self._lengths[receipt] = len(piece.tokens)
+        while self._room < 0:
+            self._room += self._lengths.pop(next(iter(self._lengths)))
+
+    def count(self, caller: Caller, ids: Sequence[int], pieces: Sequence[Piece], start: int) -> int:
+        """The tokens from `start` on that are in a piece which the caller has sent before."""
+        known = (piece.tokens for piece in pieces if (caller, piece.digest(ids)) in self._lengths)
+        return sum(len(range(max(tokens.start, start), tokens.stop)) for tokens in known)

@@ -78,27 +78,31 @@ def text_of(data: bytes, name: str) -> str:
 
 
 @contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """A temporary path to write to. It takes the place of `path` whole, or not at all."""
+def replacing(path: StrPath, is_durable: bool = True) -> Iterator[Path]:
+    """A temporary path to write to. It takes the place of `path` whole, or not at all.
+
+    Unless it `is_durable`, a power cut may damage it, and we do not wait for the disk.
+    """
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} exists and is not a plain file")
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:100]}."
-    _clear_leftovers(target.parent, prefix)
+    clear_leftovers(target.parent, re.escape(target.name[:100]))
     # A folder, since a library that is given the path may put temporary files of its own beside it.
     with tempfile.TemporaryDirectory(".tmp", f"{prefix}{os.getpid()}-", target.parent) as folder:
         temporary = Path(folder) / "new"
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
+        if is_durable:
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
         temporary.replace(target)
 
 
-def _clear_leftovers(folder: Path, prefix: str) -> None:
-    """Of writers that were killed."""
+def clear_leftovers(folder: Path, names: str) -> None:
+    """Of writers that were killed, for the files whose `names` match that pattern."""
     for path in folder.glob(".*.tmp"):
-        if found := re.fullmatch(re.escape(prefix) + r"(?:(\d{1,9})-\w+|[0-9a-f]{8})\.tmp", path.name):
+        if found := re.fullmatch(rf"\.{names}\." + r"(?:(\d{1,9})-\w+|[0-9a-f]{8})\.tmp", path.name):
             if not found[1]:
                 path.unlink(missing_ok=True)
             elif not psutil.pid_exists(int(found[1])):

@@ -46,9 +46,13 @@ def limit() -> int:
 
 
 def kept() -> list[Kept]:
+    return kept_in(index_folder(), "*.safetensors")
+
+
+def kept_in(folder: Path, pattern: str) -> list[Kept]:
     """The one that was used last comes first."""
     found = []
-    for path in index_folder().glob("*.safetensors"):
+    for path in folder.glob(pattern):
         with suppress(FileNotFoundError):  # Another process has removed it.
             status = path.stat()
             found.append(Kept(path, status.st_size, status.st_mtime))

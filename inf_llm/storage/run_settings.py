@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from .json_files import Json
 
-# Stored as "search". 2 and 4 changed how passages are found and read, and 3 the mass lookup.
-_METHOD_VERSION = 4
+# Stored as "search". 2 and 4 changed how passages are found and read, and 3 and 5 the mass lookup.
+_METHOD_VERSION = 5
 # What a run that does not name these was made with.
 ATTENTION_BEFORE: Json = {"reread": 0, "memory": "full", "search": None}
 _SOURCE_CHARS_BEFORE = 5000
@@ -38,15 +39,10 @@ class StoredSettings:
         begun = self._begun_under
         if not self.fields or begun >= _METHOD_VERSION:
             return max(begun, _METHOD_VERSION)
-        if self.fields.get("method", "attention") != "attention":
+        if begun < 4 and self.fields.get("method", "attention") != "attention":
             return begun if longest_row() else _METHOD_VERSION
         attention = settings["attention"] | self.fields.get("attention", {})
-        has_changed = attention["type"] == "inf-llm" and (attention["lookup"] == "mass" or attention["reread"])
-        fitting = attention["n_init"] + attention["n_local"] + (attention["topk"] + 1) * attention["block_size"]
-        if begun == 3:  # Only views have changed since.
-            has_changed = bool(attention["reread"])
-            fitting = max(fitting, attention["exact_window"], attention["viewless_window"])
-        return begun if has_changed and longest_row() > fitting else _METHOD_VERSION
+        return begun if longest_row() > _longest_unchanged(attention, begun) else _METHOD_VERSION
 
     def require_same_method(self, settings: Json) -> None:
         """Before a run gets more results."""
@@ -87,6 +83,19 @@ class StoredSettings:
             if self._begun_under < 3 and fields["attention"]["memory"] == "full":
                 del fields["attention"]["reread"]  # Its default has changed, and no result that needed it goes on.
         return fields
+
+
+def _longest_unchanged(attention: Json, begun: int) -> float:
+    """The longest row that the method of that version read just as today's does."""
+    is_mass = attention["type"] == "inf-llm" and attention["lookup"] == "mass"
+    fitting: int = attention["n_init"] + attention["n_local"] + (attention["topk"] + 1) * attention["block_size"]
+    if begun < 3:
+        return fitting if is_mass or (attention["type"] == "inf-llm" and attention["reread"]) else math.inf
+    if is_mass and attention["memory"] in ("full", "auto"):
+        return max(fitting, int(attention["exact_window"]))
+    if begun == 3 and attention["reread"]:
+        return max(fitting, int(attention["exact_window"]), int(attention["viewless_window"]))
+    return math.inf
 
 
 def _differences(old: Json, new: Json, prefix: str) -> Iterator[str]:

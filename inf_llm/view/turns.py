@@ -31,6 +31,8 @@ class Markup:
     instruction_headers: tuple[tuple[int, ...], ...] = ()
     has_system_turn: bool = False
     separator: tuple[int, ...] = ()  # Stands where text was left out.
+    opening: tuple[int, ...] = ()  # What comes before the first words of a user who speaks first.
+    line_ends: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

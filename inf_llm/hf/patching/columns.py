@@ -27,20 +27,22 @@ class Columns:
         self._joined: dict[tuple[str, int], Tensor] = {}
 
     def take(self, backlogs: Sequence[Backlog], work: Pass) -> Tensor:
-        rows, columns = [], []
-        for backlog, chunk in zip(backlogs, work.chunks, strict=True):
+        ends = work.ends
+        rows = [0] * ends[-1]
+        columns = [-1] * ends[-1]
+        for backlog, chunk, end in zip(backlogs, work.chunks, ends, strict=True):
             row, real = self._real[backlog]
-            rows.append([row] * work.width)
-            own = list(real[chunk.given.start : chunk.given.stop])
-            columns.append([-1] * (work.width - len(own)) + own)
-        self._taken = to_device([rows, columns], self._inputs.device)
-        piece = self._inputs[self._taken[0], self._taken[1]]
-        for i, chunk in enumerate(work.chunks):
+            own = slice(end - len(chunk.given), end)
+            rows[own] = [row] * len(chunk.given)
+            columns[own] = real[chunk.given.start : chunk.given.stop]
+        places = to_device([rows, columns], self._inputs.device)
+        inputs = self._inputs[places[0], places[1]]
+        for chunk, end in zip(work.chunks, ends, strict=True):
             if chunk.lead:  # It has no columns.
-                ids = to_device(list(chunk.lead), piece.device)
-                first = work.width - chunk.size
-                piece[i, first : first + len(ids)] = ids if piece.ndim == 2 else self._embed(ids)
-        return piece
+                ids = to_device(list(chunk.lead), inputs.device)
+                inputs[end - chunk.size : end - len(chunk.given)] = ids if inputs.ndim == 1 else self._embed(ids)
+        self._taken = places.unflatten(1, (-1, work.width))
+        return inputs.unflatten(0, (-1, work.width))
 
     def put(self, output: ModelOutput) -> None:
         self._latest = output

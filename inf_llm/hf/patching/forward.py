@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -12,12 +13,13 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ...attention.plan import planned
+from ...attention.plan import Plan, planned
 from ...attention.scheduler import Chunk, Pass
 from ...attention.store import Layout, Store
 from ...config import AttentionConfig
 from ...display.progress import Progress
 from ...kernels.inputs import Inputs
+from ...pieces.store import PieceStore, Reuse
 from ...rows.driver import Backlog, Run, advance
 from ...rows.finder import Finder
 from ...rows.history import History
@@ -28,7 +30,7 @@ from . import generate
 from .cache import CacheState, adopt
 from .columns import Columns
 from .graphs import Graphs
-from .planned_call import PlannedCall
+from .planned_call import EndOfPass, PlannedCall
 
 MAX_PASS_TOKENS = 2048  # Of all rows, unless one step is more.
 
@@ -50,6 +52,9 @@ class Patched(Protocol):
     config: AttentionConfig
     finder: Finder | None
     progress: Progress | None
+    pieces: PieceStore | None
+
+    def reuse(self, pieces: PieceStore | None) -> Reuse | None: ...
 
     def layout(self) -> Layout: ...
 
@@ -81,6 +86,8 @@ class DecoderCall:
         is_scored = wanted.has_labels or (self._is_new and not wanted.keep)
         self._causal = width if is_scored else max(wanted.keep - 1, 0)
 
+        # No gradient would flow through a piece that is copied.
+        self._reuse = None if torch.is_grad_enabled() else patch.reuse(patch.pieces)
         self._cache = _take_cache(decoder, kwargs)
         reads_again = config.keeps_ids and not config.fits(width) and (self._causal < width or not config.retrieves)
         if not config.retrieves and config.reread:
@@ -102,7 +109,8 @@ class DecoderCall:
         lengths = [width] * len(state.rows) if mask is None else mask.sum(1).tolist()
         if self._is_kept and width > 1:
             unread = [range(row.num_tokens, row.num_tokens + n) for row, n in zip(state.rows, lengths, strict=True)]
-            store.require_room(unread, may_step_down=self._ids is not None)
+            pieces = self._patch.pieces
+            store.require_room(unread, self._ids is not None, pieces.room.give_up if pieces else None)
 
         is_full = min(lengths) == width
         is_left_padded = mask is None or is_full or bool((mask[:, 1:] >= mask[:, :-1]).all())
@@ -149,14 +157,17 @@ class DecoderCall:
             work = _whole_pass(backlogs, state.rows)
             if self._graphs and self._graphs.can_serve(state.rows[0].store) and self._is_plain_step(lengths):
                 return self._replay(self._graphs, work)
-            return self._run(work, self._inputs)
+            with planned(work, Inputs(self._inputs.device)) as plan:
+                return self._call(plan, self._inputs)
         if self._kwargs.get("per_layer_inputs") is not None:
             raise ValueError("per_layer_inputs cannot be cut into passes; give input_ids")
 
         columns = Columns(self._inputs, mask, backlogs, self._keep, self._patch.decoder.get_input_embeddings())
 
         def run(chosen: Sequence[Backlog], work: Pass) -> None:
-            columns.put(self._run(work, columns.take(chosen, work)))
+            inputs = columns.take(chosen, work)
+            with planned(work, Inputs(inputs.device)) as plan, suppress(EndOfPass):
+                columns.put(self._call(plan, inputs))
 
         if is_one_pass:
             run(backlogs, _whole_pass(backlogs, state.rows))
@@ -187,20 +198,18 @@ class DecoderCall:
         if self._ids is not None:
             ids = self._ids[number] if mask is None or length == self._width else self._ids[number, mask[number]]
         finder = self._patch.finder if self._is_kept else None
-        scripts = Scripts(row, finder, self._pass_tokens if self._is_kept else length)
+        scripts = Scripts(row, finder, self._pass_tokens if self._is_kept else length, self._reuse, self._wants_all)
         backlog = Backlog(row.num_tokens)
         if self._ids is None and row.ids:
             backlog.add(0, lambda _: scripts.embeddings_follow())
         if prompt:
-            wanted = prompt if self._wants_all else 1
-            backlog.add(prompt, partial(scripts.prompt, ids[:prompt] if causal else ids, wanted=wanted))
+            backlog.add(prompt, partial(scripts.prompt, ids[:prompt] if causal else ids))
         if causal:
             backlog.add(causal, partial(scripts.causal, ids[prompt:] if prompt else ids))
         return backlog
 
-    def _run(self, work: Pass, piece: Tensor) -> ModelOutput:
-        with planned(work, Inputs(piece.device)) as plan:
-            return PlannedCall(plan).run(self._patch.decoder, self._forward, {**self._kwargs, self._input_name: piece})
+    def _call(self, plan: Plan, inputs: Tensor) -> ModelOutput:
+        return PlannedCall(plan).run(self._patch.decoder, self._forward, {**self._kwargs, self._input_name: inputs})
 
     def _is_plain_step(self, lengths: list[int]) -> bool:
         """Whether each row decodes a token, and nothing but that token goes in or its hidden state comes out."""
@@ -216,7 +225,7 @@ class DecoderCall:
         inputs = graphs.inputs(store, self._inputs.device)
 
         def forward() -> ModelOutput:
-            output = PlannedCall(plan).run(decoder, self._forward, {**self._kwargs, self._input_name: piece})
+            output = self._call(plan, piece)
             return type(output)(last_hidden_state=output.last_hidden_state)  # A recording must not keep the cache.
 
         # The searcher fills the same buffers, and it does so in this mode.

@@ -17,11 +17,10 @@ from torch import nn
 from ...attention.store import Store
 from ...config import LOOKUPS
 from ...kernels.inputs import Buffers, Inputs
+from ..model.identity import switches_of
 
 logger = logging.getLogger("inf_llm")
 Result = TypeVar("Result")
-
-_SWITCH_TYPES = (bool, int, float, str)
 
 
 class _Recording(NamedTuple):
@@ -118,7 +117,7 @@ class Graphs:
     def _model_state(self) -> int:
         """A graph holds the addresses of the weights, and the path that switches such as an adapter's chose."""
         addresses = [x.data_ptr() for x in chain(self._model.parameters(), self._model.buffers())]
-        switches = [(id(module), *map(_as_switch, vars(module).values())) for module in self._model.modules()]
+        switches = [(id(module), switches_of(module)) for module in self._model.modules()]
         return hash((*addresses, *switches, torch.is_autocast_enabled("cuda")))
 
     def _rehearse(self, forward: Callable[[], Result]) -> Result:
@@ -152,12 +151,3 @@ def _record(forward: Callable[[], object], sibling: _Recording | None, device: t
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """torch's own lies on the first device that it was used for, and would record nothing of another's work."""
     return torch.cuda.Stream(device)
-
-
-def _as_switch(value: object) -> object:
-    """Plain values, alone or in a list or a dict. All else is None."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return tuple(each for each in value if isinstance(each, _SWITCH_TYPES))
-    return value if isinstance(value, _SWITCH_TYPES) else None

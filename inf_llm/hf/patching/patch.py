@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ from ...attention.store import Layout, Store
 from ...config import AttentionConfig, Settings
 from ...display.progress import Progress
 from ...linears.faster import FasterLinears
+from ...pieces.store import PieceStore, Reuse
 from ...rows.finder import Finder
 from ...system.override import Keywords, Method, Override, by_name
 from ..model.anatomy import (
@@ -36,6 +38,7 @@ from ..model.hooks import (
     rotary_of,
     select_attention,
 )
+from ..model.identity import identity_of
 from ..model.latent import keep_latents
 from ..model.recurrent import layer_of
 from ..model.rope_probe import relative_error
@@ -78,6 +81,7 @@ class Patch:
         self._linears = FasterLinears(model, self.config.onednn)
         self.finder: Finder | None = None
         self.progress: Progress | None = None
+        self.pieces: PieceStore | None = None
         self._num_layers = len(self.decoder.layers)
         self._undo: list[Override | RemovableHandle] = []
         self._stores: dict[AttentionConfig, Store] = {}
@@ -86,7 +90,7 @@ class Patch:
                 self._compare_with_stock()
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_stores": {}}
+        return vars(self) | {"_stores": {}, "pieces": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """A model that is loaded in a new process needs our attention function there too."""
@@ -136,6 +140,12 @@ class Patch:
             return kept
         self._stores[config] = store
         return store
+
+    def reuse(self, pieces: PieceStore | None) -> Reuse | None:
+        """For calls during which the model does not change. With dropout, no two readings would be alike."""
+        if pieces is None or self.decoder.training:
+            return None
+        return Reuse(pieces, functools.cache(lambda: identity_of(self.decoder, self.config)))
 
     def install(self) -> None:
         vars(self.decoder)["_inf_llm"] = self

@@ -16,6 +16,10 @@ from ..model.hooks import NAME, cache_keyword, whole_queries
 from ..model.recurrent import cache_holding, states_in
 
 
+class EndOfPass(Exception):
+    """Stops the model within a layer, when nothing that it would still compute is wanted."""
+
+
 @dataclass
 class PlannedCall:
     """The Handler of one pass. `wanted` picks positions of the flattened [B * L] output for the LM head."""
@@ -33,6 +37,9 @@ class PlannedCall:
         if self.observe:
             ranks = self.plan.layout.layers[number].ranks
             self.observe(number, ranks.joined(q, 1), ranks.joined(k, 1))
+        if self.plan.work.is_for_keys and number == self.plan.layout.last_to_store:
+            plan.write(number, k, v)
+            raise EndOfPass
         return plan.attend(number, q, k, v, options.get("s_aux"))
 
     def run(self, decoder: PreTrainedModel, forward: Callable[..., ModelOutput], kwargs: Keywords) -> ModelOutput:

@@ -18,16 +18,13 @@ from ...attention.steps import prompt_steps
 from ...attention.store import Layout, Store
 from ...config import PLACEMENT_SETTINGS
 from ...kernels.inputs import Inputs
+from ...pieces.store import PieceStore
 from ...rows.history import History
 from ..model.anatomy import fit_settings, input_device
 from ..model.hooks import NAME
 from .graphs import Graphs
 from .patch import Patch, find_patch
-from .planned_call import PlannedCall
-
-
-class _LastLayerReached(Exception):
-    pass
+from .planned_call import EndOfPass, PlannedCall
 
 
 class Runner:
@@ -53,9 +50,14 @@ class Runner:
             placement = {name: getattr(self.config, name) for name in (*PLACEMENT_SETTINGS, "offload", "offload_dir")}
             self.config = fit_settings(self.decoder.config, {**placement, "reread": 0, **settings})
         self.finder = self._patch.finder
+        self.keep_pieces_in(self._patch.pieces if settings is None else None)
         self.ranks = self._patch.anatomy.ranks
         self.device = input_device(self.decoder)
         self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
+
+    def keep_pieces_in(self, pieces: PieceStore | None) -> None:
+        """In place of the model's own store. The model must not change while this runner is in use."""
+        self.reuse = self._patch.reuse(pieces)
 
     def new_store(self) -> Store:
         """Rows of one store can share a batch."""
@@ -100,6 +102,12 @@ class Runner:
                 return self._run(ids, call)
             return graphs.run(store, inputs, "logits", lambda: self._run(ids, call))[: sum(keep)].clone()
 
+    def write_keys(self, work: Pass) -> None:
+        """For a packed pass, of which only the keys and values are wanted."""
+        inputs = Inputs(self.device)
+        with torch.inference_mode(), planned(work, inputs) as plan, suppress(EndOfPass):
+            self._run(inputs.add([[token for chunk in work.chunks for token in chunk.lead]]), PlannedCall(plan))
+
     def observe(
         self,
         work: Pass,
@@ -112,10 +120,10 @@ class Runner:
         def see_and_stop(layer: int, q: Tensor, k: Tensor) -> None:
             see(layer, q, k)
             if layer == last_layer:
-                raise _LastLayerReached
+                raise EndOfPass
 
         inputs = Inputs(self.device)
-        with torch.inference_mode(), planned(work, inputs) as plan, suppress(_LastLayerReached):
+        with torch.inference_mode(), planned(work, inputs) as plan, suppress(EndOfPass):
             self._run(_ids(tokens, work, inputs), PlannedCall(plan, inputs.add([0]), see_and_stop))
 
     def _run(self, ids: Tensor, call: PlannedCall) -> Tensor:

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...view.turns import Markup
 from .chat_template import render_chat
-from .tokens import encode_raw, encode_text, marker_tokens, once_per_template
+from .tokens import encode_raw, encode_text, marker_tokens, once_per_template, opening_ids
 
 _CONTENT = "\ufdd1"  # A noncharacter, which no template writes.
 _SPACES = (" ", "\n", "\n\n", "\n\n\n", "\r\n")
@@ -32,8 +32,10 @@ def markup_of(tokenizer: PreTrainedTokenizerBase) -> Markup:
     structural = frozenset(token for name, token in names.items() if "think" not in name.lower())
     glues = _glues(tokenizer, [_USER, _ASSISTANT, _USER])
     parted = [_parted(glue, structural) for glue in glues]
+    start = tuple(opening_ids(tokenizer))
+    line_ends = _line_ends(tokenizer)
     if len(parted) != 2 or not all(header for _, header in parted):
-        return Markup(markers, separator=separator)
+        return Markup(markers, separator=separator, opening=start, line_ends=line_ends)
 
     (_, reply_header), (_, user_header) = parted
     openers = {reply_header[0], user_header[0]}
@@ -59,7 +61,14 @@ def markup_of(tokenizer: PreTrainedTokenizerBase) -> Markup:
         instruction_headers=tuple(tuple(header) for header, _ in instructions),
         has_system_turn=any(user_header[0] in glue for glue in after_system),
         separator=separator,
+        opening=(*start, *user_header),
+        line_ends=line_ends,
     )
+
+
+def _line_ends(tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    texts = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(tokenizer))])
+    return frozenset(token for token, text in enumerate(texts) if "\n" in text)
 
 
 def _in_mid_chat(

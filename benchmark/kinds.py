@@ -89,7 +89,10 @@ def report(cases: Sequence[Case], results: dict[str, list[float | str]]) -> None
         if "end" in results:
             totals = {arm: sum(float(values[i]) for i in own) for arm, values in results.items()}
             gain = totals["whole"] - totals["end"]
-            figures = {arm: 100 * (totals[arm] - totals["end"]) / gain for arm in results if arm in ("cut", "patched")}
+            rated = [
+                arm for arm in results if arm in ("cut", "patched") and gain > 0
+            ]  # With no gain, there is no scale.
+            figures = {arm: 100 * (totals[arm] - totals["end"]) / gain for arm in rated}
         else:
             right = {
                 arm: {i for i in own if cases[i].reply.strip() in str(values[i])} for arm, values in results.items()
@@ -101,6 +104,8 @@ def report(cases: Sequence[Case], results: dict[str, list[float | str]]) -> None
         for arm, value in figures.items():
             kept[arm].append(value)
     if "end" in results:
+        means = {arm: fmean(map(float, values)) for arm, values in results.items()}
+        print("nats a reply, against whole:", ", ".join(f"{arm} {x - means['whole']:+.1f}" for arm, x in means.items()))
         print(
             "mean, each at most 100:",
             ", ".join(f"{arm} {fmean(min(x, 100) for x in xs):.0f}" for arm, xs in kept.items()),

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Answers a short prompt and one beyond the model's trained window, in one batch.
+# Answers from a text beyond the model's trained window, edits the text, and answers again.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 use_environment .

@@ -12,11 +12,10 @@ import pytest
 import torch
 from emulation import emulated
 from kernel_cases import ATTENTION, CHOICES, ROWS, check_attention, check_choice
-from tiny import assert_same, make_model, random_ids
+from tiny import assert_same
 
-from inf_llm import patch_hf
 from inf_llm.cache.allocators import HOST
-from inf_llm.kernels import backend, choice_c, compiler, layer_c, quantized, quantized_c, spans_c
+from inf_llm.kernels import backend, choice_c, compiler, quantized, quantized_c, spans_c
 from inf_llm.linears import floats
 
 ARM = ["aarch64-linux-gnu-gcc", "-static"]
@@ -82,13 +81,3 @@ def test_attention_and_its_choice_on_arm(monkeypatch, tmp_path):
         check_choice(backend.C, HOST, torch.float32, *choice, 9, tokens=5, count=60)
     x, weight = torch.randn(5, 48), torch.randn(20, 48)
     assert_same(floats._for_few(x, weight, None), x @ weight.T)
-
-
-@on_arm
-def test_a_fused_layer_on_arm(monkeypatch, tmp_path):
-    model, ids = make_model("qwen2", intermediate_size=1024), torch.tensor(random_ids(5))[:, None]
-    monkeypatch.setattr(layer_c, "compiled", emulated(monkeypatch, tmp_path, ARM, QEMU))
-    with torch.no_grad():
-        expected = model(ids).logits
-        assert_same(patch_hf(model)(ids).logits, expected)
-    assert (tmp_path / "layer.c").exists()

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from ..system.override import Override, has_own_forward
 from .floats import FEW_TOKENS, has_quicker_route, rerouted, rerouting
@@ -35,5 +37,13 @@ class FasterLinears:
 
 
 def _forward(layer: nn.Linear, onednn: bool | None, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    out = rerouted(input, layer.weight, layer.bias, onednn)
+    out = rerouted(input, layer.weight, layer.bias, onednn) if _is_a_plain_product(layer, input) else None
     return stock(input) if out is None else out
+
+
+def _is_a_plain_product(layer: nn.Linear, input: Tensor) -> bool:
+    """Whether the layer's own route would run PyTorch's product, and no code that anyone has put in its way."""
+    code = getattr(type(layer).forward, "__code__", None)
+    is_stock = code is not None and code.co_filename == nn.modules.linear.__file__
+    is_watched = has_torch_function((input,)) or torch._C._len_torch_dispatch_stack() > 0
+    return is_stock and nn.functional.linear is torch._C._nn.linear and not is_watched

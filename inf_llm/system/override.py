@@ -20,11 +20,21 @@ class Override:
         # accelerate keeps the real forward under a second name, and moves it between the two.
         self._names = ("_old_forward", name) if name == "forward" else (name,)
         slot = next(candidate for candidate in self._names if hasattr(target, candidate))
-        self.__wrapped__ = getattr(target, slot)
         self._target = target
         self._was_own = slot in vars(target)
+        is_the_classes = not self._was_own and hasattr(type(target), slot)
+        self._own: Method | None = None if is_the_classes else getattr(target, slot)
         self._around: Method | None = around
         vars(target)[slot] = self
+
+    @property
+    def __wrapped__(self) -> Method:
+        """The class's method is looked up at each call, since a user may replace it at any time."""
+        if self._own is not None:
+            return self._own
+        kind = type(self._target)
+        method: Method = getattr(kind, self._names[-1]).__get__(self._target, kind)
+        return method
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self._around is None:

@@ -27,7 +27,6 @@ from ..model.anatomy import (
     input_device,
     probe_ids,
 )
-from ..model.fused_layers import fuse_layers
 from ..model.hooks import (
     NAME,
     UnsupportedModelError,
@@ -154,7 +153,6 @@ class Patch:
             Override(self.decoder, "forward", self._around_decoder),
             *keep_latents(self.decoder),
             *self._linears.install(),
-            *(() if self.config.onednn is False else fuse_layers(self.decoder)),
             *adapt_generate(self._model, self._owner),
         ]
         if rotary := rotary_of(self.decoder):

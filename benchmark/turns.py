@@ -29,7 +29,7 @@ def time_ratio(first: Callable[[], object], second: Callable[[], object], rounds
 
 
 def stepper(runner: Runner, pages: int, ids: list[int]) -> Callable[[], object]:
-    row = runner.new_history().body
+    row = runner.new_row().body
     extend([row.paged[0].table], [pages * runner.config.block_size], upcoming=16 * len(ids))
 
     def step() -> object:

@@ -137,11 +137,6 @@ class AttentionConfig:
         return self.retrieves and self.lookup == "mass"
 
     @property
-    def keeps_ids(self) -> bool:
-        """Whether a row may read some of its tokens again."""
-        return self.looks_per_token or self.reread > 0
-
-    @property
     def closing(self) -> int:
         """The tokens at the end of a prompt that count as its request."""
         return min(_CLOSING, self.n_local)
@@ -155,38 +150,9 @@ class AttentionConfig:
     def keeps_blocks(self) -> bool:
         return self.type == "origin" or self.retrieves
 
-    @property
-    def view_size(self) -> int:
-        """The part of the budget that is read as a fresh prompt, with room for the reply.
-
-        Beside stored blocks it is short, since lookups reach the rest and all that it holds can distract.
-        """
-        passages = self.reread - self.reread % self.block_size
-        return passages + (self.n_local * 3 // 8 if self.retrieves else self.n_init + self.n_local)
-
-    @property
-    def view_end(self) -> int:
-        """The most that a view has of a prompt's end."""
-        return self.n_local // (8 if self.retrieves else 2)
-
-    @property
-    def blocks_beside_view(self) -> int:
-        """The rest of the budget is for stored blocks."""
-        return self.topk - self.reread // self.block_size if self.retrieves else 0
-
-    def stepped_down(self, memory: str) -> AttentionConfig:
-        """For a row that has outgrown `memory="auto"`. Its view takes the blocks' room, unless its size was chosen."""
-        sizes = {"block_size": self.block_size, "topk": self.topk, "memory": memory}
-        reread = _default_reread(sizes) if self.viewless_window else self.reread
-        return replace(self, memory=memory, reread=reread, exact_window=0, viewless_window=0)
-
     def fits(self, length: int) -> bool:
         """Whether the last token of a row this long can see all the others."""
         return length <= self.exact_up_to
-
-    def has_view(self, length: int) -> bool:
-        """Whether a prompt this long is answered from a view."""
-        return self.reread > 0 and length > max(self.exact_up_to, self.viewless_window)
 
     def blocks_at(self, length: int) -> int:
         """Whole blocks that have left the window of a row this long."""
@@ -374,7 +340,7 @@ def _divide(budget: int, given: dict[str, int]) -> None:
 def _fit_reread(given: Settings) -> int:
     size, topk = given["block_size"], given["topk"]
     is_only_viewed = given.get("memory", "auto") not in _STORING
-    reread: int = given.get("reread", _default_reread(given))
+    reread: int = given.get("reread", default_reread(given))
     if not topk or given.get("lookup") == "paper":
         reread = 0
     if reread and not size <= reread <= topk * size:
@@ -390,7 +356,7 @@ def _fit_reread(given: Settings) -> int:
     return reread
 
 
-def _default_reread(given: Settings) -> int:
+def default_reread(given: Settings) -> int:
     if given.get("lookup") in USER_LOOKUPS and "search" not in given:  # A view would hide the lookup's effect.
         return 0
     size: int = given["block_size"]

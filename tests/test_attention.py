@@ -11,7 +11,7 @@ from reference import reference_logits
 from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_model, random_ids
 from transformers import DynamicCache
 
-from inf_llm import ContextManager, cache_stats, patch_hf, patch_settings
+from inf_llm import ContextManager, cache_stats, context_managers, patch_hf, patch_settings
 from inf_llm.hf.patching import forward
 
 MODES = {
@@ -132,7 +132,7 @@ def test_a_fork_shares_its_pages_until_it_writes_and_gives_back_its_own(model):
 def test_a_context_manager_is_one_layer_of_its_row():
     model, cache = patched("mass", "gemma3_text"), DynamicCache()
     logits_of(model, random_ids(203), **cache_kwarg(model, cache))
-    sliding, full = (ContextManager(cache.layers[0].state.rows[0], layer) for layer in range(2))
+    sliding, full = context_managers(cache)[0].values()
     assert [(m.num_tokens, m.num_blocks, m.num_retrieved) for m in (sliding, full)] == [(203, 0, 0), (203, 21, 4)]
     assert (type(full), sliding.nbytes + full.nbytes + 4 * 203) == (ContextManager, cache_stats(cache)[0].bytes)
     fork = full.fork()

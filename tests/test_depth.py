@@ -8,7 +8,7 @@ from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_mode
 from transformers import DynamicCache
 
 from inf_llm import Document, GreedySearch, cache_stats, estimate_memory, patch_hf, patch_settings
-from inf_llm.attention import depth
+from inf_llm.attention import store
 from inf_llm.hf.heads import calibration
 from inf_llm.search.heads import Head
 
@@ -58,7 +58,7 @@ def test_a_row_that_grows_by_single_tokens_lets_its_keys_go(searcher_with):
     for ids in [random_ids(150), *([token] for token in random_ids(300, 1))]:
         assert logits_of(model, ids, **cache_kwarg(model, cache)).isfinite().all()
         sizes.append(cache_stats(cache)[0].bytes)
-    assert max(sizes[51:]) < 0.7 * sizes[50] < 200 * 544
+    assert max(sizes[50:]) < 0.7 * sizes[49] < 200 * 544
 
 
 def test_a_long_prompt_claims_no_pages_and_is_estimated_so(searcher_with):
@@ -69,11 +69,12 @@ def test_a_long_prompt_claims_no_pages_and_is_estimated_so(searcher_with):
 
 
 def test_the_default_goes_by_what_the_machine_has_and_not_by_what_is_free(monkeypatch, tokenizer, caplog):
-    monkeypatch.setattr(depth, "total_host_memory", lambda: 4 * 200 * 544)
+    monkeypatch.setattr(store, "total_host_memory", lambda: 4 * 200 * 544)
     model = patch_hf(make_model(), tokenizer=tokenizer)
     assert patch_settings(model).memory == "auto"
     assert [
-        GreedySearch(model, tokenizer).prefill(input_ids=random_ids(n)).history.config.memory for n in (199, 230, 400)
+        GreedySearch(model, tokenizer).prefill(input_ids=random_ids(n)).history.way.config.memory
+        for n in (199, 230, 400)
     ] == ["auto", "index", "skim"]
     for each in (model, make_model()):
         assert [Document.read(each, tokenizer, "a b " * n).index.is_skimmed for n in (90, 110)] == [False, True]

@@ -10,7 +10,7 @@ from inf_llm import GreedySearch, patch_hf, patch_settings, utils
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.patching.runner import Runner
-from inf_llm.rows.history import History
+from inf_llm.rows.context_manager import ContextManager
 
 
 def tokens_of(pieces):
@@ -74,7 +74,7 @@ def test_rows_stop_by_themselves_and_leave(model, tokenizer):
 
 
 def rows_alive():
-    return sum(type(thing) is History for thing in gc.get_objects())
+    return sum(type(thing) is ContextManager for thing in gc.get_objects())
 
 
 @pytest.mark.parametrize("eos", [None, 7, [7, 8]])

@@ -25,6 +25,8 @@ from inf_llm.hf.loading import resolve_placement
 from inf_llm.hf.patching.runner import Runner
 from inf_llm.hf.placement import resolve_device
 from inf_llm.kernels import attention, backend, choice
+from inf_llm.rows.memory import require_room_for
+from inf_llm.rows.ways.ladder import ways_for
 from inf_llm.run_config import RunConfig
 from inf_llm.server.engine import Engine, Job, Limits
 
@@ -154,7 +156,7 @@ def test_a_later_call_records_nothing_and_keeps_no_page(gpu, tokenizer):
     assert (len(gpu.graphs), gpu.replays) == (recorded, replays + len(first[0]) - 1 + 23)
     gc.collect()
     with gpu:
-        assert sum(Runner(model).new_history().store.pools[0].slots.users[1:]) == 0
+        assert sum(Runner(model).new_row().store.pools[0].slots.users[1:]) == 0
     assert copy.deepcopy(model).model._inf_llm._stores == {}
 
 
@@ -370,7 +372,7 @@ def test_each_gpu_must_have_room(gpu, monkeypatch):
     store.layout.devices[:] = torch.device("cuda:0"), torch.device("cuda:1")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30 if device.index == 0 else 2**10, 2**30))
     with pytest.raises(MemoryError, match="GPU memory on cuda:1"):
-        store.require_room([range(5000)])
+        require_room_for(store, ways_for(store), [range(5000)])
 
 
 def test_kernels_that_cannot_be_launched_give_way_unless_they_were_asked_for(gpu, monkeypatch, caplog):

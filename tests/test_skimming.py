@@ -101,7 +101,7 @@ def test_a_calibration_lets_other_rows_go_on(monkeypatch):
 
 
 def test_a_prompt_beyond_the_limit_is_refused_before_it_is_read(monkeypatch):
-    monkeypatch.setattr("inf_llm.attention.store.MAX_TOKENS", 999)
+    monkeypatch.setattr("inf_llm.rows.memory.MAX_TOKENS", 999)
     with pytest.raises(ValueError, match="1,000 tokens, and the limit is 999"):
         searcher_with("skim").prefill(input_ids=random_ids(1000))
 

@@ -143,7 +143,7 @@ def test_context_version_5_and_chat_version_6(pair):
     expected = json.loads((SAMPLES / "expected-v5.json").read_text())
     searcher = GreedySearch(*pair)
     context = searcher.load_context(SAMPLES / "context-v5.safetensors")
-    assert context.history.piece.start == expected["last_piece"]
+    assert context.history.body.piece.start == expected["last_piece"]
     assert searcher.score([" And then"], context=context)[0] == pytest.approx(expected["scores"], abs=1e-3)
     more = " and on" * 30
     assert_same(searcher.prefill(more, context=context).logits, searcher.prefill(EXPECTED["text"] + more).logits)

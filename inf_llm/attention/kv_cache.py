@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from typing import Self
 
 from torch import Tensor
 
@@ -36,13 +37,13 @@ class KVCache:
     def state_of(self, layer: int) -> PagedState:
         return self.paged[self.store.kind_of[layer]]
 
-    def fork(self) -> KVCache:
+    def fork(self) -> Self:
         twin = copy.copy(self)
         twin.paged = [state.fork() for state in self.paged]
         twin.recurrent = self.recurrent and self.recurrent.fork()
         return twin
 
-    def head(self, length: int) -> KVCache:
+    def head(self, length: int) -> Self:
         """A fork with as many of the first `length` tokens as can be had."""
         twin = self.fork()
         twin.truncate(self.nearest_stop(min(length, self.num_tokens)))

@@ -25,6 +25,18 @@ def prompt_steps(length: int, config: AttentionConfig) -> list[Step]:
     return backwards[::-1]
 
 
+def steps_in_order(start: int, stop: int, config: AttentionConfig) -> tuple[list[Step], list[Step]]:
+    """For a prompt that the body reads whole: the steps of its text, and those of the request at its end."""
+    if not config.looks_per_token:
+        steps = prompt_steps(stop - start, config)
+        count = sum(step.role is Role.BULK for step in steps)
+        return steps[:count], steps[count:]
+    request = max(stop - config.closing, start)
+    looking = min(max(closing_start(stop, config), start), stop)
+    closing = body_steps(request, looking, config) + even_steps(stop - looking, Role.QUESTION, config)
+    return body_steps(start, request, config), closing
+
+
 def closing_start(length: int, config: AttentionConfig) -> int:
     """For a prompt this long, the first token that looks for itself. It may be one of the reply's."""
     return max(length - config.closing, config.exact_up_to)

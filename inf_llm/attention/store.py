@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,16 +12,16 @@ from typing import NoReturn
 
 import torch
 
-from ..cache.allocators import HOST
-from ..cache.footprint import Footprint, GiveUp, footprint, page_bytes, require_room
+from ..cache.footprint import Footprint, footprint, page_bytes
 from ..cache.pool import Pool
-from ..config import MAX_TOKENS, TEXT_BYTES, AttentionConfig, max_kv_heads
+from ..config import AttentionConfig
 from ..kernels.attention import Geometry
 from ..kernels.ranks import ALONE, Ranks
-from .depth import Depths
+from ..system.machine import device_memory, total_host_memory
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
-_WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
+_HOST_SHARE = 4  # One part in this many of the machine's memory, by default. The rest is for weights and other rows.
+_DEVICE_SHARE = 2
 
 
 @dataclass(frozen=True)
@@ -103,60 +104,38 @@ class Store:
         return sum(sizes) / self.config.block_size
 
     @functools.cached_property
-    def depths(self) -> Depths:
-        return Depths.of(self.config, self.bytes_per_token, self.layout.devices)
+    def memory_limit(self) -> int:
+        """In bytes, for one row. The default goes by what the machine has, and never by what is free just now."""
+        if self.config.memory_limit is not None:
+            return int(self.config.memory_limit * 2**30)
+        gpus = (device for device in set(self.layout.devices) if device.type == "cuda")
+        return total_host_memory() // _HOST_SHARE + sum(device_memory(gpu)[1] for gpu in gpus) // _DEVICE_SHARE
 
-    def footprint(self, additions: Sequence[range], may_step_down: bool = True) -> Footprint:
-        """Of these tokens of some rows."""
-        sizes: Counter[torch.device | str] = Counter()
-        by_config: defaultdict[AttentionConfig, list[int]] = defaultdict(list)
-        for tokens in additions:
-            by_config[self.depths.at(tokens.stop)[0] if may_step_down else self.config].append(len(tokens))
-        for config, lengths in by_config.items():
-            sizes.update(self._footprint(config, lengths))
-        return sizes
+    @functools.cached_property
+    def too_long_to_store(self) -> int:
+        """The length at which a row would pass that limit. What fits the budget takes no more than a view would."""
+        config = self.config
+        if config.memory != "auto":
+            return sys.maxsize
+        return max(int(self.memory_limit / max(self.bytes_per_token, 1)), config.budget + config.block_size + 1)
 
-    def _footprint(self, config: AttentionConfig, lengths: Sequence[int]) -> Footprint:
-        devices = self.layout.devices
+    @property
+    def head_dim(self) -> int:
+        return next(iter(self.pools[self.main_kind].geometries.values())).head_dim
+
+    def footprint(self, config: AttentionConfig, lengths: Sequence[int], spare: int = 0) -> Footprint:
+        """Of rows with these lengths, if they are read under that `config`, and of `spare` tokens more."""
         layers = (
-            (layer, config if pool.config is self.config else pool.config, devices[i])
+            (layer, config if pool.config is self.config else pool.config, self.layout.devices[i])
             for pool in self.pools
             for i, layer in pool.geometries.items()
         )
-        in_pieces = sum(not config.fits(length) for length in lengths) if self.reads_pieces and config.retrieves else 0
-        # A row keeps the short prompt of its last piece.
-        sizes = Counter(footprint(layers, self.layout.dtype, lengths, in_pieces * config.piece_room))
+        sizes = Counter(footprint(layers, self.layout.dtype, lengths, spare))
         for shape, device in self.layout.recurrent.values():
             sizes[device] += len(lengths) * CHECKPOINTS * 4 * shape.numel()
-        sizes[HOST] += sum(filter(config.has_view, lengths)) * TEXT_BYTES
-        if config.memory == "index":  # As many heads as calibration may choose.
-            head_dim = next(iter(self.pools[self.main_kind].geometries.values())).head_dim
-            sizes[HOST] += sum(lengths) * max_kv_heads(head_dim) * (head_dim + 2)
         return sizes
 
-    def require_room(
-        self, additions: Sequence[range], may_step_down: bool = True, give_up: GiveUp | None = None
-    ) -> None:
-        """Refuse to read these tokens of some rows if their cache cannot fit."""
-        longest = max((tokens.stop for tokens in additions), default=0)
-        if self.config.reread and longest > MAX_TOKENS:
-            raise ValueError(f"a prompt has {longest:,} tokens, and the limit is {MAX_TOKENS:,}")
-        if (count := sum(map(len, additions))) < _WORTH_CHECKING:
-            return
-        remedy = f"read fewer than {count:,} tokens at once"
-        if self.config.memory == "auto" and may_step_down:
-            remedy += ", lower memory_limit, or set block_dtype=int8 or offload_dir"
-        elif self.config.memory == "full":
-            remedy += ", or set memory=auto, block_dtype=int8 or offload_dir"
-        try:
-            require_room(lambda: self._still_needed(self.footprint(additions, may_step_down)), remedy, give_up)
-        except MemoryError:
-            self.layout.ranks.any(True)
-            raise
-        if self.layout.ranks.any(False):  # This rank would wait for that one for ever.
-            raise MemoryError(f"another rank has too little memory; {remedy}")
-
-    def _still_needed(self, sizes: Footprint) -> Footprint:
+    def still_needed(self, sizes: Footprint) -> Footprint:
         """On a GPU, free slots are memory that we already hold."""
         needed = Counter(sizes)
         for pool in self.pools:

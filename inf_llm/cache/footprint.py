@@ -113,9 +113,8 @@ def footprint(
 
 
 def _held(length: int, config: AttentionConfig) -> int:
-    """The tokens that a row has in one layer, with those of its view."""
-    body = length if config.keeps_blocks else min(length, config.exact_up_to + config.reread)
-    return body + config.view_size if config.has_view(length) else body
+    """The tokens that a row's body has in one layer."""
+    return length if config.keeps_blocks else min(length, config.exact_up_to + config.reread)
 
 
 def device_room(device: torch.device) -> int:

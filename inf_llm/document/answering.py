@@ -62,7 +62,7 @@ class Answerer:
 
     def answers(self, questions: Sequence[str], max_new_tokens: int) -> list[Answer]:
         """They are generated in one batch."""
-        origin = Context(self.runner.new_history())
+        origin = Context(self.runner.new_row())
         materials = [self.material([question], question, ((), origin)) for question in questions]
         batch = RunningBatch(self.runner, self.tokenizer, origin=origin)
         asked = [number for number, material in enumerate(materials) if material.message]
@@ -75,7 +75,7 @@ class Answerer:
         return answers
 
     def stream(self, question: str, max_new_tokens: int) -> AnswerStream:
-        material = self.material([question], question, ((), Context(self.runner.new_history())))
+        material = self.material([question], question, ((), Context(self.runner.new_row())))
         return AnswerStream(material.answer, self._pieces(material, question, max_new_tokens))
 
     def material(self, wordings: Sequence[str], message: str, earlier: Chat) -> Material:

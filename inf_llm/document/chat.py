@@ -258,7 +258,7 @@ class ChatSession:
                 context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))
             except OtherSettingsError as error:
                 self._reporter.note(f"{path}: {error}, so the next turn reads the conversation again")
-                context = Context(self.conversation.runner.new_history())
+                context = Context(self.conversation.runner.new_row())
         self.conversation.restart(messages, context)
         self.library = library
         self.sources = sources

@@ -16,6 +16,7 @@ from ..hf.heads.fingerprint import Fingerprint
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments, require_chat_template
 from ..hf.text.tokens import with_backend
+from ..rows.ways.ladder import ways_for
 from ..search.heads import BLOCK_SIZE, check_heads
 from ..search.index import TextIndex
 from ..search.selection import Source
@@ -139,10 +140,10 @@ class Document:
 
 def would_skim(model: PreTrainedModel, tokens: int, reporter: Reporter) -> bool:
     """As a row of this length would. It says so, unless the user has chosen."""
-    depths = Runner(model, {}).depths()
-    skims = depths.at(tokens)[0].memory == "skim"
-    if skims and depths.config.memory == "auto":
-        reporter.note(depths.explain(tokens))
+    way = ways_for(Runner(model, {}).patched_store()).at(tokens)
+    skims = way.config.memory == "skim"
+    if skims and way.notice:
+        reporter.note(way.notice % f"{tokens:,}")
     return skims
 
 

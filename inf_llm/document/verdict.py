@@ -45,7 +45,7 @@ class Judge:
         """A small model gives the same reply whatever it is shown. It has a vote only if it passes this trial."""
         *given, (_, unanswered, _) = FACTS[:4]
         text = " ".join(fact for fact, _, _ in given)
-        yes, context = self._belief(text, given[1][1], ((), Context(self.runner.new_history())))
+        yes, context = self._belief(text, given[1][1], ((), Context(self.runner.new_row())))
         no, _ = self._belief(text, unanswered, ((), context))
         return yes > 0.5 > no
 

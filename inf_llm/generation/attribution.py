@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from ..hf.heads.attention_map import attention_map
 from ..hf.patching.runner import Runner
 from ..hf.text.tokens import decode, spell
-from ..rows.history import History
+from ..rows.context_manager import ContextManager
 from ..search.sentences import sentences_in
 from ..search.terms import terms_of
 from .citations import Citation
@@ -35,7 +35,7 @@ class Exchange:
 
     prompt: Sequence[int]
     reply: Sequence[int]
-    history: History | None = None
+    history: ContextManager | None = None
 
 
 class Support(NamedTuple):

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..hf.text.markup import markup_of
 from ..hf.text.tokens import marker_tokens, spell
-from ..rows.history import History
+from ..rows.context_manager import ContextManager
 from ..search.heads import BLOCK_SIZE
 from ..search.selection import Source, union
 from ..view.prompt import Prompt
@@ -31,7 +31,7 @@ class Citation:
 
 
 def cite(
-    tokenizer: PreTrainedTokenizerBase, history: History, given: str | Sequence[str] | None
+    tokenizer: PreTrainedTokenizerBase, history: ContextManager, given: str | Sequence[str] | None
 ) -> tuple[Citation, ...]:
     """`given` is the raw prompt, the messages' contents, or None for the row's text. What it lacks is left out."""
     sources = history.sources

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from ..chat_format.messages import Message
 from ..chat_format.prompts import common_start
-from ..rows.history import CacheStats, History
+from ..rows.context_manager import ContextManager
+from ..rows.stats import CacheStats
 from .explanation import Explanation
 
 
 class Context:
     """Made by `GreedySearch.prefill`. Continuing it leaves it unchanged."""
 
-    def __init__(self, history: History, tokens: Iterable[int] = (), logits: Tensor | None = None) -> None:
+    def __init__(self, history: ContextManager, tokens: Iterable[int] = (), logits: Tensor | None = None) -> None:
         self.history = history
         self.tokens = array("i", tokens)
         self.logits = logits  # For the token after those; None if they were not computed.

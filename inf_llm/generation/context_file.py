@@ -16,7 +16,11 @@ from ..attention.store import Store
 from ..chat_format.messages import check_messages
 from ..config import AttentionConfig, require_count
 from ..hf.patching.runner import Runner
-from ..rows.history import History, OpenPiece, View
+from ..rows.body import OpenPiece
+from ..rows.context_manager import ContextManager, View
+from ..rows.memory import require_room_for
+from ..rows.reading import Tokens
+from ..rows.ways.retrieve import Retrieve
 from ..search.heads import BLOCK_SIZE, HeadKeys, check_heads
 from ..search.index import TextIndex
 from ..search.selection import Source
@@ -50,9 +54,9 @@ def export_context(context: Context) -> Contents:
         tensors["logits"] = context.logits
     layers, body = _export_cache(history.body)
     fields: dict[str, object] = {"settings": _settings(history.store), "layers": layers}
-    fields["exact_up_to"] = history.exact_until
+    fields["exact_up_to"] = history.body.exact_until
     tensors |= nest("layers", body)
-    if piece := history.piece:
+    if piece := history.body.piece:
         layers, own = _export_cache(piece.reader)
         tensors |= nest("piece", own)
         fields["piece"] = {"layers": layers, "start": piece.start, "preface": piece.preface}
@@ -81,7 +85,7 @@ def export_context(context: Context) -> Contents:
 
 
 def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
-    history = runner.new_history()
+    history = runner.new_row()
     ids = check_ids(tensors["ids"].tolist(), runner.vocab_size)
     if not ids and not fields["layers"]:
         return Context(history)
@@ -90,7 +94,7 @@ def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
     if any(layer.is_latent and f"layers.{i}.values" in tensors for i, layer in enumerate(runner.layers)):
         raise ExpandedLatentsError("it was saved with its latents expanded")
     _require_same_settings(fields, history.store)
-    history.store.require_room([range(len(ids))])
+    require_room_for(history.store, history.ways, [range(len(ids))])
     if "transcript" in fields:
         fields, tensors = _from_version_2(fields, tensors, history.store.config)
 
@@ -101,11 +105,12 @@ def restore_context(runner: Runner, fields: Json, tensors: Tensors) -> Context:
     return context
 
 
-def _restore_history(history: History, runner: Runner, ids: Sequence[int], stored: tuple[Json, Tensors]) -> None:
+def _restore_history(history: ContextManager, runner: Runner, ids: Sequence[int], stored: tuple[Json, Tensors]) -> None:
     fields, tensors = stored
     _restore_cache(history.body, fields["layers"], unnest("layers", tensors))
     if history.ids:
-        history.add_prompt(ids)
+        history.add_prompt(Tokens(ids, range(len(ids))))
+    history.choose_way(len(ids))
     if history.ids and "search" in fields:
         _restore_search(history, runner, fields["search"], unnest("index", tensors))
     if not history.body.num_tokens <= history.num_tokens == len(ids):
@@ -113,11 +118,11 @@ def _restore_history(history: History, runner: Runner, ids: Sequence[int], store
     config = history.store.config
     was_exact_up_to = fields.get("exact_up_to", config.budget + config.block_size)
     require_count("the length up to which it is exact", was_exact_up_to, 0)
-    history.exact_until = was_exact_up_to
+    history.body.exact_until = was_exact_up_to
     if "piece" in fields:
         _restore_piece(history, fields["piece"], unnest("piece", tensors))
     if history.ids and was_exact_up_to < len(ids) and config.fits(len(ids)):  # What it approximated is read again.
-        history.keep_exact(config.exact_up_to)
+        history.body.keep_exact(config.exact_up_to)
     elif "view" in fields and not config.looks_per_token:
         _restore_view(history, fields["view"], unnest("view", tensors))
 
@@ -146,7 +151,7 @@ def _restore_cache(cache: KVCache, numbers: Sequence[dict[str, int]], tensors: T
         raise ValueError("its layers hold different numbers of tokens")
 
 
-def _restore_search(history: History, runner: Runner, fields: Json, tensors: Tensors) -> None:
+def _restore_search(history: ContextManager, runner: Runner, fields: Json, tensors: Tensors) -> None:
     """The words are indexed now, once, for all that go on from this context."""
     assert history.ids
     assert runner.finder
@@ -158,34 +163,36 @@ def _restore_search(history: History, runner: Runner, fields: Json, tensors: Ten
     history.asked = fields["asked"]
     history.instructions_cut = fields.get("instructions_cut") is True
     history.found = tuple(Source(start, end, float(score)) for start, end, score in fields["sources"])
-    has_heads = fields["heads"] and not history.config.retrieves  # An earlier release had them there too.
+    has_heads = fields["heads"] and not history.way.stores_text  # An earlier release had them there too.
     keys = HeadKeys.empty(check_heads(fields["heads"], layers), layers) if has_heads else HeadKeys()
-    if tensors and has_heads and history.config.memory == "index":
+    if tensors and has_heads and history.way.config.memory == "index":
         stored_blocks = min(tensors["scales"].shape[-1] // BLOCK_SIZE, blocks)
         keys = keys.restored(tensors["keys"], tensors["scales"], stored_blocks * BLOCK_SIZE, layers)
     texts = [runner.finder.spell(ids, start, start + BLOCK_SIZE) for start in range(0, blocks * BLOCK_SIZE, BLOCK_SIZE)]
     history.index = TextIndex(keys=keys).with_blocks(texts)
 
 
-def _restore_piece(history: History, fields: Json, tensors: Tensors) -> None:
+def _restore_piece(history: ContextManager, fields: Json, tensors: Tensors) -> None:
     reader = KVCache(history.store, is_scratch=True)
     _restore_cache(reader, fields["layers"], tensors)
     require_count("the start of its last piece", fields["start"], 0)
     require_count("the preface of its last piece", fields["preface"], 0)
     if fields["start"] + reader.num_tokens - fields["preface"] != history.body.num_tokens:
         raise ValueError("its last piece does not fit its tokens")
-    history.piece = OpenPiece(fields["start"], fields["preface"], reader)
+    history.body.piece = OpenPiece(fields["start"], fields["preface"], reader)
 
 
-def _restore_view(history: History, fields: Json, tensors: Tensors) -> None:
+def _restore_view(history: ContextManager, fields: Json, tensors: Tensors) -> None:
     config = history.store.config
     cache = KVCache(history.store)
     seen = _ranges(fields["seen"], history)
     pinned = _ranges(fields["pinned"], history)
-    blocks = fields.get("blocks", config.blocks_beside_view)
+    if not isinstance(history.way, Retrieve):
+        raise ValueError("it has a view, though its row is too short for one")
+    blocks = fields.get("blocks", history.way.blocks_beside)
     require_count("the number of blocks beside its view", blocks, 0)
     if blocks:
-        if pinned[-1].start > history.body.num_tokens or blocks > config.blocks_beside_view:
+        if pinned[-1].start > history.body.num_tokens or blocks > history.way.blocks_beside:
             raise ValueError("its view does not fit its tokens")
         cache.borrow_blocks(history.body, pinned[-1].start, blocks)
     _restore_cache(cache, fields["layers"], tensors)
@@ -229,7 +236,7 @@ def _pairs(ranges: Sequence[range]) -> list[tuple[int, int]]:
     return [(tokens.start, tokens.stop) for tokens in ranges]
 
 
-def _ranges(pairs: Sequence[Sequence[int]], history: History) -> list[range]:
+def _ranges(pairs: Sequence[Sequence[int]], history: ContextManager) -> list[range]:
     ranges = [range(start, stop) for start, stop in pairs]
     if not all(0 <= tokens.start <= tokens.stop <= history.num_tokens for tokens in ranges):
         raise ValueError("it names places outside its tokens")

@@ -60,7 +60,7 @@ class Conversation:
 
     def restart(self, messages: Sequence[Message], context: Context | None = None) -> None:
         self.messages = list(messages)
-        self.context = Context(self.runner.new_history()) if context is None else context
+        self.context = Context(self.runner.new_row()) if context is None else context
         self._before: Context | None = None  # The last turn. Not every cache can be truncated to there.
         self._cut: _CutReply | None = None
         self.exchange = Exchange((), ())  # Of the last reply.

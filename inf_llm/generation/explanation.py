@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..display.figures import COLOURS, panels
 from ..hf.text.tokens import spell
-from ..rows.history import History
+from ..rows.context_manager import ContextManager
 from ..search.selection import Source
 from ..storage.files import StrPath
 
@@ -40,7 +40,7 @@ class Explanation:
     pinned: Sequence[Range] = ()
 
     @classmethod
-    def of(cls, history: History) -> Explanation:
+    def of(cls, history: ContextManager) -> Explanation:
         store = history.store
         length = history.num_tokens
         state = history.cache.paged[store.main_kind]

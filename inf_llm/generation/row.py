@@ -16,10 +16,10 @@ from ..attention.scheduler import Chunk
 from ..chat_format.reply_parser import Parts, ReplyParser
 from ..kernels.pages import to_device
 from ..pieces.store import Reuse
-from ..rows.driver import Backlog
+from ..rows.context_manager import ContextManager
+from ..rows.driver import Backlog, Script
 from ..rows.finder import Finder
-from ..rows.history import History
-from ..rows.scripts import Scripts
+from ..rows.reading import Reading, Tokens
 from .attribution import Exchange
 from .citations import Citation, cite
 from .context import Context
@@ -52,25 +52,32 @@ class Row:
         self.finish_reason: str | None = None
         self.logits = None if request.prompt else context.logits
         self.history = context.history.fork()
-        self.history.tokens_reused = 0
+        self.history.body.tokens_reused = 0
         self.backlog = Backlog(self.history.num_tokens)
-        self._scripts = Scripts(self.history, finder, chunk_size, reuse and replace(reuse, realm=request.realm))
+        self._reading = Reading(finder, chunk_size, reuse and replace(reuse, realm=request.realm))
         self._calls = 0
         self._has_bad_score = False
         # The last scored token is read only if generation is to follow it.
         scored = request.scored if request.max_new_tokens else request.scored[:-1]
         self._earlier = context.tokens
         self._ids = array("i", request.prompt) + array("i", scored)
-        if request.prompt and request.is_background:
-            self.backlog.add(len(request.prompt), partial(self._scripts.background, request.prompt))
-        elif request.prompt:
-            on_body = request.on_body and partial(_tell_of_body, request.on_body, context.tokens, request.prompt)
-            self.backlog.add(len(request.prompt), partial(self._scripts.prompt, request.prompt, on_body=on_body))
+        if request.prompt:
+            self.backlog.add(len(request.prompt), self._read_prompt)
         if scored:
-            scoring = replace(self._scripts, chunk_size=min(chunk_size, _SCORED_AT_ONCE))
-            self.backlog.add(len(scored), partial(scoring.causal, scored))
+            self._read_on(scored, replace(self._reading, chunk_size=min(chunk_size, _SCORED_AT_ONCE)))
         if self.logits is not None:
             self._score(self.logits[None])
+
+    def _read_prompt(self, numbers: range) -> Script:
+        request = self.request
+        listener = request.on_body and partial(
+            _tell_of_body, request.on_body, self.history, self._earlier, request.prompt
+        )
+        reading = replace(self._reading, before_request=listener)
+        return self.history.read_prompt(Tokens(request.prompt, numbers), reading, request.is_background)
+
+    def _read_on(self, ids: Sequence[int], reading: Reading) -> None:
+        self.backlog.add(len(ids), lambda numbers: self.history.read_on(Tokens(ids, numbers), reading))
 
     def prepare_reply(self, tokenizer: PreTrainedTokenizerBase, end_tokens: Collection[int]) -> None:
         request = self.request
@@ -97,11 +104,15 @@ class Row:
         """For `attribute`, once it has replied."""
         prompt = [*self._earlier, *self._ids[: len(self._ids) - len(self.reply)]]
         said = len(prompt) - len(self.request.said)
-        return Exchange(prompt[:said], [*prompt[said:], *self.reply], self.history if self.history.is_exact else None)
+        return Exchange(
+            prompt[:said], [*prompt[said:], *self.reply], self.history if self.history.way.is_exact else None
+        )
 
     def read_so_far(self) -> Context:
         """For a row that is given up: as much of its prompt as has been dealt with."""
-        history = self.history.head(min(self.history.num_read, len(self._earlier) + len(self.request.prompt)))
+        history = self.history.head(
+            min(self.history.way.num_read(self.history), len(self._earlier) + len(self.request.prompt))
+        )
         return Context(history, (self._earlier + self._ids)[: history.num_tokens])
 
     def input_for(self, chunk: Chunk) -> tuple[list[int], int]:
@@ -157,7 +168,7 @@ class Row:
         elif is_end or is_full:
             self.finish_reason = "eos" if is_end else "length"
         else:
-            self.backlog.add(1, partial(self._scripts.causal, [token]))
+            self._read_on([token], self._reading)
         return Piece(
             self.number,
             parts.text,
@@ -181,8 +192,9 @@ class Row:
 
 
 def _tell_of_body(
-    listener: Callable[[Context], None], earlier: array[int], prompt: Sequence[int], history: History
+    listener: Callable[[Context], None], row: ContextManager, earlier: array[int], prompt: Sequence[int], length: int
 ) -> None:
+    history = row.head(length)
     listener(Context(history, earlier + array("i", prompt[: history.num_tokens - len(earlier)])))
 
 

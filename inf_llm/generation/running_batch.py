@@ -17,6 +17,7 @@ from ..display.progress import Progress
 from ..hf.patching.graphs import Graphs
 from ..hf.patching.runner import Runner
 from ..rows.driver import Backlog, advance, pass_of
+from ..rows.memory import require_room_for
 from .context import Context
 from .request import Piece, Request
 from .row import Row
@@ -37,7 +38,7 @@ class RunningBatch:
     ) -> None:
         require_count("chunk_size", chunk_size, 1)
         self.rows: list[Row] = []
-        self.origin = Context(runner.new_history()) if origin is None else origin
+        self.origin = Context(runner.new_row()) if origin is None else origin
         self.origin.history.store.require_made_by(id(runner.decoder), runner.config)
         self.runner = runner
         self._tokenizer = tokenizer
@@ -58,7 +59,8 @@ class RunningBatch:
                 rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
         unread = [range(row.backlog.horizon - row.unread, row.backlog.horizon) for row in self.rows + rows]
         reuse = self.runner.reuse
-        self.origin.history.store.require_room(unread, give_up=reuse.store.room.give_up if reuse else None)
+        empty = self.origin.history
+        require_room_for(empty.store, empty.ways, unread, give_up=reuse.store.room.give_up if reuse else None)
         self.rows += rows
         return rows
 

@@ -24,6 +24,8 @@ from ..config import (
 from ..display.progress import Progress, ProgressBar
 from ..lookup.user import register_lookup
 from ..pieces.store import PieceStore
+from ..rows.memory import footprint_of
+from ..rows.ways.ladder import ways_for
 from ..run_config import load_run_config
 from ..search.user import register_search
 from ..storage.files import StrPath
@@ -108,7 +110,8 @@ def estimate_memory(model: nn.Module, tokens: int, batch_size: int = 1) -> Memor
     patch = find_patch(model)
     if patch is None:
         raise ValueError("the estimate depends on the settings; call patch_hf(model) first")
-    return MemoryEstimate.of(Store(patch.layout(), patch.config).footprint([range(tokens)] * batch_size))
+    store = Store(patch.layout(), patch.config)
+    return MemoryEstimate.of(footprint_of(store, ways_for(store), [range(tokens)] * batch_size))
 
 
 def _with_type(given: Settings, attn_type: str) -> Settings:
@@ -151,7 +154,7 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
     config = patch.config
     device = input_device(patch.decoder)
     has_device_cache = is_offloaded(config, device) or may_overflow(config, device)
-    reads_pieces = config.retrieves and Store(patch.layout(), config).reads_pieces
+    reads_pieces = Store(patch.layout(), config).reads_pieces
     # Of two reasons for one setting, the later is given.
     rules: list[tuple[bool, Sequence[str], str]] = [
         (device.type != "cuda", ["graphs"], "the model is not on a CUDA device"),

@@ -9,10 +9,10 @@ from .patching.runner import Runner
 
 def in_brief(runner: Runner, run: RunConfig) -> dict[str, str]:
     config = runner.config
-    depths = runner.depths()
+    store = runner.patched_store()
     dtype = str(runner.decoder.dtype).removeprefix("torch.")
     exact = f" and exact up to {config.exact_window:,}" if config.exact_window else ""
-    limit = f"{depths.limit / 2**30:.2g} GiB or {depths.stored:,} tokens a row"
+    limit = f"{store.memory_limit / 2**30:.2g} GiB or {store.too_long_to_store:,} tokens a row"
     return {
         "device": str(runner.device),
         "dtype": f"{dtype} with {run.quantization} weights" if is_quantized(runner.model) else dtype,

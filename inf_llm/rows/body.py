@@ -1,66 +1,70 @@
-"""Reads a row's tokens into its body, which may lag behind its ids."""
+"""The cache that holds a row's text."""
 
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ..attention.scheduler import in_chunks
-from ..attention.steps import body_steps
-from ..pieces.cuts import pieces_of
-from ..pieces.store import Reuse
-from .driver import Script
-from .finder import Finder
-from .history import History
-from .pieces import PieceReading
+from ..attention.kv_cache import KVCache
+from ..attention.store import Store
 
 
 @dataclass(frozen=True)
-class Body:
-    """A body that fits is read exactly, and a longer one as pieces. So its keys depend on its tokens alone.
+class OpenPiece:
+    """A body's last piece, which begins at the row's token `start`.
 
-    Unless the caller `wants_outputs`, it may get none for the body's tokens.
+    Its `reader` holds so many tokens of `preface` and then its own. It is never changed, so forks of a row share it.
     """
 
-    history: History
-    finder: Finder | None
-    chunk_size: int
-    reuse: Reuse | None = None
-    wants_outputs: bool = False
+    start: int
+    preface: int
+    reader: KVCache
 
-    @property
-    def ids(self) -> array[int]:
-        assert self.history.ids
-        return self.history.ids.all()
 
-    def catch_up(self) -> Script:
-        return self.read_up_to(self.history.num_tokens, range(0))
+class Body(KVCache):
+    """Up to `exact_until`, each of its tokens saw all before it. The others were read as pieces, or else in order.
 
-    def read_up_to(self, stop: int, given: range) -> Script:
-        """The `given` tokens are the row's last."""
-        history = self.history
-        exact_up_to = history.store.config.exact_up_to
-        if history.ids and stop <= exact_up_to:
-            history.keep_exact(exact_up_to)
-        if history.body.num_tokens >= stop:
+    The last `piece` is kept open, so that it can grow. `tokens_reused` came from a store of pieces.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.exact_until = store.config.exact_up_to
+        self.piece: OpenPiece | None = None
+        self.tokens_reused = 0
+
+    def truncate(self, length: int) -> None:
+        if length == self.num_tokens:
             return
-        if stop > exact_up_to and history.store.reads_pieces:
-            yield from self._in_pieces(stop, given)
-        else:
-            yield from self._in_order(stop, given)
+        super().truncate(length)
+        piece = self.piece
+        self.piece = None
+        if piece and length > piece.start:
+            self.piece = replace(piece, reader=piece.reader.head(piece.preface + length - piece.start))
 
-    def _in_pieces(self, stop: int, given: range) -> Script:
-        history = self.history
-        assert self.finder
-        pieces = pieces_of(self.ids[:stop], self.finder.markup, history.store.config)
-        if history.body.num_tokens <= history.exact_until:
-            history.keep_exact(pieces[0].tokens.stop)  # The first piece has no preface, so it is exact.
-        yield from PieceReading(history, given, self.chunk_size, self.reuse, self.wants_outputs).script(pieces)
+    def keep_exact(self, length: int) -> None:
+        """Drop all but its exact tokens, and those past `length`. That far, it is then to be read exactly."""
+        kept = min(self.exact_until, length)
+        if self.num_tokens > kept:
+            self.truncate(self.nearest_stop(kept))
+        self.exact_until = length
+        self.piece = None
 
-    def _in_order(self, stop: int, given: range) -> Script:
-        history = self.history
-        start = history.body.num_tokens
-        first_given = history.num_tokens - len(given)
-        steps = body_steps(start, stop, history.store.config)
-        own = given[max(start - first_given, 0) : max(stop - first_given, 0)]
-        yield from in_chunks(history.body, steps, self.ids[start : min(first_given, stop)], own, self.chunk_size)
+
+@dataclass(frozen=True)
+class Text:
+    """All of a row's `ids`. The last of them are those that the call at hand has `given`, by their numbers."""
+
+    ids: array[int]
+    given: range
+
+    def split(self, start: int, stop: int) -> tuple[Sequence[int], range]:
+        """Of these tokens of the row: the ids of those that came earlier, and the numbers of the others."""
+        first_given = len(self.ids) - len(self.given)
+        numbers = self.given[max(start - first_given, 0) : max(stop - first_given, 0)]
+        return self.ids[start : min(first_given, stop)], numbers
+
+    def done_at(self, token: int) -> int:
+        """How far the call has come, once the row's tokens before this one are dealt with."""
+        return self.given.stop - (len(self.ids) - token)

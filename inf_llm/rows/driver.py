@@ -101,6 +101,6 @@ def advance(backlogs: Iterable[Backlog], chunk_size: int, run: Run) -> None:
 def pass_of(backlogs: Sequence[Backlog], everyone: Iterable[Backlog] = ()) -> Pass:
     """The next chunk of each of these rows, whatever that costs."""
     chunks = [backlog.take() for backlog in backlogs]
-    stored = chunks[0].row.store.depths.stored
+    stored = chunks[0].row.store.too_long_to_store
     upcoming = sum(backlog.unread for backlog in everyone if backlog.horizon < stored)
     return Pass(chunks, upcoming, max([backlog.horizon for backlog in backlogs]))

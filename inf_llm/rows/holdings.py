@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..attention.kv_cache import KVCache
 from ..search.index import TextIndex
-from .history import History
+from .context_manager import ContextManager
 
 _HEAP_SLACK = 1.25  # Unlike pages, objects that come and go leave holes which the system does not get back.
 _COUNTED_PAGE = 250  # Bytes that it takes to count one.
 
 
-def holdings_of(history: History) -> dict[Hashable, int]:
+def holdings_of(history: ContextManager) -> dict[Hashable, int]:
     """Bytes, by keys that are equal only for the same memory, for as long as the row lives and does not change."""
     parts = [part for cache in history.caches for part in _of_a_cache(cache)]
     on_the_heap = [*_of_an_index(history.index), (id(history), 4 * history.num_tokens)]

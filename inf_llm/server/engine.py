@@ -275,7 +275,7 @@ class Engine:
         if job.is_read:
             return
         job.is_read = True
-        job.reused_tokens = job.cached_tokens + row.history.tokens_reused
+        job.reused_tokens = job.cached_tokens + row.history.body.tokens_reused
         job.own_piece_tokens = self.recall.note_read(job.request.prompt, job.caller, job.own_tokens)
         if job.body is not None:
             self.prefixes.add(job.body, job.caller)
@@ -285,7 +285,7 @@ class Engine:
         """A row that was read exactly has none of its own, so its reply's attention is measured at its end."""
         job, piece = event.job, event.piece
         job.said.append(piece.text)
-        if not (piece.finish_reason and row.reply and row.history.is_exact):
+        if not (piece.finish_reason and row.reply and row.history.way.is_exact):
             return event
         try:
             sources = cite_exactly(self.runner, self._tokenizer, row.exchange(), job.request.given, "".join(job.said))

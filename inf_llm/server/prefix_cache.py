@@ -95,7 +95,9 @@ class PrefixCache:
 
     def _most_for(self, context: Context) -> int:
         """It must not push out its own pieces, which serve the same prompt and any edit of it too."""
-        has_pieces_here = context.history.is_in_pieces and len(self._room.tenants) > 1
+        row = context.history
+        is_in_pieces = row.store.reads_pieces and row.way.stores_text and not row.way.is_exact
+        has_pieces_here = is_in_pieces and len(self._room.tenants) > 1
         return self._room.limit // 2 if has_pieces_here else self._room.limit
 
     def _near(self, tokens: array[int], caller: Caller) -> dict[_Entry, int]:
@@ -106,12 +108,12 @@ class PrefixCache:
 
     def _reusable(self, context: Context) -> int:
         """With a view the context is a whole prompt, and the question at its end is never reused."""
-        return len(context) - self._closing * context.history.config.has_view(len(context))
+        return len(context) - self._closing * context.history.way.searches
 
     def _adds_little(self, earlier: Context, shared: int) -> bool:
         """Whether the rest of it is of no use, or is smaller than its own copy of the shared text."""
         history = earlier.history
-        per_token = history.store.bytes_per_token if history.config.retrieves else TEXT_BYTES
+        per_token = history.store.bytes_per_token if history.way.stores_text else TEXT_BYTES
         has_a_copy = history.index.num_blocks > 0 and (len(earlier) - shared) * per_token < shared * TEXT_BYTES / 2
         return has_a_copy or self._reusable(earlier) <= shared
 

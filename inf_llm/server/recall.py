@@ -25,6 +25,7 @@ class Recall:
         self.prefixes = PrefixCache(empty, self.pieces.room)
         self._runner = runner
         self._store = empty.history.store
+        self._ways = empty.history.ways
         self._receipts = PieceReceipts(int(self.pieces.shelf.limit / max(self._store.bytes_per_token, 1)))
         runner.keep_pieces_in(self.pieces if self.pieces.shelf.limit else None)
 
@@ -37,9 +38,9 @@ class Recall:
 
     def _whole_pieces(self, ids: Sequence[int]) -> list[Piece]:
         """Those that a row with this prompt keeps in the store."""
-        config = self._store.depths.at(len(ids))[0]
+        config = self._store.config
         body = ids[: max(len(ids) - config.closing, 0)]
-        finder = self._runner.finder
-        if not (finder and self._store.reads_pieces and config.retrieves) or config.fits(len(body)):
+        if not (self._store.reads_pieces and self._ways.at(len(ids)).stores_text) or config.fits(len(body)):
             return []
-        return [piece for piece in pieces_of(body, finder.markup, config) if not piece.is_open]
+        assert self._runner.finder
+        return [piece for piece in pieces_of(body, self._runner.finder.markup, config) if not piece.is_open]

@@ -11,14 +11,14 @@ from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 from ...rows.context_manager import ContextManager
-from ...rows.history import CacheStats, History
+from ...rows.stats import CacheStats
 
 
 @dataclass
 class CacheState:
     """`columns` counts padding too, as generate() does. `unpadded_tail` is how many last columns have none."""
 
-    rows: list[History] = field(default_factory=list)
+    rows: list[ContextManager] = field(default_factory=list)
     columns: int = 0
     unpadded_tail: int = 0
     is_reading: bool = False  # Stays set if a decoding step is interrupted.
@@ -32,9 +32,9 @@ class CacheState:
     def crop(self, count: int) -> None:
         """Remove the last `count` columns."""
         lengths = [row.num_tokens - count for row in self.rows]
-        if count > self.unpadded_tail or not all(map(History.can_truncate, self.rows, lengths)):
+        if count > self.unpadded_tail or not all(map(ContextManager.can_truncate, self.rows, lengths)):
             raise ValueError(f"cannot crop {count} tokens from this inf_llm cache; read the tokens again instead")
-        self.rows = list(map(History.head, self.rows, lengths))
+        self.rows = list(map(ContextManager.head, self.rows, lengths))
         self.columns -= count
         self.unpadded_tail -= count
 
@@ -104,7 +104,7 @@ class PatchedLayer(CacheLayerMixin):
             self.state.crop(int(-tokens if tokens < 0 else max(self.state.columns - tokens, 0)))
 
 
-def adopt(cache: DynamicCache, new_rows: Callable[[], list[History]], batch_size: int) -> CacheState:
+def adopt(cache: DynamicCache, new_rows: Callable[[], list[ContextManager]], batch_size: int) -> CacheState:
     """The state inside `cache`, put there now if the cache is empty."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise ValueError(
@@ -138,10 +138,10 @@ def context_managers(cache: DynamicCache) -> list[dict[int, ContextManager]]:
     They hold a fork of the row, so truncating one leaves the cache as it is.
     """
     rows = [row.fork() for row in _rows_of(cache)]
-    return [{index: ContextManager(row, i) for i, index in enumerate(row.store.layout.indices)} for row in rows]
+    return [{index: row.in_layer(i) for i, index in enumerate(row.store.layout.indices)} for row in rows]
 
 
-def _rows_of(cache: DynamicCache) -> list[History]:
+def _rows_of(cache: DynamicCache) -> list[ContextManager]:
     state = _state_of(cache)
     if state is None:
         raise ValueError("this cache has not been used by a model patched with inf_llm")

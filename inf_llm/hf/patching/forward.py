@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -20,10 +19,12 @@ from ...config import AttentionConfig
 from ...display.progress import Progress
 from ...kernels.inputs import Inputs
 from ...pieces.store import PieceStore, Reuse
+from ...rows.context_manager import ContextManager
 from ...rows.driver import Backlog, Run, advance
 from ...rows.finder import Finder
-from ...rows.history import History
-from ...rows.scripts import Scripts, Tokens
+from ...rows.memory import require_room_for
+from ...rows.reading import Reading, Tokens
+from ...rows.ways.ladder import new_row, ways_for
 from ...system.override import Keywords
 from ..model.hooks import NAME, cache_keyword
 from . import generate
@@ -89,15 +90,25 @@ class DecoderCall:
         # No gradient would flow through a piece that is copied.
         self._reuse = None if torch.is_grad_enabled() else patch.reuse(patch.pieces)
         self._cache = _take_cache(decoder, kwargs)
-        reads_again = config.keeps_ids and not config.fits(width) and (self._causal < width or not config.retrieves)
-        if not config.retrieves and config.reread:
-            if self._ids is None:
-                raise ValueError(f"memory={config.memory} reads tokens again, so it cannot take inputs_embeds")
-            if reads_again and _runs_twice(decoder):
-                raise ValueError(f"past the budget, gradient checkpointing needs memory=full, not {config.memory}")
         # A store that is not kept serves one pass, and holds one layer's keys at a time.
-        self._is_kept = self._cache is not None or (reads_again and not _runs_twice(decoder))
+        self._is_kept = self._cache is not None or self._needs_several_passes()
+        if self._ids is None and config.memory in ("index", "skim"):
+            raise ValueError(f"memory={config.memory} reads tokens again, so it cannot take inputs_embeds")
         kwargs |= {cache_keyword(decoder): self._cache, "use_cache": self._cache is not None, "return_dict": True}
+
+    def _needs_several_passes(self) -> bool:
+        """Whether the rows' way would read some of their tokens twice. Under gradient checkpointing, none can."""
+        config = self._patch.config
+        storing = replace(config, memory="full") if config.memory == "auto" else config  # One pass stores nothing.
+        ways = ways_for(Store(self._patch.layout(), storing))
+        way = ways.at(self._width)
+        if way.is_exact or not ways.with_ids:
+            return False
+        if not _runs_twice(self._patch.decoder):
+            return self._causal < self._width or not way.stores_text
+        if not way.stores_text:
+            raise ValueError(f"past the budget, gradient checkpointing needs memory=full, not {config.memory}")
+        return False
 
     def run(self) -> ModelOutput | tuple[object, ...]:
         width = self._width
@@ -110,7 +121,8 @@ class DecoderCall:
         if self._is_kept and width > 1:
             unread = [range(row.num_tokens, row.num_tokens + n) for row, n in zip(state.rows, lengths, strict=True)]
             pieces = self._patch.pieces
-            store.require_room(unread, self._ids is not None, pieces.room.give_up if pieces else None)
+            give_up = pieces.room.give_up if pieces else None
+            require_room_for(store, state.rows[0].ways, unread, self._ids is not None, give_up)
 
         is_full = min(lengths) == width
         is_left_padded = mask is None or is_full or bool((mask[:, 1:] >= mask[:, :-1]).all())
@@ -135,14 +147,14 @@ class DecoderCall:
             state.unpadded_tail = min(lengths) if is_left_padded else 0
         return output.to_tuple() if self._as_tuple else output
 
-    def _new_rows(self) -> list[History]:
+    def _new_rows(self) -> list[ContextManager]:
         layout = self._patch.layout()
         config = self._patch.config
         if self._graphs and self._cache is not None:
             store = self._patch.store_for_decoding(layout, config)
         else:
             store = Store(layout, config, self._is_kept)
-        return [History(store) for _ in range(len(self._inputs))]
+        return [new_row(store, can_read_again=self._is_kept) for _ in range(len(self._inputs))]
 
     def _read(self, state: CacheState, mask: Tensor | None, lengths: list[int], is_left_padded: bool) -> ModelOutput:
         if state.rows[0].store.layout.recurrent and torch.is_grad_enabled():
@@ -185,7 +197,7 @@ class DecoderCall:
                 progress(done, total)
             reported = done
 
-    def _backlog(self, row: History, number: int, length: int, mask: Tensor | None) -> Backlog:
+    def _backlog(self, row: ContextManager, number: int, length: int, mask: Tensor | None) -> Backlog:
         """A prompt, and then causal tokens. A store that is not kept serves one pass, so there it cannot be both."""
         causal = min(self._causal, length)
         if mask is not None and 0 < self._causal < self._width:
@@ -194,18 +206,20 @@ class DecoderCall:
             causal = length
         prompt = length - causal
 
-        ids: Tokens = range(length)
+        ids: Sequence[int] | Tensor = range(length)
         if self._ids is not None:
             ids = self._ids[number] if mask is None or length == self._width else self._ids[number, mask[number]]
-        finder = self._patch.finder if self._is_kept else None
-        scripts = Scripts(row, finder, self._pass_tokens if self._is_kept else length, self._reuse, self._wants_all)
+        chunk_size = self._pass_tokens if self._is_kept else length
+        reading = Reading(self._patch.finder, chunk_size, self._reuse, self._wants_all)
         backlog = Backlog(row.num_tokens)
         if self._ids is None and row.ids:
-            backlog.add(0, lambda _: scripts.embeddings_follow())
+            backlog.add(0, lambda _: row.forget_ids(reading))
         if prompt:
-            backlog.add(prompt, partial(scripts.prompt, ids[:prompt] if causal else ids))
+            backlog.add(
+                prompt, lambda numbers: row.read_prompt(Tokens(ids[:prompt] if causal else ids, numbers), reading)
+            )
         if causal:
-            backlog.add(causal, partial(scripts.causal, ids[prompt:] if prompt else ids))
+            backlog.add(causal, lambda numbers: row.read_on(Tokens(ids[prompt:] if prompt else ids, numbers), reading))
         return backlog
 
     def _call(self, plan: Plan, inputs: Tensor) -> ModelOutput:
@@ -245,7 +259,7 @@ def _is_one_chunk(backlog: Backlog) -> bool:
     return isinstance(chunk, Chunk) and not chunk.lead and len(chunk.given) == backlog.total
 
 
-def _whole_pass(backlogs: Sequence[Backlog], rows: Sequence[History]) -> Pass:
+def _whole_pass(backlogs: Sequence[Backlog], rows: Sequence[ContextManager]) -> Pass:
     """Rows that are all padding take part too."""
     pairs = zip(backlogs, rows, strict=True)
     chunks = [backlog.take() if backlog.total else Chunk(row.cache, (), (), range(0)) for backlog, row in pairs]

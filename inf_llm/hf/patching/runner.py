@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...attention.depth import Depths
 from ...attention.kv_cache import KVCache
 from ...attention.plan import planned
 from ...attention.scheduler import Chunk, Pass
@@ -19,7 +18,8 @@ from ...attention.store import Layout, Store
 from ...config import PLACEMENT_SETTINGS
 from ...kernels.inputs import Inputs
 from ...pieces.store import PieceStore
-from ...rows.history import History
+from ...rows.context_manager import ContextManager
+from ...rows.ways.ladder import new_row
 from ..model.anatomy import fit_settings, input_device
 from ..model.hooks import NAME
 from .graphs import Graphs
@@ -63,13 +63,14 @@ class Runner:
         """Rows of one store can share a batch."""
         return Store(self._layout(), self.config)
 
-    def depths(self) -> Depths:
-        """By the model's settings, or if it is not patched by the defaults."""
+    def patched_store(self) -> Store:
+        """Under the model's settings, or if it is not patched under the defaults."""
         config = fit_settings(self.decoder.config, {}) if self._is_borrowed else self._patch.config
-        return Store(self._layout(), config).depths
+        return Store(self._layout(), config)
 
-    def new_history(self) -> History:
-        return History(self._patch.store_for_decoding(self._layout(), self.config))
+    def new_row(self) -> ContextManager:
+        store = self._patch.store_for_decoding(self._layout(), self.config)
+        return new_row(store, can_read_again=self.finder is not None)
 
     def _layout(self) -> Layout:
         return replace(self._patch.layout(), layers=self.layers)

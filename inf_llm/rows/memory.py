@@ -1,0 +1,53 @@
+"""What rows will take of the machine's memory, by the ways in which they will be read."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from ..attention.store import Store
+from ..cache.allocators import HOST
+from ..cache.footprint import Footprint, GiveUp, require_room
+from ..config import MAX_TOKENS
+from .way import Way, Ways
+
+_WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
+
+
+def footprint_of(store: Store, ways: Ways, additions: Sequence[range], has_ids: bool = True) -> Footprint:
+    """Of these tokens of some rows."""
+    by_way: defaultdict[Way, list[int]] = defaultdict(list)
+    for tokens in additions:
+        by_way[ways.at(tokens.stop, has_ids)].append(len(tokens))
+    sizes: Counter[torch.device | str] = Counter()
+    for way, lengths in by_way.items():
+        sizes.update(store.footprint(way.config, lengths, len(lengths) * way.spare_tokens))
+        sizes[HOST] += sum(lengths) * way.index_bytes(store.head_dim)
+    return sizes
+
+
+def require_room_for(
+    store: Store, ways: Ways, additions: Sequence[range], has_ids: bool = True, give_up: GiveUp | None = None
+) -> None:
+    """Refuse to read these tokens of some rows if their cache cannot fit."""
+    longest = max((tokens.stop for tokens in additions), default=0)
+    if longest > MAX_TOKENS and ways.at(longest).searches:
+        raise ValueError(f"a prompt has {longest:,} tokens, and the limit is {MAX_TOKENS:,}")
+    if (count := sum(map(len, additions))) < _WORTH_CHECKING:
+        return
+    remedy = f"read fewer than {count:,} tokens at once{_other_remedies(store, has_ids)}"
+    try:
+        require_room(lambda: store.still_needed(footprint_of(store, ways, additions, has_ids)), remedy, give_up)
+    except MemoryError:
+        store.layout.ranks.any(True)
+        raise
+    if store.layout.ranks.any(False):  # This rank would wait for that one for ever.
+        raise MemoryError(f"another rank has too little memory; {remedy}")
+
+
+def _other_remedies(store: Store, has_ids: bool) -> str:
+    if store.config.memory == "auto" and has_ids:
+        return ", lower memory_limit, or set block_dtype=int8 or offload_dir"
+    return ", or set memory=auto, block_dtype=int8 or offload_dir" if store.config.memory == "full" else ""

@@ -31,7 +31,7 @@ class PageTable:
         self.lender: PageTable | None = None  # It is never changed, so forks share it.
         self.borrowed = 0
         self.pinned: Sequence[int] = ()
-        weakref.finalize(self, pool.release, self.slots).atexit = False
+        weakref.finalize(self, pool.release, self.slots, is_scratch).atexit = False
 
     def fork(self) -> PageTable:
         twin = PageTable(self.pool, self.is_scratch)

@@ -56,7 +56,7 @@ class Pool:
         self._lock = threading.RLock()
         self._depth = 0
         self._expecting = 0
-        self._released: deque[Sequence[int]] = deque()
+        self._released: deque[tuple[Sequence[int], bool]] = deque()
 
     def __enter__(self) -> None:
         if self.config.offload_dir and os.getpid() != self._process:
@@ -69,7 +69,10 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         try:
             while self._depth == 1 and self._released:
-                self._give_back(self.slots.release(self._released.popleft()))
+                slots, is_scratch = self._released.popleft()
+                slabs = self.slots.release(slots)
+                if not (is_scratch and self._expecting):  # Otherwise the next piece is about to take them.
+                    self._give_back(slabs)
         finally:
             self._depth -= 1
             self._lock.release()
@@ -116,11 +119,13 @@ class Pool:
         try:
             yield
         finally:
-            self._expecting -= 1
+            with self:
+                self._give_back(self.slots.empty_slabs())
+                self._expecting -= 1
 
-    def release(self, slots: Sequence[int]) -> None:
+    def release(self, slots: Sequence[int], is_scratch: bool = False) -> None:
         """Safe in a finaliser, which may run at any time: if the pool is in use, its user does the work on leaving."""
-        self._released.append(slots)
+        self._released.append((slots, is_scratch))
         if self._lock.acquire(blocking=False):
             self._depth += 1
             self.__exit__()

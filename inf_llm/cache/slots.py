@@ -41,6 +41,9 @@ class Slots:
     def slabs_in_use(self) -> list[slice]:
         return self._runs(range(0, self.capacity, SLAB), in_use=True)
 
+    def empty_slabs(self) -> list[slice]:
+        return self._runs(range(0, self.capacity, SLAB), in_use=False)
+
     def resize(self, capacity: int) -> None:
         """`capacity` is whole slabs, which cover every slot in use."""
         users = (self.users + [0] * capacity)[:capacity]

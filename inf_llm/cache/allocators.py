@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -36,15 +35,6 @@ def in_memory(device: torch.device, pinned: bool = False) -> Allocator:
         return plane
 
     return allocate
-
-
-def in_large_pages(size: int) -> Tensor:
-    """Bytes that are written once and freed together. Taking them 4 KB at a time would cost more than the writing."""
-    buffer = in_memory(HOST)((size,), torch.uint8)
-    if (mapping := _mappings.get(buffer)) is not None and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # The kernel may have none.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return buffer
 
 
 def give_back(plane: Tensor, slots: slice) -> None:

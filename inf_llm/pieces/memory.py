@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..cache.allocators import in_large_pages
+import torch
+
+from ..cache.allocators import HOST, in_memory
 from .room import Room
 from .shelf import Planes
 
@@ -69,7 +71,7 @@ class MemoryShelf:
 
 def _in_one_buffer(planes: Planes, sizes: list[int]) -> Planes:
     """It goes back to the system when the piece is evicted, which many small tensors would not."""
-    parts = in_large_pages(sum(sizes)).split(sizes)
+    parts = in_memory(HOST)((sum(sizes),), torch.uint8).split(sizes)
     return {
         name: part[: plane.nbytes].view(plane.dtype).view(plane.shape).copy_(plane)
         for (name, plane), part in zip(planes.items(), parts, strict=True)

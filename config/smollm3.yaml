@@ -3,4 +3,3 @@ model:
   path: HuggingFaceTB/SmolLM3-3B
   quantization: int8
   chat_template_kwargs: {enable_thinking: false}
-  budget: 2112

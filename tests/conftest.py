@@ -1,4 +1,5 @@
 import os
+from array import array
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from tiny import SMALL, make_model, make_tokenizer
 
-from inf_llm import patch_hf
+from inf_llm import ContextManager, patch_hf
 from inf_llm.hf.heads import calibration
+from inf_llm.search.selection import Source
 
 pytest_plugins = ["agents", "serving"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +38,22 @@ def _isolated(monkeypatch, tmp_path, tmp_path_factory, request):
 def says_yes(monkeypatch):
     """A random model's verdict on whether a text holds an answer is noise."""
     monkeypatch.setattr("inf_llm.document.verdict.Judge.holds_the_answer", lambda *given: (True, given[-1][1]))
+
+
+@pytest.fixture
+def draws_on(monkeypatch):
+    """A random model's attention goes anywhere. This makes a row's lookups draw on the first place with some text."""
+
+    def set_to(text):
+        wanted = array("i", make_tokenizer().encode(text)).tobytes()
+
+        def sources(row):
+            start = row.ids.all().tobytes().index(wanted) // 4
+            return (Source(start, start + len(wanted) // 4, 1.0),)
+
+        monkeypatch.setattr(ContextManager, "sources", property(sources))
+
+    return set_to
 
 
 @pytest.fixture

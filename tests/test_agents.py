@@ -12,7 +12,6 @@ from families import ANSWER, FAMILIES, THOUGHT
 from serving import HELLO, send, wait_until
 from tiny import CHATML, make_tokenizer
 
-from inf_llm.chat_format.dialect import dialect_of
 from inf_llm.chat_format.prompts import encode_chat
 from inf_llm.chat_format.reply_formats import ToolCall
 from inf_llm.chat_format.reply_parser import Parts, ReplyParser
@@ -64,11 +63,9 @@ def test_a_whole_round(agent, family):
         )
 
 
-@pytest.mark.parametrize("name", ["SmolLM3", "LFM2"])
-def test_a_call_that_the_template_leaves_out_goes_back_as_the_model_wrote_it(name):
-    tokenizer, call = FAMILIES[name].tokenizer(), FAMILIES[name].call.rpartition("</think>\n")[2]
-    if not dialect_of(tokenizer).calls:
-        pytest.skip("this transformers cannot parse its calls")
+@pytest.mark.parametrize("family", ["SmolLM3", "LFM2"], indirect=True)
+def test_a_call_that_the_template_leaves_out_goes_back_as_the_model_wrote_it(family):
+    tokenizer, call = family.tokenizer(), family.call.rpartition("</think>\n")[2]
     said = {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": CALL.arguments}}]}
     ids = encode_chat(tokenizer, [*HELLO, said], reply=False)
     assert ids[-len(tokenizer.encode(call)) - 2 : -2] == tokenizer.encode(call)

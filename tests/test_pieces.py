@@ -224,7 +224,6 @@ def test_pieces_yield_to_a_row_that_needs_the_memory(monkeypatch):
     searcher = searcher_of(store, memory="full")
     reused(searcher)
     kept = store.nbytes
-    monkeypatch.setattr("inf_llm.rows.memory._WORTH_CHECKING", 0)
     monkeypatch.setattr("inf_llm.cache.footprint.free_host_memory", lambda: 200_000 + kept - store.nbytes)
     with pytest.raises(MemoryError):
         reused(searcher, random_ids(4000))

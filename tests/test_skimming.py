@@ -65,6 +65,16 @@ def test_each_depth_runs_only_its_layers_on_the_body_and_finds_the_fact(memory, 
     )
 
 
+@pytest.mark.parametrize("memory", ["index", "skim"])
+def test_a_text_in_two_prompts_equals_the_text_in_one(memory):
+    searcher = searcher_with(memory)
+    ids = searcher.tokenizer.encode(f"{text_of(40)}{QUESTION}")
+    expected = searcher.prefill(input_ids=ids).logits
+    for cut in range(700, 1100, 40):
+        start = searcher.prefill(input_ids=ids[:cut])
+        assert_same(searcher.prefill(input_ids=ids[cut:], context=start).logits, expected)
+
+
 def test_a_skimmed_row_keeps_the_keys_that_it_has_read():
     searcher = searcher_with("skim")
     context = searcher.prefill(f"{text_of(300)}{QUESTION}")
@@ -134,8 +144,10 @@ def test_a_skimmed_document_reads_little_finds_the_same_and_is_stored(stock, tok
     ids=str,
 )
 def test_ask_reads_as_much_as_it_is_told(
-    model_dir, tmp_path, capsys, monkeypatch, says_yes, method, flags, says, reads
+    model_dir, tmp_path, capsys, monkeypatch, says_yes, draws_on, method, flags, says, reads
 ):
+    if method == "attention" and flags[0] in ("--no-skim", "model.memory_limit=1"):  # These look up blocks.
+        draws_on(FACT)
     read, run = [], Runner._run
     monkeypatch.setattr(Runner, "_run", lambda self, ids, call: read.append(ids.numel()) or run(self, ids, call))
     (tmp_path / "long.txt").write_text(text_of(500))
@@ -143,8 +155,7 @@ def test_ask_reads_as_much_as_it_is_told(
     sizes = ["--max-source-chars", "300"] if method == "document" else []
     assert main(["ask", *words, "--method", method, *flags, *sizes]) == 0
     out, err = capsys.readouterr()
-    is_random = method == "attention" and flags[0] in ("--no-skim", "model.memory_limit=1")  # As its attention is.
-    assert is_random or any(FACT in source["text"] for source in json.loads(out)["passages"])
+    assert any(FACT in source["text"] for source in json.loads(out)["passages"])
     assert (err.count("is skimmed"), sum(read) > 500 * 32) == (says, reads)
 
 

@@ -237,6 +237,7 @@ def test_a_loaded_context_continues_exactly(tmp_path, tokenizer, family, setting
     searcher.save_context(context, tmp_path / "context")
     loaded, endings = searcher.load_context(tmp_path / "context"), ["more " * 10, ("and a question? ", "yes")]
     for actual, expected in zip(*(searcher.score(endings, context=each) for each in (loaded, context)), strict=True):
+        # A tail is not stored. It is read again in a pass of another shape, which rounds otherwise.
         assert actual == pytest.approx(expected, abs=1e-5)
 
 

@@ -168,6 +168,18 @@ def test_the_estimate_says_where_the_bytes_go(tmp_path):
     assert (estimate.device, estimate.host, estimate.disk) == (0, 2 * (held * (64 + 32) + 1000 * 20), 2 * held * 512)
 
 
+@pytest.mark.parametrize("by", ["generate", "the searcher"])
+def test_a_reply_that_outgrows_the_memory_ends_with_a_clear_error(model, tokenizer, monkeypatch, by):
+    ids, free = random_ids(250), [2**30]
+    monkeypatch.setattr("inf_llm.cache.footprint.free_host_memory", lambda: free[0])
+    model.lm_head.register_forward_pre_hook(lambda *_: free.__setitem__(0, 1000))
+    with pytest.raises(MemoryError, match="shorter replies"):
+        if by == "generate":
+            model.generate(**left_pad([ids]), min_new_tokens=20, max_new_tokens=20)
+        else:
+            GreedySearch(model, tokenizer).generate(input_ids=[ids], max_new_tokens=20)
+
+
 def test_what_cannot_fit_is_refused_before_any_work(model, monkeypatch):
     monkeypatch.setattr("inf_llm.cache.footprint.free_host_memory", lambda: 2**20)
     model.model.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))

@@ -202,7 +202,9 @@ def test_a_view_is_the_opening_its_sources_in_order_and_the_end(views, memory):
 
 @MEMORIES
 @pytest.mark.parametrize("instructions", ["", "\n\nBe brief. Use no lists, and give nothing but the number itself."])
-def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instructions):
+def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instructions, draws_on):
+    if memory == "full":
+        draws_on("4711")
     searcher, text = (
         wide_searcher(memory=memory),
         "Zoë’s 猫. " + f"{FACT}\n\n".join("".join(paragraphs(30, seed)) for seed in range(2)),
@@ -214,7 +216,7 @@ def test_the_searcher_cites_characters_of_the_prompt_or_a_message(memory, instru
         for source in last.sources:
             given = chat[source.message]["content"] if prompt is chat else raw
             assert (source.message is None, source.text) == (prompt is not chat, given[source.start : source.end])
-        assert any("4711" in source.text or memory == "full" for source in last.sources)  # Random heads look anywhere.
+        assert any("4711" in source.text for source in last.sources)
 
 
 CODE = "def add(x):\n    zebra_total = 4711\n" + "".join(f"    y += x[{i}]\n" for i in range(90))

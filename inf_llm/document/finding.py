@@ -12,7 +12,7 @@ import numpy as np
 from ..search.index import TextIndex
 from ..search.passages import choose_passages, trimmed
 from ..search.ranking import Query, Ranking
-from ..search.reading import Reader, reading_pieces, with_heads
+from ..search.reading import Reader, reading_samples, with_heads
 from ..search.selection import Source
 from ..search.tables import Headers
 from ..search.terms import terms_of
@@ -42,7 +42,7 @@ class Found:
 
 
 class Finder:
-    """Its `index` gains the keys of the pieces that it reads, if the text is skimmed.
+    """Its `index` gains the keys of the samples that it reads, if the text is skimmed.
 
     With no `reader`, words alone count.
     """
@@ -130,9 +130,9 @@ class Finder:
             self.index = with_heads(self.index, self._reader)
         ranking = Ranking(self.index, queries, hidden, self._reader, self._user_search)
         if self._reader:
-            for index in reading_pieces(self.index, ranking.shortlist, self._reader.keys):
+            for index in reading_samples(self.index, ranking.shortlist, self._reader.keys):
                 self.index = index
-        return ranking.scores(self.index.pieces)
+        return ranking.scores(self.index.samples)
 
     def _add_the_ends(self, scores: Scores) -> None:
         """Of the best file, and of its strong matches. Which end is the newest, the model must tell."""

@@ -11,13 +11,14 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..attention.scheduler import Chunk, Pass
+from ..cache.footprint import GiveUp
 from ..chat_format.prompts import end_token_ids
 from ..config import CHUNK_SIZE, require_count
 from ..display.progress import Progress
 from ..hf.patching.graphs import Graphs
 from ..hf.patching.runner import Runner
 from ..rows.driver import Backlog, advance, pass_of
-from ..rows.memory import require_room_for
+from ..rows.memory import require_room_for, require_room_to_grow
 from .context import Context
 from .request import Piece, Request
 from .row import Row
@@ -58,9 +59,8 @@ class RunningBatch:
             if request.max_new_tokens:
                 rows[-1].prepare_reply(self._tokenizer, self._end_tokens)
         unread = [range(row.backlog.horizon - row.unread, row.backlog.horizon) for row in self.rows + rows]
-        reuse = self.runner.reuse
         empty = self.origin.history
-        require_room_for(empty.store, empty.ways, unread, give_up=reuse.store.room.give_up if reuse else None)
+        require_room_for(empty.store, empty.ways, unread, give_up=self._give_up)
         self.rows += rows
         return rows
 
@@ -78,6 +78,8 @@ class RunningBatch:
         """One token for each that is replying."""
         rows = self.rows if rows is None else rows
         replying = [row.backlog for row in rows if row.reply]
+        empty = self.origin.history
+        require_room_to_grow(empty.store, empty.ways, [backlog.horizon for backlog in replying], self._give_up)
         while due := [backlog for backlog in replying if not _is_at_its_token(backlog)]:
             advance(due, self._chunk_size, self._forward)
         if replying:
@@ -95,6 +97,10 @@ class RunningBatch:
             if progress:
                 progress(total - self._unread, total)
             yield from pieces
+
+    @property
+    def _give_up(self) -> GiveUp | None:
+        return self.runner.reuse.store.room.give_up if self.runner.reuse else None
 
     @property
     def _unread(self) -> int:

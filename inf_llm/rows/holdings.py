@@ -37,7 +37,7 @@ def _of_an_index(index: TextIndex) -> Iterator[tuple[Hashable, int]]:
     yield id(index.edges), sys.getsizeof(index.edges)
     for segment in (*index.known.segments, *index.words.segments):
         yield id(segment), segment.terms.nbytes + segment.blocks.nbytes
-    yield from (_of_a_tensor(tensor) for part in (*index.keys.parts, *index.pieces.values()) for tensor in part)
+    yield from (_of_a_tensor(tensor) for part in (*index.keys.parts, *index.samples.values()) for tensor in part)
 
 
 def _of_a_tensor(tensor: Tensor) -> tuple[Hashable, int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..search.heads import BLOCK_SIZE
-from ..search.reading import reading_all, reading_pieces, with_heads
+from ..search.reading import reading_all, reading_samples, with_heads
 from .context_manager import ContextManager
 from .driver import Pause, Script
 from .finder import Finder
@@ -48,6 +48,6 @@ class Indexing:
     def samples(self, numbers: Sequence[int]) -> Script:
         """The keys of these parts of a text that is skimmed."""
         row = self.row
-        for index in reading_pieces(row.index, numbers, self.finder.keys):
+        for index in reading_samples(row.index, numbers, self.finder.keys):
             row.index = index
             yield Pause()

@@ -13,7 +13,7 @@ from ..cache.footprint import Footprint, GiveUp, require_room
 from ..config import MAX_TOKENS
 from .way import Way, Ways
 
-_WORTH_CHECKING = 4096  # Tokens. Asking the system at every decoding step would cost more than it saves.
+_STRIDE = 256  # Tokens. Asking the system at every decoding step would cost more than it saves.
 
 
 def footprint_of(store: Store, ways: Ways, additions: Sequence[range], has_ids: bool = True) -> Footprint:
@@ -35,11 +35,22 @@ def require_room_for(
     longest = max((tokens.stop for tokens in additions), default=0)
     if longest > MAX_TOKENS and ways.at(longest).searches:
         raise ValueError(f"a prompt has {longest:,} tokens, and the limit is {MAX_TOKENS:,}")
-    if (count := sum(map(len, additions))) < _WORTH_CHECKING:
+    if (count := sum(map(len, additions))) < _STRIDE:
         return
     remedy = f"read fewer than {count:,} tokens at once{_other_remedies(store, has_ids)}"
+    _require(store, footprint_of(store, ways, additions, has_ids), remedy, give_up)
+
+
+def require_room_to_grow(store: Store, ways: Ways, lengths: Sequence[int], give_up: GiveUp | None) -> None:
+    """Before a decoding step of rows with these `lengths`. Now and then it makes sure of room for many more."""
+    if any(length % _STRIDE == 0 for length in lengths):
+        additions = [range(length, length + 2 * _STRIDE) for length in lengths]
+        _require(store, footprint_of(store, ways, additions), "let fewer or shorter replies run at once", give_up)
+
+
+def _require(store: Store, sizes: Footprint, remedy: str, give_up: GiveUp | None) -> None:
     try:
-        require_room(lambda: store.still_needed(footprint_of(store, ways, additions, has_ids)), remedy, give_up)
+        require_room(lambda: store.still_needed(sizes), remedy, give_up)
     except MemoryError:
         store.layout.ranks.any(True)
         raise

@@ -17,7 +17,7 @@ from ..storage.tensor_file import from_text, to_text
 from .heads import BLOCK_SIZE, Head, HeadKeys, Part
 from .words import Words
 
-PIECE = 2  # Blocks that are read together when a text is skimmed.
+SAMPLE = 2  # Blocks that are read together when a text is skimmed.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TextIndex:
     """Block i is `text[edges[i] : edges[i + 1]]`. Joined texts meet at `breaks`, which no passage crosses.
 
     It is never changed, so the forks of a row share it. `known` are the words of its first blocks, or of all.
-    A text that is skimmed has `keys` for no block, and keeps those of the `pieces` that have been read for a query.
+    A text that is skimmed has `keys` for no block, and keeps those of the `samples` that have been read for a query.
     """
 
     text: str = ""
@@ -33,7 +33,7 @@ class TextIndex:
     breaks: Sequence[int] = (0, 0)
     keys: HeadKeys = field(default_factory=HeadKeys)
     known: Words = field(default_factory=Words)
-    pieces: Mapping[int, Part] = field(default_factory=dict)
+    samples: Mapping[int, Part] = field(default_factory=dict)
 
     @property
     def num_blocks(self) -> int:
@@ -41,8 +41,8 @@ class TextIndex:
 
     @property
     def nbytes(self) -> int:
-        pieces = sum(keys.nbytes + scales.nbytes for keys, scales in self.pieces.values())
-        return len(self.text) + self.words.nbytes + self.keys.nbytes + pieces
+        samples = sum(keys.nbytes + scales.nbytes for keys, scales in self.samples.values())
+        return len(self.text) + self.words.nbytes + self.keys.nbytes + samples
 
     @property
     def is_skimmed(self) -> bool:
@@ -60,8 +60,8 @@ class TextIndex:
     def with_keys(self, keys: HeadKeys) -> TextIndex:
         return replace(self, keys=keys, known=self.words)
 
-    def with_pieces(self, pieces: Mapping[int, Part]) -> TextIndex:
-        return replace(self, pieces={**self.pieces, **pieces}, known=self.words)
+    def with_samples(self, samples: Mapping[int, Part]) -> TextIndex:
+        return replace(self, samples={**self.samples, **samples}, known=self.words)
 
     def head(self, blocks: int) -> TextIndex:
         """Its first blocks."""
@@ -71,8 +71,9 @@ class TextIndex:
         return self._with_text(self.text[: self.edges[blocks]], self.edges[: blocks + 1], keys)
 
     def _with_text(self, text: str, edges: Sequence[int], keys: HeadKeys) -> TextIndex:
-        pieces = {number: part for number, part in self.pieces.items() if (number + 1) * PIECE < len(edges)}
-        return TextIndex(text, edges, (0, len(text)), keys, self.words.covering(text, edges), pieces)
+        whole = min(self.num_blocks, len(edges) - 1) // SAMPLE  # The last one may have been read only in part.
+        samples = {number: part for number, part in self.samples.items() if number < whole}
+        return TextIndex(text, edges, (0, len(text)), keys, self.words.covering(text, edges), samples)
 
     def split(self) -> list[TextIndex]:
         """The texts that were joined."""

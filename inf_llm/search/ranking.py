@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .heads import Part
-from .index import PIECE, TextIndex
+from .index import SAMPLE, TextIndex
 from .reading import Reader
 from .user import user_scores
 from .words import Mask, Match, Scores
@@ -19,7 +19,7 @@ _SHARPNESS = 2.0  # Multiplies a query's logits, so that one good match outweigh
 _ROOT = 0.25  # A plain mean would follow the head that is surest; in a mean of roots, agreement counts for more.
 _IDLE_SHARE = 0.5  # Taking all of it away also takes from passages that draw attention because they state facts.
 _WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a query puts in other words.
-_SHORTLIST = 48  # Pieces. Reading them costs about as much as two small views do.
+_SHORTLIST = 48  # Samples. Reading them costs about as much as two small views do.
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,20 @@ class Ranking:
 
     @property
     def shortlist(self) -> list[int]:
-        """The pieces of a skimmed text whose keys `scores` needs, in order."""
+        """The samples of a skimmed text whose keys `scores` needs, in order."""
         if not (self._uses_heads and self.index.is_skimmed and self.queries):
             return []
         scores = self._joined([query.match.scores for query in self.queries])
-        pieces = np.pad(scores, (0, -len(scores) % PIECE), constant_values=-1).reshape(-1, PIECE).max(1)
-        return sorted(number for number in best_blocks(pieces, _SHORTLIST) if pieces[number] >= 0)
+        samples = np.pad(scores, (0, -len(scores) % SAMPLE), constant_values=-1).reshape(-1, SAMPLE).max(1)
+        return sorted(number for number in best_blocks(samples, _SHORTLIST) if samples[number] >= 0)
 
-    def scores(self, pieces: Mapping[int, Part]) -> Scores:
+    def scores(self, samples: Mapping[int, Part]) -> Scores:
         """From 0 to 1, and -1 for a block that is hidden."""
         if self.user_search:
             return self._joined([user_scores(self.user_search, query.text, self.index) for query in self.queries])
         if not (self.reader and self._uses_heads and self.queries):
             return self._joined([query.match.scores for query in self.queries])
-        heads = _Heads(self.index, self.hidden, {number: pieces[number] for number in self.shortlist})
+        heads = _Heads(self.index, self.hidden, {number: samples[number] for number in self.shortlist})
         idle = heads.scores(self.reader.idle_queries(self.index.keys.heads))
         vectors = self.reader.queries([query.text for query in self.queries], self.index.keys.heads)
         each = []
@@ -91,14 +91,14 @@ class Ranking:
 
 
 class _Heads:
-    """Scores the `blocks` that have keys: all, or those of a skimmed text's `pieces`."""
+    """Scores the `blocks` that have keys: all, or those of a skimmed text's `samples`."""
 
-    def __init__(self, index: TextIndex, hidden: Mask, pieces: Mapping[int, Part]) -> None:
-        self._keys = index.keys.with_parts(*pieces.values())
+    def __init__(self, index: TextIndex, hidden: Mask, samples: Mapping[int, Part]) -> None:
+        self._keys = index.keys.with_parts(*samples.values())
         read = np.arange(index.keys.num_blocks)
-        if pieces:
-            read = np.array([number * PIECE + i for number in pieces for i in range(PIECE)])
-        self._is_hidden = np.append(hidden, [True] * PIECE)[read]  # The last piece may be short.
+        if samples:
+            read = np.array([number * SAMPLE + i for number in samples for i in range(SAMPLE)])
+        self._is_hidden = np.append(hidden, [True] * SAMPLE)[read]  # The last sample may be short.
         self.blocks = read[~self._is_hidden]
 
     def scores(self, queries: Tensor) -> Scores:

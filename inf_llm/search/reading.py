@@ -1,4 +1,4 @@
-"""Gives an index the keys of its blocks: of all of them, or of the pieces that a query's words lead to."""
+"""Gives an index the keys of its blocks: of all of them, or of the samples that a query's words lead to."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..config import CHUNK_SIZE
 from .heads import BLOCK_SIZE, Head, HeadKeys, Part
-from .index import PIECE, TextIndex
+from .index import SAMPLE, TextIndex
 
 LEAD_IN = BLOCK_SIZE // 2  # Tokens that are read before some blocks, so that their first words have a context.
 _PART = CHUNK_SIZE // BLOCK_SIZE - 2  # Blocks that fill a pass, with their lead-in.
-_PIECES_AT_ONCE = CHUNK_SIZE // (PIECE * BLOCK_SIZE + 2 * LEAD_IN)
+_SAMPLES_AT_ONCE = CHUNK_SIZE // (SAMPLE * BLOCK_SIZE + 2 * LEAD_IN)
 
 ReadKeys = Callable[[TextIndex, Sequence[range]], list[Part]]
 
@@ -48,11 +48,11 @@ def reading_all(index: TextIndex, read: ReadKeys) -> Iterator[TextIndex]:
             yield index.with_keys(keys)
 
 
-def reading_pieces(index: TextIndex, numbers: Sequence[int], read: ReadKeys) -> Iterator[TextIndex]:
-    """The same, for those pieces that no earlier query has needed."""
-    missing = [number for number in numbers if number not in index.pieces]
-    for first in range(0, len(missing), _PIECES_AT_ONCE):
-        some = missing[first : first + _PIECES_AT_ONCE]
-        keys = read(index, [range(number * PIECE, (number + 1) * PIECE) for number in some])
-        index = index.with_pieces(dict(zip(some, keys, strict=True)))
+def reading_samples(index: TextIndex, numbers: Sequence[int], read: ReadKeys) -> Iterator[TextIndex]:
+    """The same, for those samples that no earlier query has needed."""
+    missing = [number for number in numbers if number not in index.samples]
+    for first in range(0, len(missing), _SAMPLES_AT_ONCE):
+        some = missing[first : first + _SAMPLES_AT_ONCE]
+        keys = read(index, [range(number * SAMPLE, (number + 1) * SAMPLE) for number in some])
+        index = index.with_samples(dict(zip(some, keys, strict=True)))
         yield index

@@ -236,7 +236,7 @@ class Engine:
             pieces = self._batch.read(rows) if read else self._batch.decode(rows)
         except Exception as error:  # These rows are in an unknown state, but the others go on.
             logger.exception("a step failed: %r", error)
-            self._recover(rows, may_retry=read and len(rows) > 1, cause=type(error).__name__)
+            self._recover(rows, may_retry=read and len(rows) > 1, error=error)
             return
         seconds = time.monotonic() - start
         if read and replying:
@@ -294,7 +294,8 @@ class Engine:
             return ApiError(500, f"finding the sources failed: {type(error).__name__}")
         return replace(event, piece=replace(piece, sources=sources))
 
-    def _recover(self, rows: Sequence[Row], may_retry: bool, cause: str) -> None:
+    def _recover(self, rows: Sequence[Row], may_retry: bool, error: Exception) -> None:
+        cause = str(error) if isinstance(error, MemoryError) else type(error).__name__
         self._is_sound = self._model_works()
         self._batch.remove(rows)
         for job in map(self._running.pop, rows):

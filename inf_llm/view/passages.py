@@ -54,9 +54,9 @@ class Search:
         queries = [request.query for request in self._requests]
         self.ranking = Ranking(index, queries, shown, means.reader, means.user_search)
 
-    def select(self, reply_room: int, pieces: Mapping[int, Part]) -> Selection:
+    def select(self, reply_room: int, samples: Mapping[int, Part]) -> Selection:
         """For a view that `reply_room` more tokens may follow."""
-        scores = self.ranking.scores(pieces)
+        scores = self.ranking.scores(samples)
         if self._is_replying:
             self._follow_on(scores, reply_room)
         room = _Room(self.prompt, self._frame)

@@ -22,7 +22,7 @@ from ...pieces.store import PieceStore, Reuse
 from ...rows.context_manager import ContextManager
 from ...rows.driver import Backlog, Run, advance
 from ...rows.finder import Finder
-from ...rows.memory import require_room_for
+from ...rows.memory import require_room_for, require_room_to_grow
 from ...rows.reading import Reading, Tokens
 from ...rows.ways.ladder import new_row, ways_for
 from ...system.override import Keywords
@@ -118,11 +118,8 @@ class DecoderCall:
         mask = _new_columns(self._kwargs.pop("attention_mask", None), state.columns, self._inputs)
         _reject_packing(self._kwargs.pop("position_ids", None), mask)
         lengths = [width] * len(state.rows) if mask is None else mask.sum(1).tolist()
-        if self._is_kept and width > 1:
-            unread = [range(row.num_tokens, row.num_tokens + n) for row, n in zip(state.rows, lengths, strict=True)]
-            pieces = self._patch.pieces
-            give_up = pieces.room.give_up if pieces else None
-            require_room_for(store, state.rows[0].ways, unread, self._ids is not None, give_up)
+        if self._is_kept:
+            self._require_room(state.rows, lengths)
 
         is_full = min(lengths) == width
         is_left_padded = mask is None or is_full or bool((mask[:, 1:] >= mask[:, :-1]).all())
@@ -146,6 +143,15 @@ class DecoderCall:
         else:
             state.unpadded_tail = min(lengths) if is_left_padded else 0
         return output.to_tuple() if self._as_tuple else output
+
+    def _require_room(self, rows: Sequence[ContextManager], lengths: Sequence[int]) -> None:
+        store, ways = rows[0].store, rows[0].ways
+        give_up = self._patch.pieces.room.give_up if self._patch.pieces else None
+        if self._width == 1:
+            require_room_to_grow(store, ways, [row.num_tokens + 1 for row in rows], give_up)
+        else:
+            unread = [range(row.num_tokens, row.num_tokens + n) for row, n in zip(rows, lengths, strict=True)]
+            require_room_for(store, ways, unread, self._ids is not None, give_up)
 
     def _new_rows(self) -> list[ContextManager]:
         layout = self._patch.layout()

@@ -64,7 +64,7 @@ class Retrieve(Way):
             reading.before_request(row.num_tokens)
         search = self._search(row, prompt, frame, earlier, reading)
         yield from Indexing(row, reading.finder).samples(search.ranking.shortlist)
-        found = search.select(reply_room, row.index.pieces)
+        found = search.select(reply_room, row.index.samples)
         yield from self._read(row, prompt, frame, found, reply_room, given, reading)
 
     def _frame(self, row: ContextManager, reply_room: int, reading: Reading) -> tuple[Prompt, Frame]:

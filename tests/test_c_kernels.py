@@ -12,6 +12,7 @@ from tiny import SMALL, assert_same, logits_of, make_model, random_ids
 from inf_llm import patch_hf
 from inf_llm.cache.allocators import HOST
 from inf_llm.kernels import backend, choice_c, compiler, spans_c
+from inf_llm.kernels.calls import Call
 from inf_llm.linears import floats as linear
 
 COMPILERS = {}
@@ -85,3 +86,12 @@ def test_without_a_compiler_the_twins_run(monkeypatch):
     for module in (spans_c, choice_c):
         monkeypatch.setattr(module, "compiled", cache(compiler.compiled.__wrapped__))
     assert torch.equal(logits_of(patch_hf(make_model(), **SMALL), random_ids(200)), expected)
+
+
+@pytest.mark.parametrize("slip", [{"x": torch.ones(1, dtype=torch.float16)}, {"x": 7}, {"stray": 1}])
+def test_arguments_that_do_not_fit_the_source_are_refused(slip):
+    tensors = dict.fromkeys(("x", "weight", "out"), torch.ones(1))
+    sound = tensors | dict.fromkeys(("tokens", "inputs", "outputs", "threads"), 1)
+    assert len(Call("linear.c").pack(**sound)) == 7 * 8
+    with pytest.raises(TypeError, match=r"linear\.c"):
+        Call("linear.c").pack(**sound | slip)

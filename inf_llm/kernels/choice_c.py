@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import struct
-
 import torch
 from torch import Tensor
 
 from . import choice as twin
+from .calls import Call
 from .choice import Choice, Stored
 from .compiler import compiled, fail
 from .pages import Blocks
 from .spans_c import STORED
 
-_CALL = struct.Struct("15P10qd")
+_CALL = Call("choice.c")
 
 
 def choose_blocks(q: Tensor, near: Tensor, earlier: Tensor, blocks: Blocks, stored: Stored) -> Choice:
@@ -34,27 +33,38 @@ def choose_blocks(q: Tensor, near: Tensor, earlier: Tensor, blocks: Blocks, stor
     rows, width = blocks.slots.shape
     taken = blocks.slots.new_empty((tokens, heads, blocks.most_taken))
     scores = q.new_zeros((tokens, width))
-    planes = source.key_planes
-    scales, low, step = (keys, *planes[1:]) if source.bits else (planes[-1], keys, keys)  # What it lacks is not read.
-    angles = geometry.rope.angles(distance, distance + 1, q)
-    tensors = (
-        keys,
-        scales,
-        low,
-        step,
-        *moments.planes,
-        q,
-        *angles,
-        near,
-        earlier,
-        blocks.slots,
-        blocks.tokens,
-        taken,
-        scores,
+    extras = source.key_planes[1:]
+    low, step = extras if source.bits else (None, None)
+    means, variances = moments.planes
+    cos, sin = geometry.rope.angles(distance, distance + 1, q)
+    call = _CALL.pack(
+        keys=keys,
+        scales=extras[0] if extras and not source.bits else None,
+        low=low,
+        step=step,
+        means=means,
+        variances=variances,
+        q=q,
+        cos=cos,
+        sin=sin,
+        near=near,
+        earlier=earlier,
+        slots=blocks.slots,
+        tokens=blocks.tokens,
+        taken=taken,
+        scores=scores,
+        num_tokens=tokens,
+        rows=rows,
+        width=width,
+        capacity=capacity,
+        moments_capacity=means.shape[1],  # It differs from the pages' after a pool has failed to grow.
+        shortlist=blocks.shortlist,
+        most_taken=blocks.most_taken,
+        most_watched=blocks.most_watched,
+        most_passed=blocks.most_passed,
+        threads=torch.get_num_threads(),
+        scale=geometry.scale,
     )
-    sizes = tokens, rows, width, capacity, moments.planes[0].shape[1]  # They differ after a pool has failed to grow.
-    limits = blocks.shortlist, blocks.most_taken, blocks.most_watched, blocks.most_passed
-    call = _CALL.pack(*map(Tensor.data_ptr, tensors), *sizes, *limits, torch.get_num_threads(), geometry.scale)
     shapes = q.shape[1:], near.shape, earlier.shape, blocks.tokens.shape[0]
     is_sound = shapes == ((geometry.heads, geometry.head_dim), q.shape[:2], scores.shape, tokens)
     if status := kernel(call) if is_sound else 1:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import struct
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from . import quantized as twin
+from .calls import Call
 from .compiler import compiled, fail
 from .quantized import GROUP, TILE, Packed
 
-_CALL = struct.Struct("4P4q")
+_CALL = Call("quantized.c")
 
 
 def product(x: Tensor, weight: Packed) -> Tensor:
@@ -24,8 +23,16 @@ def product(x: Tensor, weight: Packed) -> Tensor:
     tiles, groups = weight.integers.shape[:2]
     x = (pad(x, (0, -inputs % GROUP)) if inputs % GROUP else x).float().contiguous()
     out = x.new_empty((tokens, tiles * TILE))
-    pointers = map(Tensor.data_ptr, (x, weight.integers, weight.factors, out))
-    call = _CALL.pack(*pointers, tokens, groups, tiles, torch.get_num_threads())
+    call = _CALL.pack(
+        x=x,
+        integers=weight.integers,
+        factors=weight.factors,
+        out=out,
+        tokens=tokens,
+        groups=groups,
+        tiles=tiles,
+        threads=torch.get_num_threads(),
+    )
     if status := kernel(call) if inputs == weight.inputs else 1:
         fail(status, f"a layer takes {weight.inputs} inputs, not {inputs}")
     return out[:, : weight.outputs].contiguous() if weight.outputs % TILE else out

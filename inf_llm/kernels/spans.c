@@ -106,53 +106,108 @@ static void attend_one(const Task *task) {
     EACH(h, GROUP) store(task, h, peak[h], total[h], (float *)sums[h], 1);
 }
 
-/* The pairs from `from` to `to`. Arithmetic is the cost, so each lane is a pair, and nothing is summed across lanes. */
-static void attend_many(const Task *task, int64_t from, int64_t to) {
-    const Call *call = task->call;
-    vec q[D][WIDE], sums[D][WIDE] = {0}, weights[KEYS][WIDE], peak[WIDE], total[WIDE] = {0}, keys[DEEP][VECS];
+/* Many queries. Arithmetic is the cost, so each lane is a (query, head) pair, and nothing is summed across lanes. */
+typedef struct {
+    vec q[D][WIDE];
     ivec position[WIDE];
-    float room[KEYS + 1][D];
+    vec weights[KEYS][WIDE]; /* For the keys at hand: first their logits, and then their weights. */
+    const float *values[KEYS];
+    vec peak[WIDE];          /* The largest logit so far. The next two are relative to it. */
+    vec total[WIDE];
+    vec sums[D][WIDE];
+    float room[KEYS + 1][D]; /* For stored numbers that are not floats. */
+} Tile;
+
+/* The pairs from `from` to `to`. Spare lanes repeat the last. */
+static inline void begin_tile(const Task *task, Tile *tile, int64_t from, int64_t to) {
+    vec query[VECS];
     EACH(p, PAIRS) {
         int64_t pair = least(from + p, to - 1);
-        load_query(task, pair, keys[0]);
-        EACH(d, D) ((float *)q[d])[p] = ((float *)keys[0])[d];
-        position[p / LANES][p % LANES] = task->past + pair / GROUP, ((float *)peak)[p] = HIDDEN;
+        load_query(task, pair, query);
+        EACH(d, D) ((float *)tile->q[d])[p] = ((float *)query)[d];
+        tile->position[p / LANES][p % LANES] = task->past + pair / GROUP;
     }
+    EACH(w, WIDE) {
+        tile->peak[w] = splat(HIDDEN);
+        tile->total[w] = splat(0);
+        EACH(d, D) tile->sums[d][w] = splat(0);
+    }
+}
+
+/* The logits of `count` keys from `start` on, DEEP at a time. */
+static inline void multiply_keys(const Task *task, Tile *tile, int64_t start, int count) {
+    const Call *call = task->call;
+    vec keys[DEEP][VECS];
+    for (int j = 0; j < count; j += DEEP) {
+        EACH(i, DEEP) {
+            int64_t key = least(start + j + i, task->stop - 1);
+            int64_t token = token_at(task, key);
+            prefetch(call->values, token);
+            tile->values[j + i] = decode(call->values, call->value_scales, token, tile->room[j + i]);
+            prefetch(call->keys, token_at(task, least(key + DEEP, task->stop - 1)));
+            load_key(task, key, token, tile->room[KEYS], keys[i]);
+        }
+        vec logits[DEEP][WIDE] = {0};
+        EACH(d, D) {
+            UNROLLED(i, DEEP) UNROLLED(w, WIDE) logits[i][w] += ((float *)keys[i])[d] * tile->q[d][w];
+        }
+        UNROLLED(i, DEEP) UNROLLED(w, WIDE) tile->weights[j + i][w] = logits[i][w];
+    }
+}
+
+/* Keys that come after a query, or lie outside its window. */
+static inline void hide_keys(const Task *task, Tile *tile, int64_t start, int count) {
+    int32_t window = task->call->window;
+    int are_all_earlier = start + count <= tile->position[0][0];
+    int are_all_near = tile->position[WIDE - 1][LANES - 1] - start < window;
+    if (are_all_earlier && are_all_near) return;
+    EACH(j, count) EACH(w, WIDE) {
+        ivec distance = tile->position[w] - (int32_t)(start + j);
+        ivec is_visible = (distance >= 0) & (distance < window);
+        tile->weights[j][w] = choose(is_visible, tile->weights[j][w], splat(2 * HIDDEN));
+    }
+}
+
+/* One step of a running softmax. `fade` is the factor by which the earlier sums shrink. */
+static inline void weigh_keys(Tile *tile, int count, vec *fade) {
+    EACH(w, WIDE) {
+        vec peak = tile->peak[w];
+        EACH(j, count) peak = larger(tile->weights[j][w], peak);
+        vec added = {0};
+        EACH(j, count) {
+            tile->weights[j][w] = exponential(tile->weights[j][w] - peak);
+            added += tile->weights[j][w];
+        }
+        fade[w] = exponential(tile->peak[w] - peak);
+        tile->peak[w] = peak;
+        tile->total[w] = tile->total[w] * fade[w] + added;
+    }
+}
+
+static inline void add_values(Tile *tile, int count, const vec *fade) {
+    for (int d = 0; d < D; d += DEEP) {
+        vec mixed[DEEP][WIDE] = {0};
+        EACH(j, count) {
+            UNROLLED(i, DEEP) UNROLLED(w, WIDE) mixed[i][w] += tile->values[j][d + i] * tile->weights[j][w];
+        }
+        UNROLLED(i, DEEP) UNROLLED(w, WIDE) tile->sums[d + i][w] = tile->sums[d + i][w] * fade[w] + mixed[i][w];
+    }
+}
+
+static void attend_many(const Task *task, int64_t from, int64_t to) {
+    Tile tile;
+    begin_tile(task, &tile, from, to);
     for (int64_t start = task->first; start < task->stop; start += KEYS) {
         int count = least(KEYS, task->stop - start);
-        const float *values[KEYS];
-        for (int j = 0; j < count; j += DEEP) {
-            vec z[DEEP][WIDE] = {0};
-            EACH(i, DEEP) {
-                int64_t key = least(start + j + i, task->stop - 1), token = token_at(task, key);
-                prefetch(call->values, token);
-                values[j + i] = decode(call->values, call->value_scales, token, room[j + i]);
-                prefetch(call->keys, token_at(task, least(key + DEEP, task->stop - 1)));
-                load_key(task, key, token, room[KEYS], keys[i]);
-            }
-            EACH(d, D) UNROLLED(i, DEEP) UNROLLED(w, WIDE) z[i][w] += ((float *)keys[i])[d] * q[d][w];
-            UNROLLED(i, DEEP) UNROLLED(w, WIDE) weights[j + i][w] = z[i][w];
-        }
-        if (start + count > position[0][0] || position[WIDE - 1][LANES - 1] - start >= call->window)
-            EACH(j, count) EACH(w, WIDE) {
-                ivec distance = position[w] - (int32_t)(start + j);
-                ivec is_visible = (distance >= 0) & (distance < (int32_t)call->window);
-                weights[j][w] = choose(is_visible, weights[j][w], splat(2 * HIDDEN));
-            }
         vec fade[WIDE];
-        EACH(w, WIDE) {
-            vec next = peak[w], added = {0};
-            EACH(j, count) next = larger(weights[j][w], next);
-            EACH(j, count) added += weights[j][w] = exponential(weights[j][w] - next);
-            fade[w] = exponential(peak[w] - next), peak[w] = next, total[w] = total[w] * fade[w] + added;
-        }
-        for (int d = 0; d < D; d += DEEP) {
-            vec mixed[DEEP][WIDE] = {0};
-            EACH(j, count) UNROLLED(i, DEEP) UNROLLED(w, WIDE) mixed[i][w] += values[j][d + i] * weights[j][w];
-            UNROLLED(i, DEEP) UNROLLED(w, WIDE) sums[d + i][w] = sums[d + i][w] * fade[w] + mixed[i][w];
-        }
+        multiply_keys(task, &tile, start, count);
+        hide_keys(task, &tile, start, count);
+        weigh_keys(&tile, count, fade);
+        add_values(&tile, count, fade);
     }
-    EACH(p, to - from) store(task, from + p, ((float *)peak)[p], ((float *)total)[p], (float *)sums + p, PAIRS);
+    EACH(p, to - from) {
+        store(task, from + p, ((float *)tile.peak)[p], ((float *)tile.total)[p], (float *)tile.sums + p, PAIRS);
+    }
 }
 
 /* Whether every span's queries, and the pages and positions that it names, lie inside their tensors. */

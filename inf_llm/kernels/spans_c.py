@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import struct
-
 import torch
 from torch import Tensor
 
 from ..system.machine import multiplies_halves
 from . import spans as twin
 from .attention import Geometry
+from .calls import Call
 from .compiler import compiled, fail
 from .pages import Pages, Spans
 from .spans import Partial
@@ -17,7 +16,7 @@ from .spans import Partial
 STORED = (torch.float32, torch.bfloat16, torch.int8)
 _KEYS_PER_SPLIT = 512  # A decoding step has too few queries to occupy every thread, so its keys are split.
 _FEW_SPANS = 16
-_CALL = struct.Struct("11P14qd")
+_CALL = Call("spans.c")
 
 
 def attend_spans(
@@ -59,13 +58,36 @@ def _launch(
     q = q.float().contiguous()
     result = earlier or Partial(q.new_empty(q.shape), q.new_empty(q.shape[:2]))
     cos, sin = geometry.rope.tables(spans.reach, q)
-    tensors = *(pages.operands * 2)[:4], q, cos, sin, table, spans.extents, *result
+    keys, values, key_scales, value_scales = (*pages.operands, None, None)[:4]
     span_stride, head_stride, _ = table.stride()
-    strides = span_stride, head_stride if table.shape[1] > 1 else 0  # One table may serve all KV heads.
-    counts = table.shape[0], q.shape[0], spans.most_queries * group, capacity, table.shape[-1], *strides
-    keys = spans.skip, geometry.window or spans.reach, cos.shape[0], splits, split_size
-    options = earlier is not None, torch.get_num_threads(), geometry.scale
-    call = _CALL.pack(*map(Tensor.data_ptr, tensors), *counts, *keys, *options)
+    call = _CALL.pack(
+        keys=keys,
+        values=values,
+        key_scales=key_scales,
+        value_scales=value_scales,
+        q=q,
+        cos=cos,
+        sin=sin,
+        table=table,
+        extents=spans.extents,
+        out=result.out,
+        lse=result.lse,
+        spans=table.shape[0],
+        tokens=q.shape[0],
+        pairs=spans.most_queries * group,
+        capacity=capacity,
+        width=table.shape[-1],
+        span_stride=span_stride,
+        head_stride=head_stride if table.shape[1] > 1 else 0,  # One table may serve all KV heads.
+        skip=spans.skip,
+        window=geometry.window or spans.reach,
+        positions=cos.shape[0],
+        splits=splits,
+        split_size=split_size,
+        continues=earlier is not None,
+        threads=torch.get_num_threads(),
+        scale=geometry.scale,
+    )
     shapes = q.shape[1:], spans.extents.shape[0], result.out.shape, heads
     is_sound = shapes == ((geometry.heads, head_dim), table.shape[0], q.shape, geometry.kv_heads)
     if status := kernel(call) if is_sound else 1:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 import platform
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ..kernels.calls import Call
 from ..kernels.compiler import compiled
 from ..system.machine import multiplies_halves
 
@@ -26,6 +26,7 @@ FEW_TOKENS = 8
 _HALVES = (torch.bfloat16, torch.float16)
 MIN_WEIGHTS = 2**16  # Below this, the call's overhead outweighs the gain.
 _ROWS_AT_ONCE = 2048
+_CALL = Call("linear.c")
 _is_on = ContextVar("rerouting", default=False)
 
 
@@ -86,8 +87,9 @@ def _for_few(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _in_slices(x, weight, bias)
     x = x.contiguous()
     out = x.new_empty((*x.shape[:-1], outputs))
-    counts = x.numel() // inputs, inputs, outputs, torch.get_num_threads()
-    if kernel(struct.pack("3P4q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *counts)):  # A Call.
+    tokens = x.numel() // inputs
+    threads = torch.get_num_threads()
+    if kernel(_CALL.pack(x=x, weight=weight, out=out, tokens=tokens, inputs=inputs, outputs=outputs, threads=threads)):
         return _in_slices(x, weight, bias)
     return out if bias is None else out + bias
 

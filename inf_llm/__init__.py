@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.patching.cache import cache_stats, context_managers
     from .hf.quantization import quantize
+    from .lookup.per_token import TokenLookup
     from .lookup.user import BlockLookup, register_lookup
     from .pieces.store import PieceStore
     from .rows.context_manager import ContextManager
@@ -29,6 +30,7 @@ __all__ = [
     "GreedySearch",
     "PassageSearch",
     "PieceStore",
+    "TokenLookup",
     "cache_stats",
     "context_managers",
     "estimate_memory",
@@ -47,6 +49,7 @@ _HOMES = {
     "GreedySearch": "generation.searcher",
     "PassageSearch": "search.user",
     "PieceStore": "pieces.store",
+    "TokenLookup": "lookup.per_token",
     "cache_stats": "hf.patching.cache",
     "context_managers": "hf.patching.cache",
     "estimate_memory": "hf.api",

@@ -134,7 +134,8 @@ class AttentionConfig:
 
     @functools.cached_property
     def looks_per_token(self) -> bool:
-        return self.retrieves and self.lookup == "mass"
+        is_per_token = self.lookup == "mass" or getattr(USER_LOOKUPS.get(self.lookup), "is_per_token", False)
+        return self.retrieves and is_per_token
 
     @property
     def closing(self) -> int:

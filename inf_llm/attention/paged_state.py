@@ -30,7 +30,7 @@ _LEAST_PART = (
 def _lookup_for(config: AttentionConfig) -> type[Lookup]:
     if config.uses_far_keys:
         return PaperLookup
-    return MassLookup if config.lookup in LOOKUPS else UserLookup
+    return MassLookup if config.lookup in LOOKUPS or config.looks_per_token else UserLookup
 
 
 class PagedState:

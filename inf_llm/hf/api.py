@@ -164,7 +164,7 @@ def _report_idle_settings(given: Settings, patch: Patch) -> None:
         (config.memory != "auto", ["memory_limit"], f"memory={config.memory} holds at any length"),
         (config.memory in ("index", "skim"), _BLOCK_SETTINGS, f"memory={config.memory} retrieves no blocks"),
         (config.lookup != "mass", ["index_bits", "shortlist"], "only lookup=mass measures blocks' keys"),
-        (config.looks_per_token, ["bulk_probes", "lookup_interval"], "with lookup=mass each token looks for itself"),
+        (config.looks_per_token, ["bulk_probes", "lookup_interval"], "with this lookup each token looks for itself"),
         (not reads_pieces, ["pieces", *_PIECE_SETTINGS], "this model or method does not read in pieces"),
         (config.lookup != "paper", ["repr_topk"], "only lookup=paper summarises blocks"),
         (config.type != "inf-llm", ["topk", "lookup", "repr_topk"], f"{config.type} retrieves no blocks"),

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..cache.layer import PagedLayer
+from ..config import USER_LOOKUPS
 from ..kernels.backend import Backend, choose_backend
 from ..kernels.choice import Stored
 from ..kernels.inputs import Gaps, Inputs
 from ..kernels.pages import Blocks, Spans
 from ..kernels.spans import Partial
 from .base import Carried, Lookup, Role, Span, Wave
+from .per_token import TokenLookup, choose_by
 
 # What a row carries: the slots [layers, G, K] that its last token took, and the scores [N] that its blocks have had
 # from its prompt's last token and its reply.
@@ -60,6 +62,7 @@ class _Choices:
         members = wave.members
         pool = members[0].table.pool
         config = pool.config
+        self._users: TokenLookup | None = USER_LOOKUPS[config.lookup]() if config.lookup in USER_LOOKUPS else None
         rows = {span.row: span.table for span in members}
         places = {row: place for place, row in enumerate(rows)}
         self.watchers: dict[int, tuple[int, int, Span]] = {}  # By row: its place, its last token and span.
@@ -99,8 +102,11 @@ class _Choices:
         earlier = self._scores.to(q.device)
         if self._earlier is not None:
             earlier = self._earlier.setdefault(layer.place, earlier.clone())
-        stored = Stored(layer.index or layer.pages, layer.moments, layer.geometry, layer.config.n_local)
-        taken, scores = backend.choose_blocks(q, near, earlier, self._blocks, stored)
+        if self._users:
+            taken, scores = choose_by(self._users, layer, q, near, self._blocks)
+        else:
+            stored = Stored(layer.index or layer.pages, layer.moments, layer.geometry, layer.config.n_local)
+            taken, scores = backend.choose_blocks(q, near, earlier, self._blocks, stored)
         self._scores += layer.geometry.ranks.sum(scores).to(self._scores.device)
         self._taken[layer.place] = taken.to(self._taken.device)[self._lasts]
         return taken

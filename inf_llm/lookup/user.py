@@ -1,4 +1,4 @@
-"""A lookup of the user's own."""
+"""A lookup of the user's own that chooses once for a whole step, and the names of both kinds."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ..kernels.choice import highest, rank_key
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
 from .base import Carried, Span, Wave
+from .per_token import TokenLookup
 from .stepwise import StepwiseLookup
 
 
@@ -28,10 +29,10 @@ class BlockLookup(ABC):
         """
 
 
-def register_lookup(name: str, lookup: type[BlockLookup]) -> None:
+def register_lookup(name: str, lookup: type[TokenLookup | BlockLookup]) -> None:
     """Let `lookup=name` choose this class, in `patch_hf` and in configs."""
-    if not (isinstance(lookup, type) and issubclass(lookup, BlockLookup)):
-        raise ValueError(f"a lookup must be a subclass of inf_llm.BlockLookup, not {lookup!r}")
+    if not (isinstance(lookup, type) and issubclass(lookup, TokenLookup | BlockLookup)):
+        raise ValueError(f"a lookup must be a subclass of inf_llm.TokenLookup or BlockLookup, not {lookup!r}")
     if not isinstance(name, str) or not name or name in LOOKUPS:
         raise ValueError(f"{name!r} cannot name a lookup of your own")
     USER_LOOKUPS[name] = lookup

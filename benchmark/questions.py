@@ -92,7 +92,7 @@ def measure(searcher: GreedySearch, text: str, questions: list[Question], args: 
     asked = [q.question for q in questions]
     limit = args.max_source_chars
     keywords = Finder(index_words(tokenizer, text))
-    by_words = [keywords.find([question], limit).passages for question in asked]
+    by_words = [keywords.find(question, limit).passages for question in asked]
     evidence = [[Source(max(a - MARGIN, 0), b + MARGIN, 0) for a, b in q.evidence] for q in questions]
     figures["end"] = logprobs([text[-END_CHARS:]] * len(questions))
     for name, found in (("evidence", evidence), ("bm25", by_words)):

@@ -17,7 +17,6 @@ from inf_llm.cli import main
 from inf_llm.document.answers import NOT_FOUND
 from inf_llm.document.finding import Finder, Found, quote
 from inf_llm.document.indexer import index_words
-from inf_llm.document.intent import needs_all_of_the_text
 from inf_llm.document.verdict import Judge
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.attention_map import attention_map
@@ -30,7 +29,7 @@ FILLER = "".join(paragraphs(60, 0))
 
 
 def shown(tokenizer, text, question, room=400):
-    return quote(text, Finder(index_words(tokenizer, text)).find([question], room).passages)
+    return quote(text, Finder(index_words(tokenizer, text)).find(question, room).passages)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text", "deepseek_v3", "lfm2"])
@@ -88,7 +87,7 @@ def test_a_row_comes_whole_and_with_its_header(tokenizer, opening, header, row, 
 )
 def test_a_table_of_numbers_answers_what_names_a_column_and_a_row(tokenizer, monkeypatch, header, row, question, holds):
     text = "\n".join([header, *map(row.format, range(1000, 1400))])
-    found = Finder(index_words(tokenizer, text)).find([question], 400)
+    found = Finder(index_words(tokenizer, text)).find(question, 400)
     monkeypatch.setattr(Judge, "_can_tell", False)
     assert Judge(None, tokenizer, None).holds_the_answer(found, "", question, ((), None))[0] is holds
 
@@ -115,21 +114,25 @@ def test_a_correction_is_shown_after_what_it_corrects(tokenizer, later):
     assert passages.index("Thursday") < passages.index("Friday")
 
 
-@pytest.mark.parametrize(
-    ("question", "expected"),
-    [
-        *((each, True) for each in ("Summarise this.", "Give me the gist", "What is this book about?", "TL;DR?")),
-        *((each, True) for each in ("List every handler.", "Can you name all the ships?", "Fasse den Text zusammen.")),
-        *((each, True) for each in ("How many errors are there?", "Count the guests.", "How often is Ahab mentioned?")),
-        *((each, False) for each in ("How many headers does it accept?", "Who is on the list?", "Who is the Count?")),
-        *(
-            (each, False)
-            for each in ("What does list.sort return?", "Where is her résumé?", "What was he worried about?")
-        ),
-    ],
-)
-def test_which_questions_need_all_of_the_text(question, expected):
-    assert needs_all_of_the_text(question) == expected
+@pytest.mark.parametrize("question", ["What is the digest algorithm?", "List the parameters.", "Summarise this."])
+def test_no_wording_starts_a_read_of_every_part_and_the_choice_is_offered(
+    model_dir, tmp_path, capsys, says_yes, question
+):
+    (tmp_path / "long.txt").write_text(FILLER)
+    options = ["--model", model_dir, "--max-source-chars", "900", "--max-new-tokens", "1"]
+    assert main(["ask", str(tmp_path / "long.txt"), question, *options]) == 0
+    out, err = capsys.readouterr()
+    assert ("--method parts" in out, "parts is asked" in err) == (True, False)
+
+
+def test_a_chat_asks_each_part_when_it_is_told_to(model_dir, tmp_path, monkeypatch, capsys, says_yes):
+    (tmp_path / "long.txt").write_text(FILLER[:700])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Sum it up.\n/parts\n/stats")))
+    options = ["--model", model_dir, "--max-source-chars", "400", "--max-new-tokens", "1"]
+    assert main(["chat", "--file", str(tmp_path / "long.txt"), *options]) == 0
+    out, err = capsys.readouterr()
+    assert err.index("/parts reads all") < err.index("parts is asked")
+    assert "1 turns" in out
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ from inf_llm.search import heads
 from inf_llm.search.heads import Head, HeadKeys
 from inf_llm.search.index import TextIndex
 from inf_llm.search.passages import choose_passages
-from inf_llm.search.ranking import Query, Ranking
+from inf_llm.search.queries import Query, Wording
+from inf_llm.search.ranking import Ranking
 from inf_llm.search.terms import terms_of
 from inf_llm.search.words import Words
 
@@ -322,6 +323,6 @@ def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     index, queries = HeadKeys([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
     reader = SimpleNamespace(queries=lambda texts, heads: [queries], idle_queries=lambda heads: 0 * queries)
-    asked = ([Query(question, words.match(question))] for question in questions)
+    asked = ([Query(Wording(question), words.match(question))] for question in questions)
     rankings = (Ranking(TextIndex(edges=range(201), keys=index), each, np.zeros(200, bool), reader) for each in asked)
     assert [int(ranking.scores({}).argmax()) for ranking in rankings] == [120, 50]

@@ -101,7 +101,7 @@ def test_an_answer_says_how_much_it_saw_where_that_matters(run, folder):
     size = sum(len(path.read_text()) for path in folder.iterdir())
     assert line["share_seen"] == sum(len(source["text"]) for source in line["passages"]) / size < 0.16
     assert re.search(r"saw 1\d% of the text", run("ask", folder, "List all prices.", *few).out)
-    assert "saw" not in run("ask", folder, "Who?", *few).out + run("ask", folder, "List all prices.").out
+    assert "saw" not in run("ask", folder, "List all prices.").out
     assert re.search(r"saw \d\d% of", run("chat", "--file", folder, "--method", "attention", lines=["List all."]).err)
 
 
@@ -112,7 +112,7 @@ def test_a_share_is_rounded_down_but_not_to_nothing(share, shown):
 
 def test_parts_asks_all_of_the_text_once_and_then_its_notes(run, folder, prompts, monkeypatch):
     monkeypatch.setattr("inf_llm.document.parts._NOTE_TOKENS", 3)
-    out, err = run("ask", folder, "List {all}.", "--max-source-chars", 200, "--json")
+    out, err = run("ask", folder, "List {all}.", "--method", "parts", "--max-source-chars", 200, "--json")
     asked = [prompt for prompt in prompts if "one part of a longer text" in prompt][1:]  # The first is a trial.
     for path in folder.iterdir():
         parts = [

@@ -94,7 +94,7 @@ class _Asker:
             stream = answerer.stream(questions[0], args.max_new_tokens)
             for text in stream:
                 say(text, end="")
-            self._say_the_rest(questions[0], stream.answer, library.files)
+            self._say_the_rest(stream.answer, library.files)
             return
         for first in range(0, len(questions), _BATCH_SIZE):
             some = questions[first : first + _BATCH_SIZE]
@@ -131,18 +131,19 @@ class _Asker:
             print(json_line(line, ascii_only=True), end="", flush=True)
             return
         say(f"> {question}\n{answer.text}" if has_others else answer.text, end="")
-        self._say_the_rest(question, answer, files)
+        self._say_the_rest(answer, files)
         if has_others:
             say()
 
-    def _say_the_rest(self, question: str, answer: Answer, files: Files) -> None:
-        from ..document.places import describe, describe_share, is_share_worth_saying
+    def _say_the_rest(self, answer: Answer, files: Files) -> None:
+        from ..document.places import describe, describe_share
 
         say(f"\n(cut short at {self.args.max_new_tokens} tokens; see --max-new-tokens)" if answer.is_cut else "")
         if places := files.citations(answer):
             say(f"\nSources:\n{describe(places)}")
-        if is_share_worth_saying(question, answer):
-            say(describe_share(answer.share_seen))
+        if answer.share_seen < 1:
+            offer = "" if self.args.method else " For a summary, a list or a count, --method parts reads all of it."
+            say(describe_share(answer.share_seen) + offer)
 
 
 def _files_and_questions(args: argparse.Namespace) -> tuple[list[str], list[str]]:

@@ -14,8 +14,7 @@ from pathlib import Path
 from ..display.progress import ProgressBar
 from ..document.answers import NOT_FOUND
 from ..document.chat import ChatSession, Replying
-from ..document.limits import MAX_QUESTION_CHARS
-from ..document.places import describe, describe_share, is_share_worth_saying
+from ..document.places import describe, describe_share
 from ..generation.conversation import Pieces
 from ..generation.pickers import Sampler, models_own_sampling
 from ..pieces.store import PieceStore
@@ -26,6 +25,7 @@ from .terminal import note, say
 _HELP = """\
 /read FILE   bring in a document or a folder
 /sources     the lines behind the last reply
+/parts       ask the last question again, of every part of the files; this is slow
 /continue    go on with a reply that was cut short
 /undo        take back the last turn
 /reset       start again, without documents
@@ -90,20 +90,29 @@ class ChatLoop:
         if changed:
             self._take(read_again(changed, self._args.encoding))
 
-    def _turn(self, text: str) -> None:
+    def _turn(self, text: str, method: str | None = None) -> None:
         self._follow_the_files()
         session = self._session
         began = time.monotonic()
         turns = len(session.sources)
         with ProgressBar(delay=5, transient=True, pieces=self._pieces) as progress:
-            was_stopped = _show(session.reply(text, self._options(), progress))
+            was_stopped = _show(session.reply(text, self._options(method), progress))
         self._seconds = time.monotonic() - began
         if len(session.sources) == turns:
             note("(stopped before the reply; the message is not kept)")
             return
         if session.num_files and not was_stopped:
-            self._note_the_sources(text)
+            self._note_the_sources()
         self._note_the_end(was_stopped)
+
+    def _ask_each_part(self) -> None:
+        """The last message again, in place of its turn."""
+        session = self._session
+        if not (session.library and session.sources):
+            raise ValueError("/parts asks your last question of each part of the files, so it needs both")
+        question = session.conversation.messages[-2]["content"]
+        session.undo()
+        self._turn(question, "parts")
 
     def _continue(self) -> None:
         began = time.monotonic()
@@ -111,20 +120,21 @@ class ChatLoop:
         self._seconds = time.monotonic() - began
         self._note_the_end(was_stopped)
 
-    def _options(self) -> Replying:
+    def _options(self, method: str | None = None) -> Replying:
         args = self._args
         seed = None if args.seed is None else args.seed + len(self._session.sources)
-        method = None if args.method == "attention" else args.method
+        method = method or ("parts" if args.method == "parts" else "document")
         return Replying(args.max_new_tokens, Sampler(**self._sampling, seed=seed), source_chars(args), method)
 
-    def _note_the_sources(self, question: str) -> None:
+    def _note_the_sources(self) -> None:
         answer = self._session.last
         if places := self._session.sources[-1]:
             note(describe(places))
         elif not answer.is_found and answer.text != NOT_FOUND:
             note("(the files say nothing of this, so the reply is the model's own)")
-        if is_share_worth_saying(question[-MAX_QUESTION_CHARS:], answer):
-            note(f"({describe_share(answer.share_seen)})")
+        if answer.share_seen < 1:
+            offer = "" if self._args.method else " For a summary, a list or a count, /parts reads all of it."
+            note(f"({describe_share(answer.share_seen)}{offer})")
 
     def _note_the_end(self, was_stopped: bool) -> None:
         if was_stopped:
@@ -142,6 +152,7 @@ class ChatLoop:
         }
         plain: dict[str, tuple[Callable[[], None], str]] = {
             "continue": (self._continue, ""),
+            "parts": (self._ask_each_part, ""),
             "undo": (session.undo, "took back the last turn"),
             "reset": (session.reset, "started again"),
             "sources": (lambda: say(self._sources()), ""),

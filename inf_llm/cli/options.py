@@ -46,7 +46,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--method",
         choices=("document", "attention", "parts"),
-        help="answer from passages, read the files whole, or ask each part (default: by the question)",
+        help="answer from passages, read the files whole, or ask each part, as a summary needs (default: document)",
     )
     add("--max-source-chars", type=at_least(1), metavar="N", help=f"for each answer (default: {MAX_SOURCE_CHARS})")
     add(

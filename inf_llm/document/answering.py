@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
-from ..generation.attribution import Exchange, attribute
+from ..chat_format.messages import Message
+from ..generation.attribution import Exchange
 from ..generation.bulk import Outcome
 from ..generation.context import Context
 from ..generation.request import Piece, Request, require_sound
@@ -16,15 +17,17 @@ from ..generation.row import Row
 from ..generation.running_batch import RunningBatch
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
-from ..hf.text.tokens import encode_text
 from ..search.selection import Source
+from ..search.sentences import sentences_in
 from .answers import NOT_FOUND, Answer, AnswerStream
+from .citing import Citer
 from .finding import Finder, in_reading_order, quote
-from .intent import needs_all_of_the_text
 from .limits import MAX_QUESTION_CHARS
 from .parts import NoteTaker
 from .reporting import Reporter
 from .verdict import Chat, Judge, is_unrelated
+
+_SENTENCE_CHARS = 200  # A longer one is known by its end.
 
 
 @dataclass(frozen=True)
@@ -50,20 +53,20 @@ class Material:
 
 @dataclass(frozen=True)
 class Answerer:
-    """`method` is "document", "parts", or None to go by the question."""
+    """`method` is "document", to answer from passages, or "parts", to ask each part of the text."""
 
     runner: Runner
     tokenizer: PreTrainedTokenizerBase
     finder: Finder
     arguments: Arguments | None
     max_source_chars: int
-    method: str | None
+    method: str
     reporter: Reporter
 
     def answers(self, questions: Sequence[str], max_new_tokens: int) -> list[Answer]:
         """They are generated in one batch."""
         origin = Context(self.runner.new_row())
-        materials = [self.material([question], question, ((), origin)) for question in questions]
+        materials = [self.material(question, ((), origin)) for question in questions]
         batch = RunningBatch(self.runner, self.tokenizer, origin=origin)
         asked = [number for number, material in enumerate(materials) if material.message]
         rows = batch.add([self._request(materials[number], max_new_tokens) for number in asked])
@@ -75,26 +78,24 @@ class Answerer:
         return answers
 
     def stream(self, question: str, max_new_tokens: int) -> AnswerStream:
-        material = self.material([question], question, ((), Context(self.runner.new_row())))
+        material = self.material(question, ((), Context(self.runner.new_row())))
         return AnswerStream(material.answer, self._pieces(material, question, max_new_tokens))
 
-    def material(self, wordings: Sequence[str], message: str, earlier: Chat) -> Material:
-        """The `wordings` are searched for, and the model is to answer the `message`, after an `earlier` chat."""
-        question = wordings[0]
-        is_about_all = needs_all_of_the_text(question)
+    def material(self, message: str, earlier: Chat) -> Material:
+        """For a `message` that the model is to answer, after an `earlier` chat."""
+        question = message.strip()[-MAX_QUESTION_CHARS:]
         scope = self.finder.scope(question)
-        is_long = sum(map(len, scope)) > self.max_source_chars
-        if is_long and (self.method == "parts" or (self.method is None and is_about_all)):
+        if self.method == "parts" and sum(map(len, scope)) > self.max_source_chars:
             taker = NoteTaker(self.runner, self.tokenizer, self.arguments, self.max_source_chars, self.reporter)
             notes = taker.notes(self.finder, scope, question)
             shown = f"{notes.text}\n\n{message}" if notes.text else None
             return Material(shown, notes.sources, self.finder.share_read(question), earlier[1], is_notes=True)
-        found = self.finder.find(wordings, self.max_source_chars)
+        found = self.finder.find(question, self.max_source_chars, _last_said(earlier[0]))
         sources = in_reading_order(found.passages)
         passages = self.quote(sources)
         if not sources:
             return Material(None, (), 0.0, earlier[1])
-        if is_about_all:  # Any text has something to give.
+        if self.method == "parts":  # The text is one part.
             return Material(f"{passages}\n\n{message}", sources, found.share, earlier[1])
         holds, context = self._judge.holds_the_answer(found, passages, question, earlier)
         if not holds:
@@ -106,15 +107,14 @@ class Answerer:
 
     def checked(self, answer: Answer, material: Material, question: str, exchange: Exchange) -> Answer:
         """With its citations. Notes are the model's own words, so an answer from those is tied to the text afresh."""
+        citer = Citer(self.runner, self.tokenizer, self.arguments, self.finder.index.text)
         sources = material.sources
         if material.is_notes:
             wording = f"{question} {answer.text}"[:MAX_QUESTION_CHARS]
-            sources = in_reading_order(self.finder.find([wording], self.max_source_chars).passages)
+            sources = in_reading_order(self.finder.find(wording, self.max_source_chars).passages)
         if material.is_notes or exchange.history is None:
-            prompt = Request.to_answer(f"{self.quote(sources)}\n\n{question}", self.tokenizer, self.arguments, 0).prompt
-            exchange = Exchange(prompt, encode_text(self.tokenizer, answer.text))
-        texts = list(map(self._text_of, sources))
-        return answer.supported_by(attribute(self.runner, self.tokenizer, exchange, texts, answer.text), sources)
+            exchange = citer.as_if_from(self.quote(sources), question, answer)
+        return citer.cited(answer, sources, exchange)
 
     @functools.cached_property
     def _judge(self) -> Judge:
@@ -141,5 +141,8 @@ class Answerer:
         answer = replace(material.answer, text=outcome.text, is_cut=outcome.finish_reason == "length")
         return self.checked(answer, material, question, row.exchange())
 
-    def _text_of(self, source: Source) -> str:
-        return self.finder.index.text[source.start : source.end]
+
+def _last_said(messages: Sequence[Message]) -> list[str]:
+    """The last sentence of the last question, and of its answer."""
+    texts = [message["content"][-_SENTENCE_CHARS:] for message in messages[-2:] if message["role"] != "system"]
+    return [text[part.start : part.stop] for text in texts for part in sentences_in(text)[-1:]]

@@ -31,12 +31,9 @@ from .answering import Answerer, Material
 from .answers import NOT_FOUND, Answer
 from .document import Document, export_index, restore_index
 from .library import Librarian, Library
-from .limits import MAX_QUESTION_CHARS
 from .places import Entry, Files, Place, describe
 from .reporting import Reporter
 from .whole import WholeReader
-
-_EARLIER_CHARS = 200  # Of the last question, and of its answer.
 
 
 class Replying(NamedTuple):
@@ -45,7 +42,7 @@ class Replying(NamedTuple):
     max_new_tokens: int
     picker: Picker
     source_chars: int
-    method: str | None
+    method: str
 
 
 class ChatSession:
@@ -149,16 +146,12 @@ class ChatSession:
         if not self.library:
             return None
         conversation = self.conversation
-        question = text.strip()[-MAX_QUESTION_CHARS:]
-        wordings = [question]
-        if self.sources:  # A follow-up leans on the turn before it.
-            earlier = [message["content"][-_EARLIER_CHARS:] for message in conversation.messages[-2:]]
-            wordings.append(" ".join([*earlier, question]))
         document = self.library.document
-        if self._answerer is None or self._answerer.finder is not document.finder:
-            self._answerer = document.answerer(self._arguments, options.source_chars, options.method, self._reporter)
         answerer = self._answerer
-        return answerer, answerer.material(wordings, text, (conversation.messages, conversation.context))
+        if answerer is None or answerer.finder is not document.finder or answerer.method != options.method:
+            answerer = document.answerer(self._arguments, options.source_chars, options.method, self._reporter)
+        self._answerer = answerer
+        return answerer, answerer.material(text, (conversation.messages, conversation.context))
 
     def _cite(self) -> None:
         """The last reply's sources: lines of the documents, or of the files that went whole, or the chat's own."""

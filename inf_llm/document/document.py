@@ -82,7 +82,7 @@ class Document:
     ) -> list[tuple[Source, ...]]:
         """For each question, the passages that `ask` would show the model, in the text's order."""
         require_count("max_source_chars", max_source_chars, 1)
-        return [self.finder.find([question], max_source_chars).passages for question in check_questions(questions)]
+        return [self.finder.find(question, max_source_chars).passages for question in check_questions(questions)]
 
     def ask(
         self,
@@ -122,7 +122,9 @@ class Document:
         reject_unknown([method or "document"], ("document", "parts"), "method")
         require_chat_template(self._tokenizer)
         runner = Runner(self._model) if patch_settings(self._model) else Runner(self._model, {"onednn": True})
-        return Answerer(runner, self._tokenizer, self.finder, arguments, max_source_chars, method, reporter)
+        return Answerer(
+            runner, self._tokenizer, self.finder, arguments, max_source_chars, method or "document", reporter
+        )
 
     def save(self, path: StrPath) -> None:
         """Write the text and its index as safetensors, whole or not at all."""

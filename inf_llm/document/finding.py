@@ -6,17 +6,19 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ..search.index import TextIndex
-from ..search.passages import choose_passages, trimmed
-from ..search.ranking import Query, Ranking
+from ..search.passages import Measure, choose_passages, trimmed
+from ..search.queries import Query, Wording, queries_for
+from ..search.ranking import Ranking
 from ..search.reading import Reader, reading_samples, with_heads
 from ..search.selection import Source
 from ..search.tables import Headers
 from ..search.terms import terms_of
-from ..search.words import CLEAR, Mask, Scores
+from ..search.words import CLEAR, Mask, Match, Scores
 from .intent import is_about_order, leans_on_the_last_turn, names_in
 from .names import Names
 
@@ -63,23 +65,23 @@ class Finder:
         gaps = sum(self.gaps[number] for number in self._files_for(question)) if self.gaps else 0
         return share_read(sum(map(len, self.scope(question))), gaps)
 
-    def find(self, wordings: Sequence[str], budget: int) -> Found:
-        """The first wording is the question itself. They share the room by how clearly they match."""
-        question = wordings[0]
+    def find(self, question: str, size: int, earlier: Sequence[str] = (), measure: Measure | None = None) -> Found:
+        """The question may follow what was said `earlier`. `size` and `measure` are as in `choose_passages`."""
         text = self.index.text
         scope = self.scope(question)
         unknown = [name for name in names_in(question) if not all(map(self._has, terms_of(name)))]
-        if sum(map(len, scope)) <= budget:
+        if sum(measure(text[file.start : file.stop]) if measure else len(file) for file in scope) <= size:
             whole = (part for file in scope for part in trimmed(text, Source(file.start, file.stop, 1.0)))
             return Found(tuple(whole), self.share_read(question), self._share_known(question), False, unknown)
         hidden = self._outside(scope)
-        queries = [self._query(wording, hidden) for wording in wordings]
+        asked = Wording(question)
+        queries = queries_for([asked], list(map(Wording, earlier)), partial(self._match, hidden))
         scores = self._scores(queries, hidden)
         if is_about_order(question):
             self._add_the_ends(scores)
-        passages = choose_passages(self.index, scores, budget)
-        clarity = queries[0].match.clarity
-        is_follow_up = leans_on_the_last_turn(question) and any(query.match.clarity > clarity for query in queries)
+        passages = choose_passages(self.index, scores, size, measure)
+        clarity = next(query.match.clarity for query in queries if query.wording is asked)
+        is_follow_up = leans_on_the_last_turn(question) and queries[0].match.clarity > clarity
         is_about_a_cell = clarity < CLEAR and self._names_a_cell(question, passages)
         is_about_a_place = hidden.any() or is_about_order(question) or is_about_a_cell
         is_telling = not (is_about_a_place or self._user_search or is_follow_up)
@@ -121,9 +123,9 @@ class Finder:
             hidden[first:stop] = False
         return hidden
 
-    def _query(self, text: str, hidden: Mask) -> Query:
-        match = self.index.words.match(text, hidden)
-        return Query(text, self.names.added_to(match, text) if self.names else match)
+    def _match(self, hidden: Mask, wording: Wording) -> Match:
+        match = self.index.words.match(wording.text, hidden)
+        return self.names.added_to(match, wording.text) if self.names else match
 
     def _scores(self, queries: Sequence[Query], hidden: Mask) -> Scores:
         if self._reader and not self._user_search:

@@ -16,9 +16,8 @@ from ..search.selection import Source
 from ..storage.json_files import Json
 from ..storage.readers.extract import Section
 from ..storage.text_files import TextFile
-from .answers import NOT_FOUND, Answer, CitedLine
+from .answers import Answer, CitedLine
 from .finding import share_read
-from .intent import needs_all_of_the_text
 
 Place = Json  # As `inf-llm ask --json` prints it.
 
@@ -136,11 +135,6 @@ class Files:
     @functools.cached_property
     def _offsets(self) -> list[int]:
         return list(accumulate((entry.length for entry in self.entries), initial=0))
-
-
-def is_share_worth_saying(question: str, answer: Answer) -> bool:
-    """It bears on an answer that needed all of the text, and on one that was not found."""
-    return answer.share_seen < 1 and (needs_all_of_the_text(question) or answer.text == NOT_FOUND)
 
 
 def describe_share(share: float) -> str:

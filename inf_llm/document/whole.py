@@ -10,16 +10,16 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.steps import closing_length
 from ..chat_format.prompts import common_start
 from ..display.progress import Progress
-from ..generation.attribution import Exchange, attribute
+from ..generation.attribution import Exchange
 from ..generation.bulk import Outcome
 from ..generation.citations import Citation
 from ..generation.request import Request, require_sound
 from ..generation.running_batch import RunningBatch
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
-from ..hf.text.tokens import encode_text
 from ..search.selection import Source, union
 from .answers import Answer
+from .citing import Citer
 from .limits import MAX_SOURCE_CHARS
 
 
@@ -58,15 +58,13 @@ class WholeReader:
         self, answer: Answer, drawn_on: Sequence[Source | Citation], question: str, exchange: Exchange
     ) -> Answer:
         """With its citations. If the row was not read exactly, the best that it has `drawn_on` is read again."""
+        citer = Citer(self.runner, self.tokenizer, self.arguments, self.text)
         sources: Sequence[Source] = [Source(0, len(self.text), 1.0)]
         if exchange.history is None:
             sources = _best_of(drawn_on)
             passages = "\n\n".join(self.text[source.start : source.end] for source in sources)
-            prompt = Request.to_answer(f"{passages}\n\n{question}", self.tokenizer, self.arguments, 0).prompt
-            exchange = Exchange(prompt, encode_text(self.tokenizer, answer.text))
-        texts = [self.text[source.start : source.end] for source in sources]
-        supported = attribute(self.runner, self.tokenizer, exchange, texts, answer.text)
-        return replace(answer, sources=tuple(sources)).supported_by(supported, sources)
+            exchange = citer.as_if_from(passages, question, answer)
+        return citer.cited(replace(answer, sources=tuple(sources)), sources, exchange)
 
 
 def _best_of(sources: Sequence[Source | Citation]) -> Sequence[Source]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +55,7 @@ class Predictor:
         sizes = [len(encode_text(self.tokenizer, sample.slots["context"])) for sample in samples]
         for first in range(0, len(samples), self.batch_size):
             group = samples[first : first + self.batch_size]
-            found = [self._find(work, sample, size) for sample, size in zip(group, sizes[first:], strict=False)]
+            found = [self._find(work, sample) for sample in group]
             shortened = [
                 replace(sample, slots=sample.slots | {"context": quote(sample.slots["context"], sources)})
                 for sample, sources in zip(group, found, strict=True)
@@ -63,7 +64,7 @@ class Predictor:
                 yield first + i, fields | {"sources": [[source.start, source.end] for source in found[i]]}
             progress(sum(sizes[: first + len(group)]), sum(sizes))
 
-    def _find(self, work: Assignment, sample: Sample, tokens: int) -> Sequence[Source]:
+    def _find(self, work: Assignment, sample: Sample) -> Sequence[Source]:
         text = sample.slots["context"]
         question = sample.slots["input"].strip()[-MAX_QUESTION_CHARS:]
         if not text.strip():
@@ -73,20 +74,12 @@ class Predictor:
         else:
             finder = Finder(index_words(self.tokenizer, text))
 
-        def find(chars: int) -> Sequence[Source]:
-            return finder.find([question], chars).passages
-
         if self.arm.max_source_chars:
-            return find(self.arm.max_source_chars)
+            return finder.find(question, self.arm.max_source_chars).passages
         frame = encode_sample(self.tokenizer, work, sample.slots | {"context": ""}, self.arm.run.chat_template_kwargs)
         room = Runner(self.model).config.budget - len(frame)
-        chars = room * len(text) // tokens
-        while chars > 0:  # Passages may have more tokens for their characters than the text has.
-            sources = find(chars)
-            if (size := len(encode_text(self.tokenizer, quote(text, sources)))) <= room:
-                return sources
-            chars = chars * room // (size + 1)
-        return ()
+        count_tokens = functools.cache(lambda passage: len(encode_text(self.tokenizer, passage)))
+        return finder.find(question, room, measure=count_tokens).passages if room > 0 else ()
 
     def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
         evidence_seen: dict[int, float] = {}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _NUMBERS = {"int64_t": "q", "double": "d"}
-_POINTEES = {
+_POINTEES: dict[str, torch.dtype | int | None] = {
     "float": torch.float32,
     "int64_t": torch.int64,
     "Extent": torch.int64,

@@ -1,22 +1,29 @@
-"""Passages of a text, within a budget of characters."""
+"""Passages of a plain text, by its characters."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from .heads import BLOCK_SIZE
 from .index import TextIndex
-from .selection import Source, select, union
+from .room import Room
+from .selection import Source, union
 from .sentences import edge_after, edge_before
 from .tables import Headers, whole_lines
 from .words import Scores
 
+Measure = Callable[[str], int]
 
-def choose_passages(index: TextIndex, scores: Scores, budget: int) -> tuple[Source, ...]:
-    """In the text's order. None crosses from one of its joined texts to the next."""
-    found = sorted(select(scores, _Room(index, budget)), key=lambda source: source.start)
+
+def choose_passages(index: TextIndex, scores: Scores, size: int, measure: Measure | None = None) -> tuple[Source, ...]:
+    """In the text's order, and none crosses from one of its joined texts to the next.
+
+    Together they have at most `size` characters, or as many of whatever the `measure` counts in a text.
+    """
+    tries = (2 if measure else 1) * size // BLOCK_SIZE + 1  # A token has a character or more.
+    found = sorted(Room(_Passages(index, measure), size).fill(scores, tries), key=lambda source: source.start)
     by_text = groupby(found, lambda source: bisect_right(index.breaks, source.start))
     return tuple(part for _, own in by_text for source in union(own) for part in trimmed(index.text, source))
 
@@ -28,31 +35,35 @@ def trimmed(text: str, source: Source) -> Iterator[Source]:
         yield Source(source.end - len(passage.lstrip()), source.start + len(passage.rstrip()), source.score)
 
 
-class _Room:
-    def __init__(self, index: TextIndex, budget: int) -> None:
-        self.blocks = budget // BLOCK_SIZE + 1  # A token has a character or more.
-        self._index = index
-        self._budget = budget
-        self._headers = Headers(index.text)
-        self._held: Sequence[Source] = ()
+class _Passages:
+    """A table's row comes whole, and after its header."""
 
-    def take(self, block: int, must: bool) -> Sequence[range]:
+    def __init__(self, index: TextIndex, measure: Measure | None) -> None:
+        self._index = index
+        self._measure = measure
+        self._headers = Headers(index.text)
+
+    def around(self, block: int) -> Sequence[range]:
         text, edges, breaks = self._index.text, self._index.edges, self._index.breaks
-        part = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
-        whole = range(breaks[part - 1], breaks[part])
+        number = min(bisect_right(breaks, edges[block]), len(breaks) - 1)
+        whole = range(breaks[number - 1], breaks[number])
         own = range(edges[block], edges[block + 1])
         if header := self._headers.of(own, whole):
-            parts = [header, whole_lines(text, own, whole)]
-        else:
-            parts = [range(edge_before(text, own.start, whole.start), edge_after(text, own.stop, whole.stop))]
-        if must and sum(map(len, parts)) > self._budget:
-            kept = [header] if header and 2 * len(header) <= self._budget else []
-            parts = [*kept, _shortened(text, parts[-1], own.start, self._budget - sum(map(len, kept)))]
-        held = union([*self._held, *(Source(each.start, each.stop, 0) for each in parts)])
-        if sum(source.end - source.start for source in held) > self._budget:
-            return ()
-        self._held = held
-        return parts
+            return [header, whole_lines(text, own, whole)]
+        return [range(edge_before(text, own.start, whole.start), edge_after(text, own.stop, whole.stop))]
+
+    def shortened(self, block: int, room: int) -> Sequence[range]:
+        *headers, passage = self.around(block)
+        kept = [header for header in headers if 2 * len(header) <= room]
+        return [*kept, _shortened(self._index.text, passage, self._index.edges[block], room - sum(map(len, kept)))]
+
+    def merged(self, ranges: Sequence[range]) -> Sequence[range]:
+        return [range(each.start, each.end) for each in union(Source(part.start, part.stop, 0) for part in ranges)]
+
+    def size(self, ranges: Sequence[range]) -> int:
+        if self._measure is None:
+            return sum(map(len, ranges))
+        return sum(self._measure(f"{self._index.text[part.start : part.stop].strip()}\n\n") for part in ranges)
 
 
 def _shortened(text: str, passage: range, block_start: int, budget: int) -> range:

@@ -11,29 +11,16 @@ from torch import Tensor
 
 from .heads import Part
 from .index import SAMPLE, TextIndex
+from .queries import Query
 from .reading import Reader
 from .user import user_scores
-from .words import Mask, Match, Scores
+from .words import Mask, Scores
 
 _SHARPNESS = 2.0  # Multiplies a query's logits, so that one good match outweighs a block of fair ones.
 _ROOT = 0.25  # A plain mean would follow the head that is surest; in a mean of roots, agreement counts for more.
 _IDLE_SHARE = 0.5  # Taking all of it away also takes from passages that draw attention because they state facts.
 _WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a query puts in other words.
 _SHORTLIST = 48  # Samples. Reading them costs about as much as two small views do.
-
-
-@dataclass(frozen=True)
-class Query:
-    """`attention` is how likely it is to be what is asked, where that is in doubt."""
-
-    text: str
-    match: Match
-    attention: float = 1.0
-
-    @property
-    def weight(self) -> float:
-        """Clarity tells a request from the instructions around it, which get attention too."""
-        return float(self.match.clarity * self.attention**0.5)
 
 
 @dataclass(frozen=True)
@@ -61,12 +48,14 @@ class Ranking:
     def scores(self, samples: Mapping[int, Part]) -> Scores:
         """From 0 to 1, and -1 for a block that is hidden."""
         if self.user_search:
-            return self._joined([user_scores(self.user_search, query.text, self.index) for query in self.queries])
+            return self._joined(
+                [user_scores(self.user_search, query.wording.text, self.index) for query in self.queries]
+            )
         if not (self.reader and self._uses_heads and self.queries):
             return self._joined([query.match.scores for query in self.queries])
         heads = _Heads(self.index, self.hidden, {number: samples[number] for number in self.shortlist})
         idle = heads.scores(self.reader.idle_queries(self.index.keys.heads))
-        vectors = self.reader.queries([query.text for query in self.queries], self.index.keys.heads)
+        vectors = self.reader.queries([query.wording.text for query in self.queries], self.index.keys.heads)
         each = []
         for query, own in zip(self.queries, vectors, strict=True):
             # Words find rare names and numbers. Heads alone find what a query puts in other words.

@@ -1,13 +1,9 @@
-"""From the scores of blocks to the passages that fill some room."""
+"""A place in a text that bears on an answer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
-
-from .ranking import best_blocks
-from .words import Scores
 
 
 @dataclass(frozen=True)
@@ -17,25 +13,6 @@ class Source:
     start: int
     end: int
     score: float
-
-
-class Room(Protocol):
-    """What passages go into. It counts in tokens or in characters, and can hold at most `blocks` of those."""
-
-    @property
-    def blocks(self) -> int: ...
-
-    def take(self, block: int, must: bool) -> Sequence[range]:
-        """The block in whole sentences, with what they need; nothing if they do not fit. What it `must` take is cut."""
-
-
-def select(scores: Scores, room: Room) -> list[Source]:
-    """The best first. They may overlap."""
-    found: list[Source] = []
-    for block in best_blocks(scores, room.blocks):
-        if scores[block] >= 0:
-            found += [Source(part.start, part.stop, float(scores[block])) for part in room.take(block, not found)]
-    return found
 
 
 def union(sources: Iterable[Source]) -> tuple[Source, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .json_files import Json
 
-# Stored as "search". 2 and 4 changed how passages are found and read, and 3 and 5 the mass lookup.
+# Stored as "search". 2 and 4 changed how passages are found and read, 3 the mass lookup, and 5 both.
 _METHOD_VERSION = 5
 # What a run that does not name these was made with.
 ATTENTION_BEFORE: Json = {"reread": 0, "memory": "full", "search": None}
@@ -39,7 +39,7 @@ class StoredSettings:
         begun = self._begun_under
         if not self.fields or begun >= _METHOD_VERSION:
             return max(begun, _METHOD_VERSION)
-        if begun < 4 and self.fields.get("method", "attention") != "attention":
+        if self.fields.get("method", "attention") != "attention":
             return begun if longest_row() else _METHOD_VERSION
         attention = settings["attention"] | self.fields.get("attention", {})
         return begun if longest_row() > _longest_unchanged(attention, begun) else _METHOD_VERSION

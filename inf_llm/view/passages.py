@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..search.heads import BLOCK_SIZE, Part
 from ..search.index import TextIndex
-from ..search.ranking import Query, Ranking
+from ..search.queries import Matcher, Query, Wording
+from ..search.ranking import Ranking
 from ..search.reading import Reader
-from ..search.selection import Source, select
+from ..search.room import Room
+from ..search.selection import Source
 from ..search.words import CLEAR, Mask, Match, Scores
 from .frame import Frame
 from .prompt import Prompt
@@ -47,25 +49,29 @@ class Search:
         self._frame = frame
         self._is_replying = bool(standing)
         shown = _blocks_of(frame.ranges, index)
-        self._requests = []
+        queries = []
         if not shown.all():
             asker = Asker(prompt, _as_if_clear if means.user_search else _matcher(index, shown), means.probe)
-            self._requests = asker.during_the_reply(standing) if standing else asker.at_the_prompt(frame.message)
-        queries = [request.query for request in self._requests]
+            queries = asker.during_the_reply(standing) if standing else asker.at_the_prompt(frame.message)
         self.ranking = Ranking(index, queries, shown, means.reader, means.user_search)
 
     def select(self, reply_room: int, samples: Mapping[int, Part]) -> Selection:
         """For a view that `reply_room` more tokens may follow."""
+        queries = self.ranking.queries
         scores = self.ranking.scores(samples)
         if self._is_replying:
             self._follow_on(scores, reply_room)
-        room = _Room(self.prompt, self._frame)
-        if self._requests:
-            _cover(scores, self.ranking.queries[: 1 if self._is_replying else None], room.blocks)
-        for request in self._requests[:1]:  # Long instructions may have pushed it out of the frame.
-            room.add(request.parts)
-        sources = select(scores, room)
-        return Selection(room.seen, sources, [request.parts for request in self._requests])
+        room = Room(_Passages(self.prompt, self._frame), self._frame.size, self._frame.ranges)
+        tries = 2 * room.size // BLOCK_SIZE + 1  # Some will not fit.
+        if queries:
+            _cover(scores, queries[: 1 if self._is_replying else None], tries)
+            room.add(queries[0].wording.parts)  # Long instructions may have pushed it out of the frame.
+        sources = [
+            Source(part.start, part.stop, source.score)
+            for source in room.fill(scores, tries)
+            for part in self.prompt.turns.texts_in(range(source.start, source.end))
+        ]
+        return Selection(room.held, sources, [query.wording.parts for query in queries])
 
     def _follow_on(self, scores: Scores, count: int) -> None:
         """If the reply is copying the text, the next `count` tokens of that come before all else."""
@@ -76,39 +82,30 @@ class Search:
             blocks[blocks >= 0] = 2
 
 
-class _Room:
-    """In tokens. It starts with the frame."""
+@dataclass(frozen=True)
+class _Passages:
+    """Of a prompt, in tokens. They lie between the frame's opening and its end, and keep the turns well formed."""
 
-    def __init__(self, prompt: Prompt, frame: Frame) -> None:
-        self.seen = frame.ranges
-        self.blocks = 2 * frame.size // BLOCK_SIZE + 1  # Some will not fit.
-        self._prompt = prompt
-        self._frame = frame
+    prompt: Prompt
+    frame: Frame
 
-    def add(self, ranges: Parts) -> bool:
-        turns = self._prompt.turns
-        more = turns.merged([*self.seen, *ranges])
-        if fits := turns.size(more) <= self._frame.size:
-            self.seen = more
-        return fits
+    def around(self, block: int) -> Sequence[range]:
+        passage = self.prompt.widened(range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE))
+        return [range(max(passage.start, self.frame.ranges[0].stop), min(passage.stop, self.frame.end.start))]
 
-    def take(self, block: int, must: bool) -> Sequence[range]:
-        own = range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
-        passage = self._prompt.widened(own)
-        passage = range(max(passage.start, self._frame.ranges[0].stop), min(passage.stop, self._frame.end.start))
-        if must:
-            passage = self._fitting(passage, own)
-        return self._prompt.turns.texts_in(passage) if self.add([passage]) else ()
-
-    def _fitting(self, passage: range, block: range) -> range:
-        turns = self._prompt.turns
-        turn = turns.at(block.start)
-        room = self._frame.size - turns.size(self.seen)
+    def shortened(self, block: int, room: int) -> Sequence[range]:
+        turns = self.prompt.turns
+        turn = turns.at(block * BLOCK_SIZE)
         room -= len(turn.header) + len(turn.footer) + 2 * len(turns.markup.separator)
-        if len(passage) <= room:
-            return passage
-        start = max(passage.start, min(block.start, passage.stop - room))
-        return turns.within_bodies(range(start, start + max(room, 0)))
+        (passage,) = self.around(block)
+        start = max(passage.start, min(block * BLOCK_SIZE, passage.stop - room))
+        return [turns.within_bodies(range(start, min(start + max(room, 0), passage.stop)))]
+
+    def merged(self, ranges: Sequence[range]) -> Sequence[range]:
+        return self.prompt.turns.merged(ranges)
+
+    def size(self, ranges: Sequence[range]) -> int:
+        return self.prompt.turns.size(ranges)
 
 
 def _cover(scores: Scores, queries: Sequence[Query], count: int) -> None:
@@ -130,19 +127,19 @@ def _blocks_of(ranges: Parts, index: TextIndex) -> Mask:
     return blocks
 
 
-def _matcher(index: TextIndex, shown: Mask) -> Callable[[str, Parts], Match]:
+def _matcher(index: TextIndex, shown: Mask) -> Matcher:
     match = index.words.matcher()
 
-    def apart_from_itself(text: str, parts: Parts) -> Match:
+    def apart_from_itself(wording: Wording) -> Match:
         hidden = shown.copy()
-        for tokens in parts:  # Its words count in the blocks beside it too.
+        for tokens in wording.parts:  # Its words count in the blocks beside it too.
             hidden[max(tokens.start // BLOCK_SIZE - 1, 0) : (tokens.stop - 1) // BLOCK_SIZE + 2] = True
-        return match(text, hidden)
+        return match(wording.text, hidden)
 
     return apart_from_itself
 
 
-def _as_if_clear(text: str, parts: Parts) -> Match:
+def _as_if_clear(wording: Wording) -> Match:
     """A user's search may find what shares no word with the text, so there attention alone says what is asked."""
     return Match(np.zeros(0, np.float32), 1.0)
 

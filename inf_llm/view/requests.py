@@ -9,26 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..search.heads import BLOCK_SIZE
-from ..search.ranking import Query
-from ..search.words import Match
+from ..search.queries import Matcher, Query, Wording, queries_for
 from .prompt import Prompt
 
 _NEAR_END = 256  # Tokens in which a request is looked for, and half as many at the start. They bound the probe's cost.
 _LONGEST = 2 * BLOCK_SIZE  # Tokens of a sentence that count. A longer one is known by its end.
-_MOST = 4  # Queries. A view at a small budget has room for about as many passages.
 
 Parts = Sequence[range]
 Probe = Callable[[Sequence[int]], Sequence[float]]  # What each token of a short prompt gets from the last ones.
-
-
-class Request(NamedTuple):
-    """A query, and the ranges of the row's tokens that it was made of."""
-
-    parts: Parts
-    query: Query
 
 
 def by_nearness(ids: Sequence[int]) -> list[float]:
@@ -38,13 +28,13 @@ def by_nearness(ids: Sequence[int]) -> list[float]:
 
 @dataclass(frozen=True)
 class Asker:
-    """Makes requests of a prompt, the likeliest first. It can `match` a text's words anywhere but in its own parts."""
+    """Makes queries of a prompt, the likeliest first. It can `match` a wording anywhere but in its own parts."""
 
     prompt: Prompt
-    match: Callable[[str, Parts], Match]
+    match: Matcher
     probe: Probe
 
-    def at_the_prompt(self, message: range) -> list[Request]:
+    def at_the_prompt(self, message: range) -> list[Query]:
         prompt = self.prompt
         turns = prompt.turns
         whole = range(len(prompt.ids))
@@ -57,18 +47,14 @@ class Asker:
         last_turn = turns[len(turns) - 1]
         if turns.at(message.start) is not last_turn:  # The reply's first words ask nothing.
             sentences = [part for part in sentences if part.start < last_turn.header.start]
-        requests = []
-        for sentence in sentences:
-            share = sum(attention[at] for at in sentence)
-            requests.append(self._request([sentence], share))
-            if before and sentence.start in message:  # A follow-up leans on what was last said.
-                requests.append(self._request([*before, sentence], share))
-        return sorted(requests, key=lambda each: (-each.query.weight, -each.query.attention))[:_MOST]
+        wordings = [self._wording([part], sum(attention[at] for at in part)) for part in sentences]
+        return queries_for(wordings, [self._wording([part]) for part in before], self.match)
 
-    def during_the_reply(self, standing: Parts) -> list[Request]:
+    def during_the_reply(self, standing: Parts) -> list[Query]:
         """The request still stands, and the reply's latest words tell which part of it is being met."""
         latest = self.prompt.turns.texts_in(range(len(self.prompt.ids))[-BLOCK_SIZE:])
-        return [self._request(parts, 1.0) for parts in (standing, latest) if parts]
+        wordings = [self._wording(parts) for parts in (standing, latest) if parts]
+        return [Query(wording, self.match(wording)) for wording in wordings]
 
     def _sentence_before(self, message: range) -> list[range]:
         """The last of the turn before, unless that is the system's."""
@@ -79,9 +65,8 @@ class Asker:
         sentences = self.prompt.sentences(turns[number - 1].body[-_LONGEST:])
         return [part for part in sentences if self.prompt.text(part).strip()][-1:]
 
-    def _request(self, parts: Parts, attention: float) -> Request:
-        text = " ".join(map(self.prompt.text, parts))
-        return Request(parts, Query(text, self.match(text, parts), attention))
+    def _wording(self, parts: Parts, attention: float = 1.0) -> Wording:
+        return Wording(" ".join(map(self.prompt.text, parts)), parts, attention)
 
     def _attention(self, ranges: Parts) -> dict[int, float]:
         """By token, when these ranges are read as a short prompt of their own."""

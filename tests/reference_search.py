@@ -10,8 +10,6 @@ import statistics
 import torch
 from reference import rotate
 
-from inf_llm.hf.heads.facts import IDLE_REQUEST
-
 
 def paragraphs(count, seed):
     """Each has 32 bytes. Their words are numbers, which have no stems."""
@@ -55,7 +53,7 @@ def by_heads(stock, ids, query, shown, heads):
     for _, head in heads:
         step = (keys[head].abs().amax(-1, keepdim=True) / 126).half().double()
         stored = ((keys[head] / step).round() * step)[32 * shown :]
-        shares = (2 * rotate(queries[head], 128) @ stored.T).softmax(-1).view(len(query), -1, 32).sum(-1)
+        shares = (rotate(queries[head], 128) @ stored.T).softmax(-1).view(len(query), -1, 32).sum(-1)
         scores[shown:] += shares.amax(0) ** 0.25 / len(heads)
     return scores
 
@@ -78,11 +76,11 @@ def view_of(stock, tokenizer, text, c, heads, looking):
             attention[: t + 1] += (k[head, : t + 1] @ q[head, t]).softmax(0)
     attention[0] = 0
     shares = attention.view(3, 32)[:, :31].sum(1)
-    usual, queries = by_heads(stock, body, encode(IDLE_REQUEST), opening, heads), []
+    queries = []
     clarities = []
     for paragraph, share in zip((text[0], *text[-2:]), shares.tolist(), strict=True):
         words, clarity = by_words(text[:end], paragraph, 2 if paragraph == text[0] else opening)  # Not beside itself.
-        own = (by_heads(stock, body, encode(paragraph[:-1]), opening, heads) - usual / 2).tolist()[opening:]
+        own = by_heads(stock, body, encode(paragraph[:-1]), opening, heads).tolist()[opening:]
         scores = [clarity / 0.5 * a + b for a, b in zip(standardised(words)[opening:], standardised(own), strict=True)]
         queries.append((clarity * share**0.5, scores))
         clarities.append(clarity)

@@ -322,7 +322,7 @@ def test_a_chance_match_of_one_word_does_not_outweigh_the_heads():
     keys[0, 120 * 32 : 121 * 32] = 16
     index, queries = HeadKeys([Head(0, 0)], [0], ((keys, torch.full((1, 200 * 32), 0.05)),)), torch.ones(1, 1, 4)
     questions = "Which digits open a safe?", "Which digits are lost in the snow?"
-    reader = SimpleNamespace(queries=lambda texts, heads: [queries], idle_queries=lambda heads: 0 * queries)
+    reader = SimpleNamespace(queries=lambda texts, heads: [queries])
     asked = ([Query(Wording(question), words.match(question))] for question in questions)
     rankings = (Ranking(TextIndex(edges=range(201), keys=index), each, np.zeros(200, bool), reader) for each in asked)
     assert [int(ranking.scores({}).argmax()) for ranking in rankings] == [120, 50]

@@ -16,9 +16,7 @@ from .reading import Reader
 from .user import user_scores
 from .words import Mask, Scores
 
-_SHARPNESS = 2.0  # Multiplies a query's logits, so that one good match outweighs a block of fair ones.
 _ROOT = 0.25  # A plain mean would follow the head that is surest; in a mean of roots, agreement counts for more.
-_IDLE_SHARE = 0.5  # Taking all of it away also takes from passages that draw attention because they state facts.
 _WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a query puts in other words.
 _SHORTLIST = 48  # Samples. Reading them costs about as much as two small views do.
 
@@ -54,13 +52,12 @@ class Ranking:
         if not (self.reader and self._uses_heads and self.queries):
             return self._joined([query.match.scores for query in self.queries])
         heads = _Heads(self.index, self.hidden, {number: samples[number] for number in self.shortlist})
-        idle = heads.scores(self.reader.idle_queries(self.index.keys.heads))
         vectors = self.reader.queries([query.wording.text for query in self.queries], self.index.keys.heads)
         each = []
         for query, own in zip(self.queries, vectors, strict=True):
             # Words find rare names and numbers. Heads alone find what a query puts in other words.
             scores = query.match.clarity / _WORDS_EQUAL_HEADS * _standardised(query.match.scores)
-            scores[heads.blocks] += _standardised(heads.scores(own) - _IDLE_SHARE * idle)
+            scores[heads.blocks] += _standardised(heads.scores(own))
             each.append(scores)
         return self._joined(each)
 
@@ -91,7 +88,7 @@ class _Heads:
         self.blocks = read[~self._is_hidden]
 
     def scores(self, queries: Tensor) -> Scores:
-        shares = self._keys.shares(queries * _SHARPNESS, torch.from_numpy(self._is_hidden))
+        shares = self._keys.shares(queries, torch.from_numpy(self._is_hidden))
         scores: Scores = shares.pow(_ROOT).mean(0).numpy()[~self._is_hidden]
         return scores
 

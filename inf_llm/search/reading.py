@@ -29,9 +29,6 @@ class Reader(Protocol):
 
     def queries(self, texts: Sequence[str], heads: Sequence[Head]) -> list[Tensor]: ...
 
-    def idle_queries(self, heads: Sequence[Head]) -> Tensor:
-        """Of a request for nothing in particular."""
-
 
 def with_heads(index: TextIndex, reader: Reader) -> TextIndex:
     """An index that was stored keeps those that it was made with."""

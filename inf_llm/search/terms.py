@@ -16,6 +16,8 @@ _UNSPACED = "".join(rf"\p{{{script}}}" for script in "Han Hiragana Katakana Hang
 _IN_A_WORD = rf"[[\p{{L}}\p{{M}}\p{{N}}_]--[{_UNSPACED}]]"
 _RUN = regex.compile(rf"([{_UNSPACED}]+)|{_IN_A_WORD}+", regex.VERSION1)
 _BROKEN = r"(?<=\p{L})[-\xad]\r?\n[ \t]*(?=\p{Ll})"  # Hyphenated at a line's end.
+_BREAK = regex.compile(_BROKEN)
+_LONGEST_BREAK = 32  # Characters, with the next line's indentation.
 _BROKEN_WORD = regex.compile(rf"\b(\p{{L}}++){_BROKEN}(\p{{L}}+)")
 _ESCAPES = regex.compile(r"(?:\\u[0-9a-fA-F]{4})+")  # As JSON writes all but ASCII.
 _JOINS = rf"(?:{_IN_A_WORD}|\p{{Cf}}|\\(?=u)|{_BROKEN})"
@@ -36,7 +38,6 @@ _STEMMERS = {
     "ARABIC": ("arabic",),
     "DEVANAGARI": ("hindi",),
 }
-_LONGEST_STEM = 6  # Letters. This cuts the endings that no stemmer knew; five would join "internet" and "interest".
 
 
 def terms_of(text: str) -> Iterator[int]:
@@ -50,6 +51,8 @@ def terms_of(text: str) -> Iterator[int]:
 
 def end_of_word(text: str, at: int) -> int:
     """`at`, or if that is inside a word, the place after the word."""
+    breaks = _BREAK.finditer(text, max(at - _LONGEST_BREAK, 0), at + _LONGEST_BREAK)
+    at = next((found.start() for found in breaks if found.start() < at < found.end()), at)
     rest = _REST_OF_WORD.match(text, at)
     return rest.end() if rest else at
 
@@ -83,4 +86,4 @@ def _stem(word: str) -> str:
     script = unicodedata.name(word[0], "").partition(" ")[0]
     for language in _STEMMERS.get(script, ()):
         word = Stemmer.Stemmer(language, 0).stemWord(word)  # A stemmer cannot be shared between threads.
-    return word[:_LONGEST_STEM]
+    return word

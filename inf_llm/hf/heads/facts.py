@@ -91,4 +91,3 @@ LAYOUTS = (
     "{few} {many}\n\n{request}\n\nKeep to one line. No one here has time for more. The rest can wait until tomorrow.",
     "These notes came in today. Go through them. {request}\n\nNotes:\n{few} {many}\n\nThat is everything.",
 )
-IDLE_REQUEST = "Tell me about this. What is it?"  # It asks for nothing in particular.

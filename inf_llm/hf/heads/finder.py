@@ -19,7 +19,6 @@ from ..model.anatomy import evaluating
 from ..text.markup import markup_of
 from ..text.tokens import encode_text, spell, with_backend
 from .calibration import request_heads, retrieval_heads
-from .facts import IDLE_REQUEST
 from .fingerprint import Fingerprint
 from .lower_layers import LowerLayers
 
@@ -39,7 +38,6 @@ class ModelFinder:
         self._given = tokenizer
         self._unfinished: dict[Calibration, Work[list[Head]]] = {}
         self._calibrated: dict[Calibration, Heads] = {}
-        self._idle_queries: dict[tuple[Head, ...], Tensor] = {}
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the model begins an unfinished calibration again."""
@@ -115,11 +113,6 @@ class ModelFinder:
     def queries(self, texts: Sequence[str], heads: Heads) -> list[Tensor]:
         with evaluating(self._model):
             return self._lower().queries([encode_text(self.tokenizer, text or " ") for text in texts], heads)
-
-    def idle_queries(self, heads: Heads) -> Tensor:
-        if (key := tuple(heads)) not in self._idle_queries:
-            (self._idle_queries[key],) = self.queries([IDLE_REQUEST], heads)
-        return self._idle_queries[key]
 
     def probe(self, ids: Sequence[int]) -> Sequence[float]:
         if not (heads := self._heads(request_heads)):

@@ -28,7 +28,7 @@ setup(
         "inf_llm": ["py.typed"],
         "inf_llm.kernels": ["*.c", "*.h"],
         "inf_llm.configs": ["*.yaml"],
-        "inf_llm.evaluation": ["*.json"],
+        "inf_llm.apps.evaluation": ["*.json"],
     },
     install_requires=[
         "torch>=2.8",

@@ -22,8 +22,8 @@ from local_server import local_server
 from openai import OpenAI
 from records import add_model_arguments, numbers, write_record
 
+from inf_llm.apps.loading.models import resolve_settings
 from inf_llm.hf.heads.filler import filler_sentences
-from inf_llm.hf.loading import resolve_settings
 from inf_llm.run_config import load_run_config
 
 Message = dict[str, Any]

@@ -19,7 +19,7 @@ from questions import Question, read_texts
 from records import add_output_argument, write_record
 
 from inf_llm import Document
-from inf_llm.hf.loading import load_model, load_tokenizer
+from inf_llm.apps.loading.models import load_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 from inf_llm.search.terms import terms_of
 from inf_llm.storage.json_files import Journal

@@ -20,10 +20,10 @@ from records import add_model_arguments, seconds, write_record
 from transformers import DynamicCache, PreTrainedModel
 
 from inf_llm import GreedySearch, patch_settings
+from inf_llm.apps.loading.models import load_model, load_stock_model, load_tokenizer
 from inf_llm.cache.page_table import extend
 from inf_llm.generation.context import Context
 from inf_llm.hf.heads.filler import filler_sentences
-from inf_llm.hf.loading import load_model, load_stock_model, load_tokenizer
 from inf_llm.hf.model.hooks import cache_keyword, find_decoder
 from inf_llm.run_config import load_run_config
 

@@ -25,8 +25,8 @@ from records import add_model_arguments
 from transformers import PreTrainedTokenizerBase
 
 from inf_llm import GreedySearch, patch_hf
+from inf_llm.apps.loading.models import load_stock_model, load_tokenizer, resolve_settings
 from inf_llm.chat_format.prompts import common_start, encode_chat
-from inf_llm.hf.loading import load_stock_model, load_tokenizer, resolve_settings
 from inf_llm.hf.text.tokens import encode_raw
 from inf_llm.run_config import RunConfig, load_run_config
 from inf_llm.storage.json_files import Journal

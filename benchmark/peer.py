@@ -23,7 +23,7 @@ from records import add_model_arguments, numbers, seconds, write_record
 from transformers import PreTrainedModel
 
 from inf_llm import GreedySearch, patch_hf, unpatch_hf
-from inf_llm.hf.loading import load_model, load_stock_model, load_tokenizer
+from inf_llm.apps.loading.models import load_model, load_stock_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 
 SPELLS = 5

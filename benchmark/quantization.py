@@ -20,7 +20,7 @@ from records import add_output_argument, write_record
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from inf_llm.hf.loading import load_stock_model, load_tokenizer
+from inf_llm.apps.loading.models import load_stock_model, load_tokenizer
 from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import RunConfig, load_run_config
 

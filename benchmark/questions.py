@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 from records import add_output_argument, write_record
 
 from inf_llm import Document, GreedySearch, patch_hf, patch_settings, unpatch_hf
+from inf_llm.apps.documents.finding import Finder, quote
+from inf_llm.apps.documents.indexer import index_words
+from inf_llm.apps.loading.models import load_model, load_tokenizer
 from inf_llm.chat_format.prompts import common_start, encode_chat
-from inf_llm.document.finding import Finder, quote
-from inf_llm.document.indexer import index_words
-from inf_llm.hf.loading import load_model, load_tokenizer
 from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import load_run_config
 from inf_llm.search.selection import Source

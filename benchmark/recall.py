@@ -12,9 +12,9 @@ from pathlib import Path
 from records import add_model_arguments, write_record
 
 from inf_llm import GreedySearch
+from inf_llm.apps.evaluation.haystacks import sentences_of, take_tokens
+from inf_llm.apps.loading.models import load_model, load_tokenizer
 from inf_llm.chat_format.prompts import common_start, encode_chat
-from inf_llm.evaluation.haystacks import sentences_of, take_tokens
-from inf_llm.hf.loading import load_model, load_tokenizer
 from inf_llm.hf.text.tokens import encode_text
 from inf_llm.run_config import load_run_config
 from inf_llm.storage.files import read_text

@@ -31,8 +31,8 @@ import torch
 from records import add_model_arguments, write_record
 
 import inf_llm
+from inf_llm.apps.loading.models import load_stock_model, load_tokenizer, resolve_settings
 from inf_llm.chat_format.prompts import common_start, encode_chat
-from inf_llm.hf.loading import load_stock_model, load_tokenizer, resolve_settings
 from inf_llm.hf.text.markup import markup_of
 from inf_llm.run_config import RunConfig, load_run_config
 from inf_llm.storage.files import read_text

@@ -11,8 +11,8 @@ from local_server import local_server
 from openai import OpenAI
 from records import add_model_arguments, write_record
 
+from inf_llm.apps.loading.placement import resolve_device
 from inf_llm.hf.heads.filler import NOUNS, filler_sentences
-from inf_llm.hf.placement import resolve_device
 from inf_llm.run_config import load_run_config
 
 CLIENTS = 8

@@ -14,8 +14,8 @@ from questions import Question, holds, read_texts
 from records import add_output_argument, write_record
 
 from inf_llm import Document
+from inf_llm.apps.loading.models import load_stock_model, load_tokenizer
 from inf_llm.display.progress import ProgressBar
-from inf_llm.hf.loading import load_stock_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 from inf_llm.storage.files import read_text
 

@@ -13,7 +13,7 @@ import psutil
 from records import add_model_arguments, write_record
 
 from inf_llm import Document, GreedySearch
-from inf_llm.hf.loading import load_model, load_tokenizer
+from inf_llm.apps.loading.models import load_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 from inf_llm.storage.files import read_text
 

@@ -30,11 +30,11 @@ from transformers import (
 )
 
 from inf_llm import cache_stats, patch_hf, patch_settings, quantize
+from inf_llm.apps.loading.models import load_stock_model, load_tokenizer
+from inf_llm.apps.loading.placement import resolve_device
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
-from inf_llm.hf.loading import load_stock_model, load_tokenizer
 from inf_llm.hf.model.hooks import cache_keyword, find_decoder
-from inf_llm.hf.placement import resolve_device
 from inf_llm.run_config import RunConfig, load_run_config
 
 STEPS = 96  # Enough for several lookups.

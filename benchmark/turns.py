@@ -15,10 +15,10 @@ import torch
 from records import add_model_arguments, seconds, write_record
 
 from inf_llm import GreedySearch
+from inf_llm.apps.loading.models import load_model, load_tokenizer
 from inf_llm.attention.scheduler import Chunk, Pass
 from inf_llm.attention.state import Step
 from inf_llm.cache.page_table import extend
-from inf_llm.hf.loading import load_model, load_tokenizer
 from inf_llm.hf.patching.runner import Runner
 from inf_llm.lookup.base import Role
 from inf_llm.run_config import load_run_config

@@ -10,8 +10,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .document.document import Document
-    from .evaluation.tasks import register_metric
+    from .apps.documents.document import Document
+    from .apps.evaluation.tasks import register_metric
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
     from .hf.patching.cache import cache_stats, context_managers
@@ -45,7 +45,7 @@ __all__ = [
 _HOMES = {
     "BlockLookup": "lookup.user",
     "ContextManager": "rows.context_manager",
-    "Document": "document.document",
+    "Document": "apps.documents.document",
     "GreedySearch": "generation.searcher",
     "PassageSearch": "search.user",
     "PieceStore": "pieces.store",
@@ -57,7 +57,7 @@ _HOMES = {
     "patch_settings": "hf.api",
     "quantize": "hf.quantization",
     "register_lookup": "lookup.user",
-    "register_metric": "evaluation.tasks",
+    "register_metric": "apps.evaluation.tasks",
     "register_search": "search.user",
     "unpatch_hf": "hf.api",
 }

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .config import reject_unknown, require_count
 from .generation.pickers import Sampler
 from .generation.request import Request, check_stops, require_sound
 from .generation.running_batch import RunningBatch
@@ -16,6 +15,7 @@ from .generation.searcher import GreedySearch
 from .hf.patching.runner import Runner
 from .hf.text.chat_template import render_chat
 from .hf.text.tokens import decode, encode_raw, opening_ids
+from .settings.checks import reject_unknown, require_count
 from .storage.json_files import Json
 from .system.extras import require
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
-from .config import ACCEPTED, CHUNK_SIZE, Settings, check_settings, reject_unknown, require_count
+from .settings.checks import ACCEPTED, check_settings, reject_unknown, require_count
+from .settings.config import Settings
+from .settings.limits import CHUNK_SIZE
 from .storage.files import read_text
 from .storage.json_files import Json
 from .storage.run_settings import StoredSettings

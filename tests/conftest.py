@@ -37,7 +37,7 @@ def _isolated(monkeypatch, tmp_path, tmp_path_factory, request):
 @pytest.fixture
 def says_yes(monkeypatch):
     """A random model's verdict on whether a text holds an answer is noise."""
-    monkeypatch.setattr("inf_llm.document.verdict.Judge.holds_the_answer", lambda *given: (True, given[-1][1]))
+    monkeypatch.setattr("inf_llm.apps.documents.verdict.Judge.holds_the_answer", lambda *given: (True, given[-1][1]))
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import uvicorn
 from tiny import SMALL, make_model, make_tokenizer
 
 from inf_llm import patch_hf
+from inf_llm.apps.server.app import create_app
+from inf_llm.apps.server.engine import Engine, Limits
 from inf_llm.hf.patching.runner import Runner
-from inf_llm.server.app import create_app
-from inf_llm.server.engine import Engine, Limits
 
 HELLO = [{"role": "user", "content": "hello"}]
 LIMITS = dict(batch_size=4, max_queue=8, max_tokens=50_000, max_body_bytes=100_000, prefix_cache_bytes=2**20)

@@ -12,11 +12,11 @@ from families import ANSWER, FAMILIES, THOUGHT
 from serving import HELLO, send, wait_until
 from tiny import CHATML, make_tokenizer
 
+from inf_llm.apps.server import exchange
 from inf_llm.chat_format.prompts import encode_chat
 from inf_llm.chat_format.reply_formats import ToolCall
 from inf_llm.chat_format.reply_parser import Parts, ReplyParser
 from inf_llm.generation.detokenizer import Detokenizer
-from inf_llm.server import exchange
 
 CALL = ToolCall("tide", {"port": "Oban", "day": 3})
 FORMAT = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"enum": [{"high": True}, {"high": False}]}}}

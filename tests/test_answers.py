@@ -13,11 +13,11 @@ from reference_search import paragraphs
 from tiny import SMALL, logits_of, make_model, measured, random_ids
 
 from inf_llm import Document, GreedySearch, PassageSearch, patch_hf
+from inf_llm.apps.documents.answers import NOT_FOUND
+from inf_llm.apps.documents.finding import Finder, Found, quote
+from inf_llm.apps.documents.indexer import index_words
+from inf_llm.apps.documents.verdict import Judge
 from inf_llm.cli import main
-from inf_llm.document.answers import NOT_FOUND
-from inf_llm.document.finding import Finder, Found, quote
-from inf_llm.document.indexer import index_words
-from inf_llm.document.verdict import Judge
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.attention_map import attention_map
 from inf_llm.hf.heads.filler import filler_sentences

@@ -10,7 +10,7 @@ from families import ANSWER, FAMILIES
 from serving import HELLO, send
 from tiny import CHATML, make_tokenizer
 
-from inf_llm.server import prefix_cache
+from inf_llm.apps.server import prefix_cache
 
 TEXT = "A text that more than one client has. " * 12
 

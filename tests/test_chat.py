@@ -9,9 +9,9 @@ import torch
 from tiny import CHATML, SMALL, make_model, make_tokenizer
 
 from inf_llm import GreedySearch, patch_hf
+from inf_llm.apps.documents.conversation import Conversation
 from inf_llm.chat_format.prompts import encode_chat
 from inf_llm.cli import chat_loop, main
-from inf_llm.generation.conversation import Conversation
 
 OVERRIDES = [f"model.{name}={value}" for name, value in SMALL.items()]
 

@@ -15,10 +15,10 @@ from tiny import CHATML, make_model, make_tokenizer, sentencepiece_style
 from transformers import ByT5Tokenizer
 
 from inf_llm import Document, GreedySearch, patch_hf
+from inf_llm.apps.documents.conversation import Conversation
 from inf_llm.chat_format.prompts import encode_chat
 from inf_llm.cli import main
 from inf_llm.generation.bulk import Outcome
-from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.row import Row
 
 TEMPLATE = (

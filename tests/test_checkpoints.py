@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from tiny import assert_same, logits_of, make_model, make_tokenizer, random_ids
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
+from inf_llm.apps.loading import models as loading
 from inf_llm.cli import main
-from inf_llm.hf import loading
 from inf_llm.run_config import RunConfig
 
 IDS = random_ids(30)

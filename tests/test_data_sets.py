@@ -6,9 +6,9 @@ import json
 import datasets
 import pytest
 
+from inf_llm.apps.evaluation.sources import load_records
+from inf_llm.apps.evaluation.tasks import TASKS, as_answers
 from inf_llm.cli import main
-from inf_llm.evaluation.sources import load_records
-from inf_llm.evaluation.tasks import TASKS, as_answers
 
 ROWS = [
     {"context": 'Zoë said "no",\nthen left.', "input": "NA", "answers": ["007", "it's"], "length": 5},

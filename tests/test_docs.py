@@ -5,7 +5,7 @@ import pytest
 from conftest import REAL_MODEL
 
 import inf_llm
-from inf_llm.config import SETTINGS
+from inf_llm.settings.config import SETTINGS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

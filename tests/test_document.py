@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from tiny import logits_of, make_model, measured, random_ids
 
 from inf_llm import Document, GreedySearch, patch_settings
+from inf_llm.apps.documents.finding import in_reading_order
+from inf_llm.apps.documents.places import describe
 from inf_llm.cli import main
 from inf_llm.display.progress import finish
-from inf_llm.document.finding import in_reading_order
-from inf_llm.document.places import describe
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.heads.lower_layers import LowerLayers

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 from tiny import make_model, make_tokenizer
 
+from inf_llm.apps.evaluation import templates
+from inf_llm.apps.evaluation.intervals import estimate
+from inf_llm.apps.evaluation.plan import Choices, assign, choose_tasks
+from inf_llm.apps.evaluation.predictors import make_request
+from inf_llm.apps.evaluation.tasks import SUITES, TASKS
 from inf_llm.cli import main
-from inf_llm.evaluation import templates
-from inf_llm.evaluation.intervals import estimate
-from inf_llm.evaluation.plan import Choices, assign, choose_tasks
-from inf_llm.evaluation.predictors import make_request
-from inf_llm.evaluation.tasks import SUITES, TASKS
 from inf_llm.run_config import RunConfig
 
 ROOT = Path(__file__).parents[1]
@@ -67,7 +67,7 @@ def evaluate(flags, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("inf_llm.evaluation.execution.load_stock_model", None)
+    monkeypatch.setattr("inf_llm.apps.evaluation.execution.load_stock_model", None)
 
 
 @pytest.fixture

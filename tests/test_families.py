@@ -25,8 +25,9 @@ from tiny import (
 from transformers import CONFIG_MAPPING, DynamicCache
 
 from inf_llm import Document, GreedySearch, cache_stats, estimate_memory, patch_hf, unpatch_hf
+from inf_llm.apps.documents.conversation import Conversation
+from inf_llm.apps.server.prefix_cache import PrefixCache
 from inf_llm.cli import main
-from inf_llm.generation.conversation import Conversation
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.heads import calibration
@@ -35,7 +36,6 @@ from inf_llm.hf.patching.patch import TESTED_MODEL_TYPES
 from inf_llm.hf.patching.runner import Runner
 from inf_llm.pieces.room import Room
 from inf_llm.search.heads import Head
-from inf_llm.server.prefix_cache import PrefixCache
 
 GREEDY = dict(do_sample=False, output_logits=True, return_dict_in_generate=True)
 MEMORIES = pytest.mark.parametrize("memory", ["full", "index"])

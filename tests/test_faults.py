@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
 from inf_llm import GreedySearch, cache_stats, context_managers, patch_hf
+from inf_llm.apps.server.engine import Engine, Job, Limits
 from inf_llm.cache import layer
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
@@ -23,7 +24,6 @@ from inf_llm.hf.heads import calibration
 from inf_llm.hf.patching.runner import Runner
 from inf_llm.kernels.compiler import compiled
 from inf_llm.search.heads import Head
-from inf_llm.server.engine import Engine, Job, Limits
 
 TIERS = {
     "full": {},

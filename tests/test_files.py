@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from inf_llm.config import AttentionConfig
 from inf_llm.run_config import ANSWERING_CONFIG, load_run_config, shipped_configs
+from inf_llm.settings.fitting import fit
 from inf_llm.storage.files import decode, locked, read_text, replacing
 from inf_llm.storage.json_files import Journal, parse_records
 
@@ -89,7 +89,7 @@ def test_one_writer_at_a_time(tmp_path):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_fit_their_models(name):
     run = load_run_config(name)
-    fitted = AttentionConfig.fit(run.settings, 8192 if name.startswith(("llama", "smollm2")) else 32768)
+    fitted = fit(run.settings, 8192 if name.startswith(("llama", "smollm2")) else 32768)
     assert fitted.n_local == run.settings.get("n_local", fitted.n_local)
 
 
@@ -133,4 +133,4 @@ def test_bad_configs(tmp_path, text, message):
 
 
 def test_the_default_model_is_exact_while_a_prompt_fits_its_window():
-    assert AttentionConfig.fit(load_run_config(ANSWERING_CONFIG).settings, 65536).exact_up_to == 65536
+    assert fit(load_run_config(ANSWERING_CONFIG).settings, 65536).exact_up_to == 65536

@@ -12,14 +12,14 @@ import pytest
 from reference_search import paragraphs
 from tiny import measured
 
+from inf_llm.apps.documents import index_cache
+from inf_llm.apps.documents.places import Files, describe, describe_share
+from inf_llm.apps.readers.text_files import read_files
 from inf_llm.cli import main
-from inf_llm.document.places import Files, describe, describe_share
 from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.heads import calibration
 from inf_llm.search.heads import Head
 from inf_llm.search.selection import Source
-from inf_llm.storage import index_cache
-from inf_llm.storage.text_files import read_files
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +111,7 @@ def test_a_share_is_rounded_down_but_not_to_nothing(share, shown):
 
 
 def test_parts_asks_all_of_the_text_once_and_then_its_notes(run, folder, prompts, monkeypatch):
-    monkeypatch.setattr("inf_llm.document.parts._NOTE_TOKENS", 3)
+    monkeypatch.setattr("inf_llm.apps.documents.parts._NOTE_TOKENS", 3)
     out, err = run("ask", folder, "List {all}.", "--method", "parts", "--max-source-chars", 200, "--json")
     asked = [prompt for prompt in prompts if "one part of a longer text" in prompt][1:]  # The first is a trial.
     for path in folder.iterdir():
@@ -124,7 +124,7 @@ def test_parts_asks_all_of_the_text_once_and_then_its_notes(run, folder, prompts
 
 
 def test_a_named_file_narrows_the_parts_too(run, folder, prompts, monkeypatch):
-    monkeypatch.setattr("inf_llm.document.parts._NOTE_TOKENS", 3)
+    monkeypatch.setattr("inf_llm.apps.documents.parts._NOTE_TOKENS", 3)
     run("ask", folder, "What is in shop/prices.txt?", "--method", "parts", "--max-source-chars", 200)
     assert {name for prompt in prompts for name in re.findall(r"\[(\w+\.\w+)\]", prompt)} == {"prices.txt"}
 
@@ -134,7 +134,7 @@ def test_people_get_a_model_that_can_answer_unless_they_name_one(monkeypatch, ca
     def refuse(run):
         raise ValueError(f"loading {run.path} as {run.quantization}")
 
-    monkeypatch.setattr("inf_llm.hf.loading._config_of", refuse)
+    monkeypatch.setattr("inf_llm.apps.loading.models._config_of", refuse)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
     for words, expected in (
         ([], "SmolLM3-3B as int8"),

@@ -67,7 +67,7 @@ def test_a_row_that_cannot_fit_fails_alone(generate, monkeypatch):
 
 @pytest.mark.parametrize(("override", "message"), [("model.topk=99", "trained window"), ("model.n_locl=9", "n_local")])
 def test_bad_settings_are_refused_before_weights_load(generate, monkeypatch, capsys, override, message):
-    monkeypatch.setattr("inf_llm.hf.loading.load_model", None)
+    monkeypatch.setattr("inf_llm.apps.loading.models.load_model", None)
     assert generate(override) == (2, [])
     assert message in capsys.readouterr().err
 

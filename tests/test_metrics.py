@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from inf_llm.evaluation.grading import drop_first_number
-from inf_llm.evaluation.tasks import LONGBENCH_E, SUITES, TASKS, as_answers
+from inf_llm.apps.evaluation.grading import drop_first_number
+from inf_llm.apps.evaluation.tasks import LONGBENCH_E, SUITES, TASKS, as_answers
 
 # Where the official scorer crashes, or rejects a right answer for its label's type: (task, its note) -> our score.
 DEPARTURES = {

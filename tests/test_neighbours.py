@@ -18,9 +18,9 @@ from serving import HELLO, send, wait_until
 from tiny import SMALL, make_model
 
 from inf_llm import GreedySearch, patch_hf
+from inf_llm.apps.server import engine
+from inf_llm.apps.server.schemas import Chat, Completion
 from inf_llm.chat_format import grammars
-from inf_llm.server import engine
-from inf_llm.server.schemas import Chat, Completion
 
 
 def health(api):

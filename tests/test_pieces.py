@@ -15,14 +15,14 @@ from transformers import AutoModelForCausalLM
 
 from inf_llm import GreedySearch, PieceStore, cache_stats, patch_hf, patch_settings, quantize
 from inf_llm.cli import main
-from inf_llm.config import AttentionConfig
 from inf_llm.hf.text.markup import markup_of
 from inf_llm.pieces.cuts import pieces_of
 from inf_llm.pieces.folder import FolderShelf
+from inf_llm.settings.fitting import fit
 from inf_llm.storage.json_files import Journal
 
 TEXT = random_ids(600)
-CONFIG = AttentionConfig.fit(SMALL, 256)
+CONFIG = fit(SMALL, 256)
 MARKUP = markup_of(make_tokenizer())
 EDITS = {
     "none": TEXT,

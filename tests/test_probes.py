@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from inf_llm import GreedySearch
-from inf_llm.evaluation.plan import Choices, assign
-from inf_llm.evaluation.tasks import SUITES, TASKS
+from inf_llm.apps.evaluation.plan import Choices, assign
+from inf_llm.apps.evaluation.tasks import SUITES, TASKS
 
 COUNTING = ["probe_common_words", "probe_frequent_words"]
 PARAGRAPHS = [f"Lighthouse {n} was lit in {1800 + n}." for n in range(30)]

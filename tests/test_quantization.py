@@ -6,7 +6,8 @@ from tiny import SMALL, assert_same, logits_of, make_model, random_ids
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
 from inf_llm import Document, GreedySearch, patch_hf, quantize
-from inf_llm.hf import loading, placement
+from inf_llm.apps.loading import models as loading
+from inf_llm.apps.loading import placement
 from inf_llm.kernels import quantized, quantized_c
 from inf_llm.linears.quantized import QuantizedWeight
 from inf_llm.run_config import RunConfig

@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from office import archive
 from pypdf.generic import ArrayObject, DictionaryObject, NameObject, NullObject, StreamObject, TextStringObject
 
+from inf_llm.apps.documents.places import Files
+from inf_llm.apps.readers import text_files
+from inf_llm.apps.readers.text_files import read_files
 from inf_llm.cli import main
-from inf_llm.document.places import Files
 from inf_llm.run_config import load_run_config
 from inf_llm.search.selection import Source
-from inf_llm.storage import text_files
 from inf_llm.storage.files import write_text
 from inf_llm.storage.json_files import parse_records
-from inf_llm.storage.text_files import read_files
 
 PAGE = (
     '<html><style>p {color: red}</style><script>let a;</script><p>Zoë &amp; <b>Ada</b></p><img src="data:AAAA"><p>Bees.'

@@ -14,8 +14,8 @@ from serving import HELLO, send, wait_until
 from tiny import assert_same, logits_of
 
 from inf_llm import GreedySearch
+from inf_llm.apps.server.schemas import Chat
 from inf_llm.generation.pickers import Sampler
-from inf_llm.server.schemas import Chat
 
 
 @pytest.fixture

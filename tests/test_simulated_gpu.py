@@ -17,18 +17,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
 from inf_llm import Document, GreedySearch, PieceStore, estimate_memory, patch_hf
-from inf_llm.generation.conversation import Conversation
+from inf_llm.apps.documents.conversation import Conversation
+from inf_llm.apps.loading.models import resolve_placement
+from inf_llm.apps.loading.placement import resolve_device
+from inf_llm.apps.server.engine import Engine, Job, Limits
 from inf_llm.generation.pickers import Sampler, greedy
 from inf_llm.generation.request import Request
 from inf_llm.generation.running_batch import RunningBatch
-from inf_llm.hf.loading import resolve_placement
 from inf_llm.hf.patching.runner import Runner
-from inf_llm.hf.placement import resolve_device
 from inf_llm.kernels import attention, backend, choice
 from inf_llm.rows.memory import require_room_for
 from inf_llm.rows.ways.ladder import ways_for
 from inf_llm.run_config import RunConfig
-from inf_llm.server.engine import Engine, Job, Limits
 
 ROWS = [random_ids(300), random_ids(9, 1), random_ids(141, 2)]
 

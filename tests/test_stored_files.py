@@ -18,10 +18,10 @@ from tiny import SMALL, assert_same, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inf_llm import Document, GreedySearch, patch_hf, patch_settings
+from inf_llm.apps.documents.chat import ChatSession
+from inf_llm.apps.documents.places import Files
+from inf_llm.apps.documents.reporting import Reporter
 from inf_llm.cli import main
-from inf_llm.document.chat import ChatSession
-from inf_llm.document.places import Files
-from inf_llm.document.reporting import Reporter
 from inf_llm.search.selection import Source
 from inf_llm.storage.formats import CHAT, CONTEXT, DOCUMENT
 from inf_llm.storage.run_settings import StoredSettings

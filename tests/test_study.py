@@ -10,10 +10,10 @@ import torch
 from tiny import CHATML, SMALL, assert_same, left_pad, logits_of, make_model, make_tokenizer, random_ids
 
 from inf_llm import BlockLookup, GreedySearch, patch_hf
+from inf_llm.apps.evaluation import execution
+from inf_llm.apps.evaluation.plan import Choices, assign
+from inf_llm.apps.evaluation.tasks import TASKS
 from inf_llm.cli import main
-from inf_llm.evaluation import execution
-from inf_llm.evaluation.plan import Choices, assign
-from inf_llm.evaluation.tasks import TASKS
 
 
 @pytest.fixture(autouse=True)

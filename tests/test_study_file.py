@@ -15,13 +15,13 @@ from test_study import lines_of, report, write
 from tiny import SMALL, make_model, random_ids
 
 from inf_llm import BlockLookup, GreedySearch, PassageSearch, patch_hf
+from inf_llm.apps.evaluation.intervals import estimate, estimate_difference
+from inf_llm.apps.evaluation.plugins import run_plugins
+from inf_llm.apps.evaluation.study import Study
+from inf_llm.apps.evaluation.tasks import USER_METRICS
 from inf_llm.cli import main
-from inf_llm.config import USER_LOOKUPS, USER_SEARCHES
-from inf_llm.evaluation.intervals import estimate, estimate_difference
-from inf_llm.evaluation.plugins import run_plugins
-from inf_llm.evaluation.study import Study
-from inf_llm.evaluation.tasks import USER_METRICS
 from inf_llm.hf.heads.finder import ModelFinder
+from inf_llm.settings.config import USER_LOOKUPS, USER_SEARCHES
 from inf_llm.view.requests import by_nearness
 
 SHIPPED = Path(__file__).parents[1] / "studies"

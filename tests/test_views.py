@@ -17,8 +17,8 @@ from tiny import SMALL, assert_same, cache_kwarg, left_pad, logits_of, make_mode
 from transformers import DynamicCache
 
 from inf_llm import GreedySearch, cache_stats, estimate_memory, patch_hf, patch_settings
+from inf_llm.apps.documents.conversation import Conversation
 from inf_llm.cli import main
-from inf_llm.generation.conversation import Conversation
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.heads.finder import ModelFinder

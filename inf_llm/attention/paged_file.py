@@ -12,10 +12,11 @@ from torch.nn.functional import pad
 from ..cache.allocators import HOST
 from ..cache.layer import PagedLayer
 from ..cache.page_table import PageTable, extend
-from ..config import AttentionConfig, require_count
 from ..kernels.attention import Geometry
 from ..kernels.pages import to_device
 from ..lookup.base import Carried, Scope
+from ..settings.checks import require_count
+from ..settings.config import AttentionConfig
 from .state import Stored
 
 _CARRIED = ("blocks", "summaries", "received")

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..cache.page_table import PageTable
 from ..cache.pool import Pool
-from ..config import LOOKUPS, AttentionConfig
 from ..kernels.inputs import Inputs
 from ..lookup.base import Carried, Lookup, Role, Scope, Span
 from ..lookup.mass import DRAWN, TAKEN, MassLookup
 from ..lookup.paper import PaperLookup
 from ..lookup.stepwise import StepwiseLookup
 from ..lookup.user import UserLookup
+from ..settings.config import LOOKUPS, AttentionConfig
 from .paged_file import Snapshot, block_numbers, export_pages, restore_pages
 from .paged_plan import PagedPlan
 from .state import Columns, Step, Stored

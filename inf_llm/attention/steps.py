@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from ..config import AttentionConfig
 from ..lookup.base import Role
+from ..settings.config import AttentionConfig
 from .state import Step
 
 # Where a lookup serves a whole step: the steps that end a prompt, from its end backwards.

@@ -14,9 +14,9 @@ import torch
 
 from ..cache.footprint import Footprint, footprint, page_bytes
 from ..cache.pool import Pool
-from ..config import AttentionConfig
 from ..kernels.attention import Geometry
 from ..kernels.ranks import ALONE, Ranks
+from ..settings.config import AttentionConfig
 from ..system.machine import device_memory, total_host_memory
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.

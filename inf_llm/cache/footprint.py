@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..config import AttentionConfig
 from ..kernels.attention import Geometry
+from ..settings.config import AttentionConfig
 from ..system.machine import device_memory, free_disk_space, free_host_memory
 from .allocators import HOST
 

@@ -10,11 +10,11 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from ..config import AttentionConfig
 from ..kernels.attention import Geometry
 from ..kernels.index import CompactKeys, Moments
 from ..kernels.inputs import Inputs
 from ..kernels.pages import Pages, gather, to_device
+from ..settings.config import AttentionConfig
 from .allocators import HOST, give_back, in_folder, in_memory
 from .footprint import index_bits, is_offloaded, page_bytes, storage_dtype
 from .overflow import Overflow

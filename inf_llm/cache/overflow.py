@@ -8,8 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..config import AttentionConfig
 from ..kernels.pages import Allocator, Pages, to_device
+from ..settings.config import AttentionConfig
 from .footprint import frames_needed
 from .frames import FrameTable
 

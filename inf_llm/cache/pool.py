@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ..config import AttentionConfig
 from ..kernels.attention import Geometry
+from ..settings.config import AttentionConfig
 from ..system.machine import device_memory
 from .footprint import device_room, frames_needed, is_offloaded, may_overflow, page_bytes
 from .layer import PagedLayer

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..apps.documents.limits import check_questions
+from ..apps.readers.text_files import TextFile, read_files
 from ..display.progress import ProgressBar
-from ..document.limits import check_questions
 from ..run_config import RunConfig
 from ..storage.json_files import json_line
-from ..storage.text_files import TextFile, read_files
 from .options import (
     add_model_arguments,
     add_piece_arguments,
@@ -29,8 +29,8 @@ from .terminal import note, say
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from ..document.answers import Answer
-    from ..document.places import Files
+    from ..apps.documents.answers import Answer
+    from ..apps.documents.places import Files
     from ..pieces.store import PieceStore
 
 
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--pieces needs --method attention, since no other method reads the files whole")
     files = read_files(names, args.encoding)
 
-    from ..hf.loading import load_model, load_tokenizer
+    from ..apps.loading.models import load_model, load_tokenizer
     from ..hf.text.chat_template import require_chat_template
 
     tokenizer = load_tokenizer(config)
@@ -79,8 +79,8 @@ class _Asker:
     args: argparse.Namespace
 
     def from_an_index(self, files: list[TextFile], questions: list[str]) -> None:
-        from ..document.library import Librarian
-        from ..document.reporting import Reporter
+        from ..apps.documents.library import Librarian
+        from ..apps.documents.reporting import Reporter
 
         args = self.args
         reporter = Reporter(note, ProgressBar)
@@ -102,8 +102,8 @@ class _Asker:
                 self._show(question, answer, library.files, len(questions) > 1)
 
     def from_the_whole(self, files: list[TextFile], questions: list[str], pieces: PieceStore | None) -> None:
-        from ..document.places import Files
-        from ..document.whole import WholeReader
+        from ..apps.documents.places import Files
+        from ..apps.documents.whole import WholeReader
         from ..hf.patching.runner import Runner
 
         whole = Files.for_a_prompt(files)
@@ -136,7 +136,7 @@ class _Asker:
             say()
 
     def _say_the_rest(self, answer: Answer, files: Files) -> None:
-        from ..document.places import describe, describe_share
+        from ..apps.documents.places import describe, describe_share
 
         say(f"\n(cut short at {self.args.max_new_tokens} tokens; see --max-new-tokens)" if answer.is_cut else "")
         if places := files.citations(answer):

@@ -8,7 +8,8 @@ import time
 from itertools import groupby
 from pathlib import Path
 
-from ..storage import index_cache, piece_files
+from ..apps.documents import index_cache
+from ..storage import piece_files
 from .terminal import say
 
 
@@ -47,7 +48,7 @@ def _run_on_indexes(action: str) -> None:
         return
     indexes = index_cache.kept()
     for each in indexes:
-        say(f"{_day(each.used)} {_megabytes(each.size):>12}  {each.source or f'({each.path.name})'}")
+        say(f"{_day(each.used)} {_megabytes(each.size):>12}  {index_cache.source_of(each) or f'({each.path.name})'}")
     total = _megabytes(sum(each.size for each in indexes))
     limit = _megabytes(index_cache.limit())
     say(f"{len(indexes):,} indexes in {folder} take {total} of {limit}. Each holds its file's text.")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 
+from ..apps.readers.text_files import read_files
 from ..display.progress import ProgressBar
 from ..storage.files import decode
-from ..storage.text_files import read_files
 from ..system.extras import require
 from .options import (
     add_model_arguments,
@@ -46,10 +46,10 @@ def run(args: argparse.Namespace) -> int:
     source_chars(args)
     files = read_files(args.file, args.encoding)
 
-    from ..document.chat import ChatSession
-    from ..document.reporting import Reporter
+    from ..apps.documents.chat import ChatSession
+    from ..apps.documents.reporting import Reporter
+    from ..apps.loading.models import load_model, load_tokenizer
     from ..generation.pickers import Sampler
-    from ..hf.loading import load_model, load_tokenizer
     from ..hf.text.chat_template import require_chat_template
     from .chat_loop import ChatLoop
 

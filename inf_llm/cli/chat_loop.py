@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from ..apps.documents.answers import NOT_FOUND
+from ..apps.documents.chat import ChatSession, Replying
+from ..apps.documents.conversation import Pieces
+from ..apps.documents.places import describe, describe_share
+from ..apps.readers.text_files import TextFile, read_again, read_files
 from ..display.progress import ProgressBar
-from ..document.answers import NOT_FOUND
-from ..document.chat import ChatSession, Replying
-from ..document.places import describe, describe_share
-from ..generation.conversation import Pieces
 from ..generation.pickers import Sampler, models_own_sampling
 from ..pieces.store import PieceStore
-from ..storage.text_files import TextFile, read_again, read_files
 from .options import source_chars
 from .terminal import note, say
 

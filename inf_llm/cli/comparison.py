@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..apps.evaluation.grading import Graded, grade, write_result
+from ..apps.evaluation.plan import Arm, Assignment, Choices, assign, choose_tasks
+from ..apps.runs.shard import Shard
 from ..display.progress import ProgressBar
-from ..evaluation.grading import Graded, grade, write_result
-from ..evaluation.plan import Arm, Assignment, Choices, assign, choose_tasks
 from ..run_config import RunConfig
 from ..storage.json_files import Json
-from ..storage.shard import Shard
 from .terminal import note
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Comparison:
         """None if other processes are still at work."""
         assignments = self._assignments()
 
-        from ..evaluation.execution import Evaluation, Worker
+        from ..apps.evaluation.execution import Evaluation, Worker
         from ..hf.text.chat_template import require_chat_template
 
         if any(work.task.chat for work in assignments):
@@ -87,7 +87,7 @@ class Comparison:
 
     @functools.cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase:
-        from ..hf.loading import load_tokenizer
+        from ..apps.loading.models import load_tokenizer
 
         return load_tokenizer(self.loading)
 

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = run_config(args)
 
-    from ..generation import checkup
-    from ..hf.loading import load_model, load_tokenizer
+    from ..apps.loading import checkup
+    from ..apps.loading.models import load_model, load_tokenizer
+    from ..apps.loading.report import in_brief
     from ..hf.patching.runner import Runner
-    from ..hf.report import in_brief
 
     _show(
         {"inf_llm": __version__} | checkup.of_the_machine() | {"model": config.path}

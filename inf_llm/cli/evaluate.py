@@ -8,11 +8,11 @@ from dataclasses import fields
 from itertools import product
 from pathlib import Path
 
-from ..evaluation.plan import METHODS, Arm, Choices
-from ..evaluation.plugins import run_plugins
-from ..evaluation.report import Report
-from ..evaluation.tables import markdown
-from ..evaluation.tasks import METRICS
+from ..apps.evaluation.plan import METHODS, Arm, Choices
+from ..apps.evaluation.plugins import run_plugins
+from ..apps.evaluation.report import Report
+from ..apps.evaluation.tables import markdown
+from ..apps.evaluation.tasks import METRICS
 from .comparison import Comparison, exit_status
 from .grade import print_scores
 from .options import (

@@ -7,10 +7,10 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from ..apps.readers.text_files import read_files
 from ..chat_format.messages import Message, check_messages
 from ..display.progress import ProgressBar
 from ..storage.json_files import Json, json_line, parse_records, require_valid
-from ..storage.text_files import read_files
 from ..system.extras import require
 from .options import add_model_arguments, run_config
 from .terminal import say
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
         if args.plot.suffix.lower() not in (".pdf", ".svg", ".png"):
             raise ValueError("--plot must end in .pdf, .svg or .png")
 
+    from ..apps.loading.models import load_model, load_tokenizer
     from ..generation.searcher import GreedySearch
-    from ..hf.loading import load_model, load_tokenizer
 
     tokenizer = load_tokenizer(config)
     searcher = GreedySearch(load_model(config, tokenizer), tokenizer)

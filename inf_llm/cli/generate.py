@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from ..apps.runs.generation_output import GenerationOutput
+from ..apps.runs.shard import Shard
 from ..display.progress import ProgressBar
 from ..storage.files import locked, read_text
-from ..storage.generation_output import GenerationOutput
 from ..storage.json_files import parse_records
-from ..storage.shard import Shard
 from .options import (
     add_model_arguments,
     add_piece_arguments,
@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
         raise ValueError("--output must be a plain file other than --input")
 
-    from ..generation.file_run import FileRun
-    from ..generation.record_options import RecordOptions
+    from ..apps.batch.file_run import FileRun
+    from ..apps.batch.record_options import RecordOptions
 
     options = RecordOptions(args.max_new_tokens, args.stop, args.temperature, args.top_p, args.seed)
     output = GenerationOutput(args.output, shard)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..evaluation.grading import Graded, grade, write_result
-from ..evaluation.plugins import run_plugins
-from ..evaluation.report import Runs
-from ..evaluation.tables import scores_table
+from ..apps.evaluation.grading import Graded, grade, write_result
+from ..apps.evaluation.plugins import run_plugins
+from ..apps.evaluation.report import Runs
+from ..apps.evaluation.tables import scores_table
 from .options import add_plugin_argument
 from .terminal import note, say
 

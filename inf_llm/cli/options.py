@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..document.limits import MAX_SOURCE_CHARS
-from ..evaluation.plugins import Plugin, run_plugins, with_plugins
+from ..apps.documents.limits import MAX_SOURCE_CHARS
+from ..apps.evaluation.plugins import Plugin, run_plugins, with_plugins
+from ..apps.runs.shard import Shard
 from ..run_config import ANSWERING_CONFIG, DEFAULT_MODEL, RunConfig, load_run_config
 from ..storage.piece_files import DEFAULT_MB
-from ..storage.shard import Shard
 
 if TYPE_CHECKING:
     from ..pieces.store import PieceStore

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..config import reject_unknown
-from ..evaluation import tables
-from ..evaluation.grading import grade
-from ..evaluation.plots import draw_all
-from ..evaluation.plugins import run_plugins
-from ..evaluation.report import Report, tasks_of
-from ..evaluation.study import Study
+from ..apps.evaluation import tables
+from ..apps.evaluation.grading import grade
+from ..apps.evaluation.plots import draw_all
+from ..apps.evaluation.plugins import run_plugins
+from ..apps.evaluation.report import Report, tasks_of
+from ..apps.evaluation.study import Study
+from ..settings.checks import reject_unknown
 from ..storage.files import write_text
 from .grade import add_grading_arguments, require_groups
 from .study import run_own_plugins

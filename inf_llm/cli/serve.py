@@ -58,13 +58,13 @@ def run(args: argparse.Namespace) -> None:
     except (OSError, OverflowError) as error:
         raise OSError(f"cannot listen on {args.host}, port {args.port}: {error}") from error
 
-    from ..hf.loading import load_model, load_tokenizer, resolve_settings
+    from ..apps.loading.models import load_model, load_tokenizer, resolve_settings
+    from ..apps.loading.report import in_brief
+    from ..apps.server.app import create_app
+    from ..apps.server.engine import Engine, Limits
+    from ..apps.server.metrics import request_log
+    from ..apps.server.serving import serve
     from ..hf.patching.runner import Runner
-    from ..hf.report import in_brief
-    from ..server.app import create_app
-    from ..server.engine import Engine, Limits
-    from ..server.metrics import request_log
-    from ..server.serving import serve
 
     max_tokens, max_body_mb = _DEFAULT_LIMITS[resolve_settings(config).memory]
     max_tokens = args.max_tokens or max_tokens

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..evaluation.plugins import Plugin, run_plugins
-from ..evaluation.report import Report
-from ..evaluation.study import Study
-from ..evaluation.tables import markdown
+from ..apps.evaluation.plugins import Plugin, run_plugins
+from ..apps.evaluation.report import Report
+from ..apps.evaluation.study import Study
+from ..apps.evaluation.tables import markdown
 from .comparison import Comparison, exit_status
 from .options import add_piece_arguments, add_sharding_arguments, piece_store, shard_of
 from .terminal import note, say

@@ -10,10 +10,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..chat_format.reply_formats import ToolCall
-from ..config import CHUNK_SIZE
 from ..display.progress import Progress, unwatched, within
 from ..hf.patching.runner import Runner
-from .citations import Citation
+from ..settings.limits import CHUNK_SIZE
+from ..sources.citations import Citation
 from .request import Piece, Request
 from .running_batch import RunningBatch
 

@@ -12,7 +12,7 @@ from ..chat_format.messages import Message
 from ..chat_format.prompts import common_start
 from ..rows.context_manager import ContextManager
 from ..rows.stats import CacheStats
-from .explanation import Explanation
+from ..sources.explanation import Explanation
 
 
 class Context:

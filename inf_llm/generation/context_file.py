@@ -14,7 +14,6 @@ from ..attention.kv_cache import KVCache
 from ..attention.state import Stored
 from ..attention.store import Store
 from ..chat_format.messages import check_messages
-from ..config import AttentionConfig, require_count
 from ..hf.patching.runner import Runner
 from ..rows.body import OpenPiece
 from ..rows.context_manager import ContextManager, View
@@ -24,6 +23,8 @@ from ..rows.ways.retrieve import Retrieve
 from ..search.heads import BLOCK_SIZE, HeadKeys, check_heads
 from ..search.index import TextIndex
 from ..search.selection import Source
+from ..settings.checks import require_count
+from ..settings.config import AttentionConfig
 from ..storage.json_files import Json
 from ..storage.tensor_file import Contents, from_text, nest, to_text, unnest
 from .context import Context

@@ -11,7 +11,7 @@ from ..chat_format.call_parser import Tool
 from ..chat_format.prompts import encode_chat
 from ..chat_format.reply_formats import ToolCall
 from ..hf.text.chat_template import Arguments
-from .citations import Citation
+from ..sources.citations import Citation
 from .context import Context
 from .pickers import Picker, greedy
 

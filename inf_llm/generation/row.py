@@ -20,8 +20,8 @@ from ..rows.context_manager import ContextManager
 from ..rows.driver import Backlog, Script
 from ..rows.finder import Finder
 from ..rows.reading import Reading, Tokens
-from .attribution import Exchange
-from .citations import Citation, cite
+from ..sources.attribution import Exchange
+from ..sources.citations import Citation, cite
 from .context import Context
 from .detokenizer import Detokenizer
 from .pickers import FAILED

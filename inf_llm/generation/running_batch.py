@@ -13,12 +13,13 @@ from transformers import PreTrainedTokenizerBase
 from ..attention.scheduler import Chunk, Pass
 from ..cache.footprint import GiveUp
 from ..chat_format.prompts import end_token_ids
-from ..config import CHUNK_SIZE, require_count
 from ..display.progress import Progress
 from ..hf.patching.graphs import Graphs
 from ..hf.patching.runner import Runner
 from ..rows.driver import Backlog, advance, pass_of
 from ..rows.memory import require_room_for, require_room_to_grow
+from ..settings.checks import require_count
+from ..settings.limits import CHUNK_SIZE
 from .context import Context
 from .request import Piece, Request
 from .row import Row

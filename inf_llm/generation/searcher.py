@@ -12,12 +12,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..chat_format.call_parser import Tool
 from ..chat_format.messages import Message, check_messages, given_texts
 from ..chat_format.prompts import common_start, encode_chat
-from ..config import CHUNK_SIZE, require_count
 from ..display.progress import Progress
 from ..hf.heads.fingerprint import Fingerprint
 from ..hf.patching.runner import Runner
 from ..hf.text.chat_template import Arguments
 from ..hf.text.tokens import encode_raw, with_backend
+from ..settings.checks import require_count
+from ..settings.limits import CHUNK_SIZE
+from ..sources.view_text import ViewText
 from ..storage.files import StrPath
 from ..storage.formats import CONTEXT
 from ..storage.tensor_file import loading_tensors, save_tensors
@@ -27,7 +29,6 @@ from .pickers import sampler_for
 from .request import Piece, Request, TokenScore, check_stops, require_sound
 from .running_batch import RunningBatch, check_ids
 from .scoring import Pairs, split_at_starts, split_pairs
-from .view_text import ViewText
 
 Prompt = str | Sequence[Message]
 Ids = Iterable[Iterable[int]]
@@ -172,7 +173,8 @@ class GreedySearch:
     def explain(self, context: Context, evidence: Sequence[str] = ()) -> ViewText:
         """What the context's last token saw, as text, and whether that held each quotation of `evidence`."""
         self._batch(context)  # Refuses another model's.
-        return ViewText.of(self.tokenizer, context, [evidence] if isinstance(evidence, str) else evidence)
+        quotations = [evidence] if isinstance(evidence, str) else evidence
+        return ViewText.of(self.tokenizer, context.history, context.tokens, quotations)
 
     def save_context(self, context: Context, path: StrPath) -> None:
         """Write the context's attention cache as safetensors, whole or not at all."""

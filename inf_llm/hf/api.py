@@ -12,15 +12,6 @@ from transformers import PreTrainedTokenizerBase
 
 from ..attention.store import Store
 from ..cache.footprint import MemoryEstimate, is_offloaded, may_overflow
-from ..config import (
-    USER_LOOKUPS,
-    USER_SEARCHES,
-    AttentionConfig,
-    Settings,
-    check_settings,
-    registered_name,
-    require_count,
-)
 from ..display.progress import Progress, ProgressBar
 from ..lookup.user import register_lookup
 from ..pieces.store import PieceStore
@@ -28,6 +19,8 @@ from ..rows.memory import footprint_of
 from ..rows.ways.ladder import ways_for
 from ..run_config import load_run_config
 from ..search.user import register_search
+from ..settings.checks import check_settings, registered_name, require_count
+from ..settings.config import USER_LOOKUPS, USER_SEARCHES, AttentionConfig, Settings
 from ..storage.files import StrPath
 from .heads.finder import ModelFinder
 from .model.anatomy import input_device

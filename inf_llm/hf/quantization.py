@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..config import reject_unknown
 from ..linears.quantized import BITS, QuantizedWeight, quantize_weights
+from ..settings.checks import reject_unknown
 from ..system.machine import release_freed_memory
 from .patching.patch import find_patch
 

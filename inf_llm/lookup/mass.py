@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..cache.layer import PagedLayer
-from ..config import USER_LOOKUPS
 from ..kernels.backend import Backend, choose_backend
 from ..kernels.choice import Stored
 from ..kernels.inputs import Gaps, Inputs
 from ..kernels.pages import Blocks, Spans
 from ..kernels.spans import Partial
+from ..settings.config import USER_LOOKUPS
 from .base import Carried, Lookup, Role, Span, Wave
 from .per_token import TokenLookup, choose_by
 

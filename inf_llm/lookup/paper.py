@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..cache.layer import PagedLayer
-from ..config import AttentionConfig
 from ..kernels.attention import causal, logits, mix
 from ..kernels.choice import highest, rank_key
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
+from ..settings.config import AttentionConfig
 from .base import Carried, Role, Span, Wave
 from .stepwise import StepwiseLookup
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cache.layer import PagedLayer
-from ..config import AttentionConfig
+from ..settings.config import AttentionConfig
 from .base import Lookup, Role, Span, Wave
 
 

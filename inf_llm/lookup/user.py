@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..cache.layer import PagedLayer
-from ..config import LOOKUPS, USER_LOOKUPS
 from ..kernels.choice import highest, rank_key
 from ..kernels.inputs import Inputs
 from ..kernels.pages import to_device
+from ..settings.config import LOOKUPS, USER_LOOKUPS
 from .base import Carried, Span, Wave
 from .per_token import TokenLookup
 from .stepwise import StepwiseLookup

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config import AttentionConfig
+from ..settings.config import AttentionConfig
 from ..view.turns import Markup
 
 _HASHED_TOKENS = 8

@@ -10,7 +10,7 @@ import torch
 from ..attention.store import Store
 from ..cache.allocators import HOST
 from ..cache.footprint import Footprint, GiveUp, require_room
-from ..config import MAX_TOKENS
+from ..settings.limits import MAX_TOKENS
 from .way import Way, Ways
 
 _STRIDE = 256  # Tokens. Asking the system at every decoding step would cost more than it saves.

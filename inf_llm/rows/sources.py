@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..config import AttentionConfig
 from ..search.selection import Source, union
+from ..settings.config import AttentionConfig
 
 _LEAST_SHARE = 0.25  # Of the best block's score.
 

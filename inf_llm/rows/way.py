@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from ..config import AttentionConfig
+from ..settings.config import AttentionConfig
 from .driver import Script
 from .reading import Reading, Tokens
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..config import CHUNK_SIZE
+from ..settings.limits import CHUNK_SIZE
 from .heads import BLOCK_SIZE, Head, HeadKeys, Part
 from .index import SAMPLE, TextIndex
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..config import USER_SEARCHES
+from ..settings.config import USER_SEARCHES
 from .index import TextIndex
 from .words import Scores
 

@@ -8,10 +8,10 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedIOBase, BytesIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import psutil
 import webencodings
@@ -97,6 +97,24 @@ def replacing(path: StrPath, is_durable: bool = True) -> Iterator[Path]:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
         temporary.replace(target)
+
+
+class Kept(NamedTuple):
+    """A file of a cache, with the time of its last use."""
+
+    path: Path
+    size: int
+    used: float
+
+
+def kept_in(folder: Path, pattern: str) -> list[Kept]:
+    """The one that was used last comes first."""
+    found = []
+    for path in folder.glob(pattern):
+        with suppress(FileNotFoundError):  # Another process has removed it.
+            status = path.stat()
+            found.append(Kept(path, status.st_size, status.st_mtime))
+    return sorted(found, key=lambda each: -each.used)
 
 
 def clear_leftovers(folder: Path, names: str) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .files import clear_leftovers
-from .index_cache import Kept, kept_in
+from .files import Kept, clear_leftovers, kept_in
 
 DEFAULT_MB = 32768
 _PATTERN = "[0-9a-f]" * 64 + ".piece"  # Whatever else the user has in the folder is left alone.

@@ -11,8 +11,8 @@ from torch import Tensor
 from ...attention.kv_cache import KVCache
 from ...attention.scheduler import Pass, in_chunks
 from ...attention.steps import body_steps
-from ...config import CHUNK_SIZE
 from ...kernels.attention import causal, logits
+from ...settings.limits import CHUNK_SIZE
 from ..model.anatomy import evaluating
 from ..patching.runner import Runner
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...config import MAX_HEADS, max_kv_heads
 from ...display.progress import ProgressBar, Work, watched
 from ...search.heads import BLOCK_SIZE, Head, HeadKeys, check_heads, kv_heads
 from ...search.index import TextIndex
 from ...search.reading import reading_all
+from ...settings.limits import MAX_HEADS, max_kv_heads
 from ...storage.files import cache_folder
 from ...storage.formats import CALIBRATION
 from ...storage.json_files import read_json, write_json

@@ -14,13 +14,14 @@ from ...attention.kv_cache import KVCache
 from ...attention.scheduler import Chunk, Pass, in_chunks
 from ...attention.state import Step
 from ...attention.steps import even_steps, prompt_steps
-from ...config import CHUNK_SIZE, AttentionConfig
 from ...kernels.attention import Geometry, causal, logits
 from ...lookup.base import Role
 from ...rows.driver import Backlog, advance
 from ...search.heads import BLOCK_SIZE, Head, Part, kv_heads, quantise
 from ...search.index import TextIndex
 from ...search.reading import LEAD_IN
+from ...settings.config import AttentionConfig
+from ...settings.limits import CHUNK_SIZE
 from ..model.anatomy import trained_window
 from ..patching.runner import Runner
 from ..text.tokens import encode_text, encode_with_offsets, opening_ids

@@ -11,19 +11,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 
-from ...config import AttentionConfig, Settings
 from ...kernels.attention import Geometry
 from ...kernels.ranks import ALONE, Ranks
+from ...settings.config import AttentionConfig, Settings
+from ...settings.fitting import fit
 from ...system.override import Keywords
-from .hooks import (
-    NAME,
-    UnsupportedModelError,
-    cache_keyword,
-    no_rotation,
-    our_attention,
-    rotary_of,
-    whole_queries,
-)
+from .hooks import NAME, UnsupportedModelError, cache_keyword, no_rotation, our_attention, rotary_of, whole_queries
 from .parallel import ranks_of
 from .recurrent import cache_holding, possible_states, states_in
 from .rope_probe import PROBE_POSITION, Frequencies, relative_error, rope_parameters
@@ -58,7 +51,7 @@ def fit_settings(model_config: PreTrainedConfig, settings: Settings) -> Attentio
     config = model_config.get_text_config(decoder=True)
     if settings.get("type") == "origin" and (limit := frequency_switch(config)):
         raise ValueError(f"type=origin does not support rope whose frequencies change past {limit} tokens")
-    return AttentionConfig.fit(settings, trained_window(config))
+    return fit(settings, trained_window(config))
 
 
 def trained_window(model_config: PreTrainedConfig) -> int:

@@ -13,8 +13,8 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...config import PLACEMENT_SETTINGS, AttentionConfig
 from ...linears.quantized import QuantizedWeight
+from ...settings.config import PLACEMENT_SETTINGS, AttentionConfig
 from ...storage.formats import PIECE
 
 _SWITCH_TYPES = (bool, int, float, str)

@@ -15,7 +15,6 @@ from transformers.utils import ModelOutput
 from ...attention.plan import Plan, planned
 from ...attention.scheduler import Chunk, Pass
 from ...attention.store import Layout, Store
-from ...config import AttentionConfig
 from ...display.progress import Progress
 from ...kernels.inputs import Inputs
 from ...pieces.store import PieceStore, Reuse
@@ -25,6 +24,7 @@ from ...rows.finder import Finder
 from ...rows.memory import require_room_for, require_room_to_grow
 from ...rows.reading import Reading, Tokens
 from ...rows.ways.ladder import new_row, ways_for
+from ...settings.config import AttentionConfig
 from ...system.override import Keywords
 from ..model.hooks import NAME, cache_keyword
 from . import generate

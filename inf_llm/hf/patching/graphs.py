@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from ...attention.store import Store
-from ...config import LOOKUPS
 from ...kernels.inputs import Buffers, Inputs
+from ...settings.config import LOOKUPS
 from ..model.identity import switches_of
 
 logger = logging.getLogger("inf_llm")

@@ -12,11 +12,12 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache, PreTrainedModel
 
 from ...attention.store import Layout, Store
-from ...config import AttentionConfig, Settings
 from ...display.progress import Progress
 from ...linears.faster import FasterLinears
 from ...pieces.store import PieceStore, Reuse
 from ...rows.finder import Finder
+from ...settings.config import AttentionConfig, Settings
+from ...settings.fitting import fit
 from ...system.override import Keywords, Method, Override, by_name
 from ..model.anatomy import (
     check_architecture,
@@ -51,7 +52,7 @@ TESTED_MODEL_TYPES = frozenset(
     qwen3_next lfm2 granitemoehybrid falcon_h1 nemotron_h gemma3n_text gemma4_text qwen3_vl_text ministral3 deepseek_v2
     deepseek_v3 glm4_moe_lite gpt_oss""".split()
 )
-_FULL_ATTENTION = AttentionConfig.fit({"type": "origin"}, 8192)
+_FULL_ATTENTION = fit({"type": "origin"}, 8192)
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
 
 

@@ -15,11 +15,11 @@ from ...attention.plan import planned
 from ...attention.scheduler import Chunk, Pass
 from ...attention.steps import prompt_steps
 from ...attention.store import Layout, Store
-from ...config import PLACEMENT_SETTINGS
 from ...kernels.inputs import Inputs
 from ...pieces.store import PieceStore
 from ...rows.context_manager import ContextManager
 from ...rows.ways.ladder import new_row
+from ...settings.config import PLACEMENT_SETTINGS
 from ..model.anatomy import fit_settings, input_device
 from ..model.hooks import NAME
 from .graphs import Graphs

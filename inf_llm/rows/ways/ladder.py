@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...attention.store import Store
-from ...config import AttentionConfig, default_reread
+from ...settings.config import AttentionConfig
+from ...settings.fitting import default_reread
 from ..context_manager import ContextManager
 from ..way import Way, Ways
 from .exact import Exact

@@ -7,10 +7,10 @@ from typing import ClassVar
 
 from ...attention.scheduler import in_chunks
 from ...attention.steps import closing_length, prompt_steps
-from ...config import TEXT_BYTES, max_kv_heads
 from ...search.heads import BLOCK_SIZE
 from ...search.reading import Reader
 from ...search.selection import union
+from ...settings.limits import TEXT_BYTES, max_kv_heads
 from ...view.frame import Frame, Sizes, frame_of
 from ...view.passages import Means, Search, Selection
 from ...view.prompt import Prompt

@@ -1,0 +1,1 @@
+"""`inf-llm generate`: a file of records in, and the same records out with their replies."""

@@ -1,0 +1,1 @@
+"""How the applications load a model, and fit prompts to its limits."""

@@ -1,0 +1,1 @@
+"""Settings are checked once, fitted to a model, and then frozen."""

@@ -1,0 +1,1 @@
+"""The results of runs that can be resumed, and shared among processes."""

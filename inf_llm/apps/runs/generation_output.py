@@ -8,8 +8,8 @@ from pathlib import Path
 from ...storage.files import locked
 from ...storage.formats import GENERATION_RUN
 from ...storage.json_files import Journal, Json, read_json, write_json
-from .results import Results
 from ...storage.run_settings import StoredSettings
+from .results import Results
 from .shard import Shard
 
 

@@ -228,7 +228,8 @@ def test_a_long_read_keeps_its_stream_alive_and_outlives_its_client(serve, monke
 
     def stall(rows):
         """Halfway, until the client has left."""
-        while any(row.history.num_read > 2000 and not api.engine._running[row].is_cancelled for row in batch.rows):
+        halfway = [row for row in batch.rows if row.history.way.num_read(row.history) > 2000]
+        while any(not api.engine._running[row].is_cancelled for row in halfway):
             stalled.append(time.sleep(0.01))
         return read(rows)
 

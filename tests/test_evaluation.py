@@ -281,7 +281,7 @@ def test_data_from_a_zip_and_from_the_hub(data, web, tmp_path):
     task = TASKS["hotpotqa"]
     expected = assign(task, Choices(data=data), len).describe()
     assert assign(task, Choices(data=archive), len).describe() == expected
-    code = "from inf_llm.evaluation.plan import *; print(assign(TASKS['hotpotqa'], Choices(), len).describe())"
+    code = "from inf_llm.apps.evaluation.plan import *; print(assign(TASKS['hotpotqa'], Choices(), len).describe())"
     environment = {**os.environ, "HF_ENDPOINT": web[1], "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == str(expected)
 

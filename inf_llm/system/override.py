@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 Method = Callable[..., Any]  # Of another library's object.
 Keywords = dict[str, Any]  # Of a call to one.
 
@@ -28,6 +30,7 @@ class Override:
         vars(target)[slot] = self
 
     @property
+    @torch.compiler.disable  # It would take the class's method for the object's, which may be this one.
     def __wrapped__(self) -> Method:
         """The class's method is looked up at each call, since a user may replace it at any time."""
         if self._own is not None:

@@ -89,13 +89,13 @@ def test_fields_that_change_nothing_are_taken(api):
         "keep_alive": "5m",
         "session_id": "b",
         "prediction": {"type": "content", "content": "c"},
-        "verbosity": "medium",
+        "verbosity": "low",
         "repeat_penalty": 1.0,
         "best_of": 2,
         "top_k": 40.0,
     }
     assert api.chat(n=2, extra_body=fields).choices == api.chat(n=2).choices
-    for name, value in {"verbosity": "low", "repeat_penalty": 1.1, "best_of": 3, "top_k": 40.5}.items():
+    for name, value in {"repeat_penalty": 1.1, "best_of": 3, "top_k": 40.5}.items():
         with pytest.raises(openai.BadRequestError, match=name):
             api.chat(n=2, extra_body={name: value})
 

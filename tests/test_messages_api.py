@@ -144,7 +144,7 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"extra": {"mcp_servers": [{"type": "url"}]}}, "mcp_servers"),
         ({"tool_choice": {"type": "tool", "name": "other"}}, "not among the tools"),
-        ({"thinking": THINKING}, "think|reason"),
+        ({"extra": {"compaction": {"type": "summarize"}}}, "compaction"),
         ({"messages": [{"role": "user", "content": "a" * 60_000}]}, "prompt is too long"),
     ],
 )

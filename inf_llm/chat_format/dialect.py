@@ -19,6 +19,11 @@ _FUNCTION = {"name": _CALL.name, "parameters": {"type": "object", "properties": 
 _TOOL = {"type": "function", "function": _FUNCTION | {"description": "."}}
 _ASKED = "inf_llm_asked"
 _THOUGHT = "inf_llm_thought"
+_LATER_SYSTEM = [
+    {"role": "assistant", "content": "."},
+    {"role": "system", "content": _THOUGHT},
+    {"role": "user", "content": "."},
+]
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -32,6 +37,7 @@ class Dialect:
     reasoning_key: str
     takes_preamble: bool  # Both reasoning and text before a call.
     needs_descriptions: bool
+    takes_later_system: bool  # A system message in the course of a chat is shown where it stands.
 
     def message(self, message: Message) -> Message:
         """In the shape that the template takes."""
@@ -87,6 +93,7 @@ def dialect_of(tokenizer: PreTrainedTokenizerBase) -> Dialect:
         reasoning_key=key,
         takes_preamble=not with_call or bool(rendered(calling(content=".", **{key: _THOUGHT}))),
         needs_descriptions=bool(prompt) and not rendered(arguments={"tools": [_TOOL | {"function": _FUNCTION}]}),
+        takes_later_system=_THOUGHT in rendered(*_LATER_SYSTEM).partition(_ASKED)[2],
     )
 
 

@@ -30,14 +30,22 @@ def as_a_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Later ones become the user's. Moved to the front, each would change how the history starts."""
+    count = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    later = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[count:]]
+    return _joined(messages[:count]) + later
+
+
 def plainer(messages: Sequence[Message]) -> Iterator[list[Message]]:
     """For a template that refuses them: ever plainer forms that say the same."""
     yield _joined(messages)
-    messages = _joined(sorted(messages, key=lambda message: message["role"] != "system"))
+    messages = _joined(with_one_system_message(messages))
     yield messages
-    messages = list(map(_with_short_ids, messages))
-    yield messages
-    yield list(_one_call_at_a_time(messages))
+    with_short_ids = list(map(_with_short_ids, messages))
+    yield with_short_ids
+    yield list(_one_call_at_a_time(with_short_ids))
+    yield _in_plain_turns(messages)
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -66,11 +74,33 @@ def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     yield from waiting
 
 
+def _in_plain_turns(messages: Sequence[Message]) -> list[Message]:
+    """The user and the assistant in turn, with calls and their results as text."""
+    turns = _joined(list(map(_as_text, messages)))
+    first = int(turns[0]["role"] == "system")
+    if first == len(turns) or turns[first]["role"] != "user":
+        turns.insert(first, {"role": "user", "content": "Go on."})
+    return turns
+
+
+def _as_text(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"The result of {message.get('name') or 'a tool'}:\n{message['content']}"}
+    calls = (json.dumps(call.get("function"), ensure_ascii=False) for call in message.get("tool_calls", ()))
+    return {"role": message["role"], "content": "\n".join(filter(None, (message["content"], *calls)))}
+
+
 def _joined(messages: Sequence[Message]) -> list[Message]:
-    joined: list[Message] = []
+    runs: list[list[Message]] = []
     for message in messages:
-        if joined and joined[-1]["role"] == message["role"] != "tool" and not joined[-1].get("tool_calls"):
-            earlier = joined.pop()
-            message = {**earlier, **message, "content": f"{earlier['content']}\n\n{message['content']}"}
-        joined.append(message)
-    return joined
+        earlier = runs[-1][-1] if runs else None
+        if earlier and earlier["role"] == message["role"] != "tool" and not earlier.get("tool_calls"):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [_as_one(run) for run in runs]
+
+
+def _as_one(run: Sequence[Message]) -> Message:
+    fields = {name: value for message in run for name, value in message.items()}
+    return fields | {"content": "\n\n".join(message["content"] for message in run)}

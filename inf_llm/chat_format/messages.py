@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -17,7 +17,7 @@ def check_messages(messages: object) -> list[Message]:
     checked: list[Message] = []
     for i, message in enumerate(messages):
         if isinstance(message, Mapping) and isinstance(message.get("content"), list):
-            message = {**message, "content": text_of_parts(message["content"], i)}
+            message = {**message, "content": _text_of_parts(message["content"], i)}
         if isinstance(message, Mapping) and message.get("tool_calls"):
             message = {**message, "content": message.get("content") or "", "tool_calls": _calls(message, i)}
         if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
@@ -26,7 +26,7 @@ def check_messages(messages: object) -> list[Message]:
     return checked
 
 
-def text_of_parts(content: Sequence[Any], number: int) -> str:
+def _text_of_parts(content: Sequence[Any], number: int) -> str:
     """Of message `number`."""
     texts = []
     for part in content:
@@ -36,6 +36,15 @@ def text_of_parts(content: Sequence[Any], number: int) -> str:
             raise ValueError(f"message {number} has {what}, and only text can be read")
         texts.append(part[kind])
     return "\n".join(texts)
+
+
+def in_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of some JSON, with each of its strings changed."""
+    if isinstance(value, Mapping):
+        return {in_strings(change, key): in_strings(change, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [in_strings(change, each) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def given_texts(prompt: str | Sequence[Message]) -> str | list[str]:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..hf.text.chat_template import Arguments, check_arguments, render_chat
 from ..hf.text.tokens import decode, encode_raw, encode_text, marker_tokens
 from .dialect import dialect_of
-from .messages import Message, check_messages
+from .messages import Message, check_messages, in_strings
 
 _ROLES = ("system", "user", "assistant")
 _REASONING_MARKS = ("<think>", "</think>")
@@ -57,8 +56,8 @@ def render_shielded(
         return pattern.sub(lambda found: found[0] if found[0] in spared else f"{_MARK}{numbers[found[0]]}{_MARK}", text)
 
     in_replies = functools.partial(shield, spared=_REASONING_MARKS)
-    shielded = [_in_strings(in_replies if m["role"] == "assistant" else shield, m) for m in check_messages(messages)]
-    arguments = dict(_in_strings(shield, check_arguments(tokenizer, arguments or {})))
+    shielded = [in_strings(in_replies if m["role"] == "assistant" else shield, m) for m in check_messages(messages)]
+    arguments = dict(in_strings(shield, check_arguments(tokenizer, arguments or {})))
     if "tools" in arguments or any(m.get("tool_calls") or m.get("reasoning_content") for m in shielded):
         dialect = dialect_of(tokenizer)
         shielded = list(map(dialect.message, shielded))
@@ -91,14 +90,6 @@ def encode_rendered(tokenizer: PreTrainedTokenizerBase, rendered: str, after: Se
 
 def _shielded_markers(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     return [_MARK, *sorted(marker_tokens(tokenizer), key=lambda text: (-len(text), text))]
-
-
-def _in_strings(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {_in_strings(change, key): _in_strings(change, each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_in_strings(change, each) for each in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _require_shown(

@@ -24,17 +24,20 @@ from .callers import Caller, key_of
 from .engine import Engine, Job
 from .errors import ApiError
 from .exchange import Exchange
+from .history import mended
 from .intake import Intake, refusing
 from .metrics import Metrics, Recorder
 from .protocols.completions import CompletionReply
 from .protocols.logprobs import Speller
 from .protocols.messages import MessagesReply
-from .protocols.messages_request import Counted, Messages, Translation
+from .protocols.messages_request import Counted, Messages
+from .protocols.messages_request import Translation as FromMessages
 from .protocols.reply import Reply
 from .protocols.response_store import ResponseStore
 from .protocols.responses import ResponsesReply
-from .protocols.responses_request import Responses, translate
-from .schemas import Chat, Completion, Detokenize, TokenizeChat, TokenizeText, parse
+from .protocols.responses_request import Responses
+from .protocols.responses_request import Translation as FromResponses
+from .schemas import Body, Chat, Completion, Detokenize, TokenizeChat, TokenizeText, parse
 
 _GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 
@@ -117,23 +120,24 @@ class _Routes:
         return await self._complete(request, Completion)
 
     async def messages(self, request: Request) -> Response:
-        body = await asyncio.to_thread(parse, Messages, await self._read(request))
-        translation = Translation(body, can_think(self._tokenizer))
+        body = await self._read(request, Messages)
+        translation = FromMessages(body, can_think(self._tokenizer))
         chat = await asyncio.to_thread(translation.chat)
         return await self._answer(request, chat, lambda jobs: MessagesReply(jobs, body, translation, self._name))
 
     async def count_tokens(self, request: Request) -> Response:
-        body = await asyncio.to_thread(parse, Counted, await self._read(request))
-        chat = await asyncio.to_thread(Translation(body, can_think(self._tokenizer)).chat)
+        body = await self._read(request, Counted)
+        chat = await asyncio.to_thread(FromMessages(body, can_think(self._tokenizer)).chat)
         return _respond({"input_tokens": len(await asyncio.to_thread(self._intake.tokens, chat))})
 
     async def responses(self, request: Request) -> Response:
-        body = await asyncio.to_thread(parse, Responses, await self._read(request))
+        body = await self._read(request, Responses)
         store = self._stores[request.state.key]
         items = store.items_for(body)
-        chat, transcript = await asyncio.to_thread(translate, body, items)
+        translation = FromResponses(body, items)
+        chat = await asyncio.to_thread(translation.chat)
         keep = partial(store.add, given=items)
-        return await self._answer(request, chat, lambda jobs: ResponsesReply(jobs, body, transcript, self._name, keep))
+        return await self._answer(request, chat, lambda jobs: ResponsesReply(jobs, body, translation, self._name, keep))
 
     async def stored_response(self, request: Request, name: str) -> Response:
         if request.query_params.get("stream") == "true":
@@ -164,13 +168,14 @@ class _Routes:
         info = {"tokenizer_class": type(tokenizer).__name__, "chat_template": tokenizer.chat_template}
         return _respond(info | {name: str(token) for name, token in tokenizer.special_tokens_map.items()})
 
-    async def _read(self, request: Request) -> object:
+    async def _read(self, request: Request, schema: type[Body]) -> Body:
         given = await read_json(request, self._limits)
         request.state.caller = Caller.of(request, cast(Json, given) if isinstance(given, dict) else {})
-        return given
+        with refusing():
+            return await asyncio.to_thread(lambda: parse(schema, given if schema is Completion else mended(given)))
 
     async def _complete(self, request: Request, schema: type[Chat] | type[Completion]) -> Response:
-        body: Chat | Completion = await asyncio.to_thread(parse, schema, await self._read(request))
+        body: Chat | Completion = await self._read(request, schema)
         return await self._answer(request, body, lambda jobs: CompletionReply(jobs, body, self._name, self._speller))
 
     async def _answer(

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ...chat_format import grammars
 from ...chat_format.call_parser import Tool, function_of
 from ...chat_format.dialect import dialect_of
-from ...chat_format.histories import plainer
+from ...chat_format.histories import plainer, with_one_system_message
 from ...chat_format.messages import Message
 from ...chat_format.prompts import encode_rendered, end_token_ids, render_shielded
 from ...chat_format.reply_parser import PROMPT_TAIL, require_call_format
@@ -30,6 +30,7 @@ from .schemas import SAMPLING_FIELDS, AllowedTools, Chat, Completion, Generation
 
 _DEFAULT_CHAT_TOKENS = 4096
 _DEFAULT_COMPLETION_TOKENS = 16
+_NO_THINKING = {("enable_thinking", False), ("reasoning_effort", "none")}
 
 
 @contextmanager
@@ -94,13 +95,16 @@ class Intake:
         return grammar_for(self._tokenizer, request, answer, must_call, body.opens_reply)
 
     def _within_its_budget(self, picker: Picker, body: Chat | Completion, request: Request) -> Picker:
-        if not isinstance(body, Chat) or body.thinking_token_budget is None:
+        reasoning = dialect_of(self._tokenizer).reasoning if isinstance(body, Chat) else None
+        if not isinstance(body, Chat) or reasoning is None:
             return picker
-        if (reasoning := dialect_of(self._tokenizer).reasoning) is None:
-            raise ApiError(400, "this model does not reason, so it takes no budget for that", "thinking_token_budget")
+        unheeded = body.hints.items() - self._heeded(body.hints).items()
+        budget = 0 if unheeded & _NO_THINKING else body.thinking_budget
+        if budget is None:
+            return picker
         is_open = decode(self._tokenizer, request.prompt[-PROMPT_TAIL:]).rstrip().endswith(reasoning.open)
         opening, closing = (encode_raw(self._tokenizer, text, None) for text in (reasoning.open, reasoning.close))
-        return ThinkingBudget(picker, body.thinking_token_budget, [] if is_open else opening, closing)
+        return ThinkingBudget(picker, budget, [] if is_open else opening, closing)
 
     def _prompts(self, body: Chat | Completion) -> Iterator[list[int]]:
         prompts = [] if isinstance(body, Chat) else body.prompts
@@ -120,14 +124,25 @@ class Intake:
 
     def _chat_ids(self, body: Templated, limit: int) -> list[int]:
         messages = body.plain_messages
-        arguments = body.template_arguments
+        arguments = body.template_arguments | self._heeded(body.hints)
         self._refuse_early("".join(message["content"] for message in messages), limit)
         text = self._rendered(messages, body.opens_reply, {**self._arguments, **arguments})
         if arguments or any(message.get("tool_calls") for message in messages):
             self._refuse_early(text, limit)
         return encode_rendered(self._tokenizer, text)
 
+    def _heeded(self, hints: Json) -> Json:
+        """Those that the template takes."""
+        heeded = {}
+        for name, value in hints.items():
+            with suppress(ValueError):
+                render_shielded(self._tokenizer, [{"role": "user", "content": "."}], True, {name: value})
+                heeded[name] = value
+        return heeded
+
     def _rendered(self, messages: Sequence[Message], opens_reply: bool, arguments: Arguments) -> str:
+        if not dialect_of(self._tokenizer).takes_later_system:
+            messages = with_one_system_message(messages)
         try:
             return render_shielded(self._tokenizer, messages, opens_reply, arguments)
         except ValueError:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from typing import Annotated, Literal, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ...chat_format.histories import as_a_call
-from ...chat_format.messages import text_of_parts
 from ...storage.json_files import Json
+from .client_tools import taking_free_text
 from .errors import ApiError
+from .history import latest_request, mended, placeholder, without_billing_line
 
 MAX_ALTERNATIVES = 20
 SAMPLING_FIELDS = {
@@ -32,9 +33,14 @@ _HARMLESS = frozenset(
     prediction prompt_cache_key prompt_cache_options prompt_cache_retention cache_control cache_prompt cache_salt
     id_slot keep_alive repeat_last_n""".split()
 )
-# ...and these do not at the values given. For any other field, only an empty or false value is accepted.
+# ...these are only ceilings or hints, for a history that would not fit or for work that this server never does...
+_HINTS = frozenset(
+    """context_management diagnostics verbosity max_tool_calls server_timeout_minutes fallbacks fallback_credit_token
+    resumption billing_policy access_programs storage_routing background_options image betas anthropic_beta
+    anthropic_version include_reasoning provider route transforms""".split()
+)
+# ...and these change nothing at the values given. For any other field, only an empty or false value is accepted.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "verbosity": ("medium",),
     "repeat_penalty": (1,),
     "tfs_z": (1,),
     "top_a": (0,),
@@ -89,6 +95,7 @@ class Generation(Fields):
     max_tokens: int | None = Field(None, ge=-1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    usage: Json = {}  # OpenRouter's way to ask for it.
     stop: StopString | Annotated[List[StopString], Field(max_length=64)] = ""
     stop_token_ids: List[int] = Field([], max_length=1024)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -108,6 +115,10 @@ class Generation(Fields):
     structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
     min_tokens: int = Field(0, ge=0)
     include_sources: bool = False
+
+    @property
+    def streams_usage(self) -> bool:
+        return self.stream_options.include_usage or bool(self.usage.get("include"))
 
     @property
     def stop_strings(self) -> list[str]:
@@ -137,14 +148,24 @@ class ChatMessage(Fields):
     function_call: Json | None = None
     tool_call_id: str | None = None
 
-    def plain(self, number: int) -> Json:
-        content = self.content if isinstance(self.content, str) else text_of_parts(self.content, number)
+    def plain(self, is_asked_about: bool) -> Json:
+        role = _ROLES.get(self.role, self.role)
+        parts = [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content
+        content = "\n".join(_text_of(part, is_asked_about) for part in parts)
+        if role == "system":
+            content = without_billing_line(content)
         message = self.model_dump(exclude_defaults=True, include={"name", "reasoning_content", "tool_call_id"})
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if calls := self.tool_calls or ([{"function": self.function_call}] if self.function_call else []):
-            message["tool_calls"] = list(map(as_a_call, calls))
-        return message | {"role": _ROLES.get(self.role, self.role), "content": content or self.refusal}
+            message["tool_calls"] = mended(list(map(as_a_call, calls)))
+        return message | {"role": role, "content": content or self.refusal}
+
+
+def _text_of(part: Json, is_asked_about: bool) -> str:
+    kind = str(part.get("type"))
+    text = part.get(kind) if kind in ("text", "refusal") else None
+    return text if isinstance(text, str) else placeholder(kind, is_asked_about, "messages")
 
 
 class Function(Fields):
@@ -152,9 +173,40 @@ class Function(Fields):
     name: str
 
 
-class Tool(Fields):
+class FunctionTool(Fields):
     type: Literal["function"]
     function: Function
+
+
+class Custom(Fields):
+    name: str
+    description: str | None = None
+    format: Json | None = None
+
+
+class CustomTool(Fields):
+    type: Literal["custom"]
+    custom: Custom
+
+    @property
+    def function(self) -> Function:
+        return Function(name=self.custom.name, **taking_free_text(self.custom.description, self.custom.format))
+
+
+Tool = Annotated[FunctionTool | CustomTool, Field(discriminator="type")]
+
+
+class Reasoning(Fields):
+    """As OpenRouter has it, or with a `type` as DeepSeek and Anthropic do."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    type: str | None = None
+    budget: int | None = Field(default=None, ge=0, validation_alias=AliasChoices("max_tokens", "budget_tokens"))
+
+    @property
+    def is_on(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
 
 
 class Allowed(Fields):
@@ -175,20 +227,37 @@ class Templated(Fields):
     chat_template_kwargs: Json = {}
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking: Reasoning = Reasoning()
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
     @property
     def plain_messages(self) -> list[Json]:
-        return [message.plain(number) for number, message in enumerate(self.messages)]
+        latest = latest_request([message.role for message in self.messages])
+        return [message.plain(number == latest) for number, message in enumerate(self.messages)]
+
+    @property
+    def hints(self) -> Json:
+        """How much to reason. They go to the template only if it takes them."""
+        switches = (self.enable_thinking, self.thinking.is_on, self.reasoning.is_on)
+        given = {
+            "enable_thinking": next((is_on for is_on in switches if is_on is not None), None),
+            "reasoning_effort": self.reasoning_effort or self.reasoning.effort,
+        }
+        return self._agreeing({name: value for name, value in given.items() if value is not None})
 
     @property
     def template_arguments(self) -> Json:
-        names = {"tools", "enable_thinking", "reasoning_effort", "continue_final_message"}
-        flat = self.model_dump(include=names, exclude_defaults=True)
+        flat = self.model_dump(include={"continue_final_message"}, exclude_defaults=True)
+        if self.tools:
+            flat["tools"] = [{"type": "function", "function": tool.function.model_dump()} for tool in self.tools]
+        return self.chat_template_kwargs | self._agreeing(flat)
+
+    def _agreeing(self, flat: Json) -> Json:
         if twice := [name for name, value in flat.items() if self.chat_template_kwargs.get(name, value) != value]:
             raise ApiError(400, f"{twice[0]} contradicts chat_template_kwargs", twice[0])
-        return self.chat_template_kwargs | flat
+        return flat
 
     @property
     def opens_reply(self) -> bool:
@@ -208,6 +277,11 @@ class Chat(Generation, Templated):
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     tool_choice: Literal["auto", "none", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def thinking_budget(self) -> int | None:
+        budgets = (self.thinking_token_budget, self.thinking.budget, self.reasoning.budget)
+        return min((budget for budget in budgets if budget is not None), default=None)
 
 
 class TokenizeText(Fields):
@@ -238,6 +312,10 @@ def parse(schema: type[Body], body: object) -> Body:
     for name in body:
         if name not in schema.model_fields and not _changes_nothing(name, body):
             raise ApiError(400, f"{name} is not supported with this value", name, "unsupported_parameter")
+    return validated(schema, body)
+
+
+def validated(schema: type[Body], body: object) -> Body:
     try:
         return schema.model_validate(body)
     except ValidationError as error:
@@ -257,4 +335,4 @@ def _changes_nothing(name: str, body: Json) -> bool:
     value = body[name]
     name = re.sub("(?<=[a-z])[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
     neutral = (1, body.get("n")) if name == "best_of" else _NEUTRAL.get(name)
-    return value is None or name in _HARMLESS or (not value if neutral is None else value in neutral)
+    return value is None or name in _HARMLESS | _HINTS or (not value if neutral is None else value in neutral)

@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from ....chat_format.reply_formats import ToolCall
 from ....storage.json_files import Json
+from ..client_tools import free_text_of
 from ..engine import Event, Job
 from ..errors import ApiError
 from ..schemas import Chat, Completion
@@ -55,7 +57,7 @@ class CompletionReply(Reply):
         return [self._chunk([opening]), self._chunk([choice])]
 
     def last_chunks(self, error: ApiError | None) -> Sequence[Json | str]:
-        usage = [self._chunk([]) | {"usage": self._usage()}] if self._body.stream_options.include_usage else []
+        usage = [self._chunk([]) | {"usage": self._usage()}] if self._body.streams_usage else []
         return [*(self._failure(error) if error else usage), "[DONE]"]
 
     def _failure(self, error: ApiError) -> list[Json]:
@@ -83,7 +85,7 @@ class CompletionReply(Reply):
             "object": "chat.completion.chunk" if self._is_chat else "text_completion",
             "choices": choices,
         }
-        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
+        return chunk | {"usage": None} if self._body.streams_usage else chunk
 
     def _usage(self) -> Json:
         tokens = self.tokens
@@ -98,12 +100,18 @@ class CompletionReply(Reply):
         index, piece = event.job.index, event.piece
         delta: Json = {"content": piece.text} | _reasoning(piece.reasoning)
         for call in piece.tool_calls:
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            entry = {"index": self._calls[index], "id": call_id(), "type": "function", "function": function}
+            entry = {"index": self._calls[index], "id": call_id()} | self._as_it_was_offered(call)
             delta.setdefault("tool_calls", []).append(entry)
             self._calls[index] += 1
         content = self._speller.chat_entries(() if piece.finish_reason == "eos" else event.scores)
         return {"delta": delta, "logprobs": None if event.job.request.top is None else {"content": content}}
+
+    def _as_it_was_offered(self, call: ToolCall) -> Json:
+        assert isinstance(self._body, Chat)
+        if any(tool.type == "custom" and tool.function.name == call.name for tool in self._body.tools):
+            return {"type": "custom", "custom": {"name": call.name, "input": free_text_of(call.arguments)}}
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        return {"type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _text_increment(self, event: Event, is_first: bool) -> Json:
         assert isinstance(self._body, Completion)

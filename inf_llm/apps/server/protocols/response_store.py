@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ....storage.json_files import Json
 from ..errors import ApiError
+from ..history import mended
 from .responses_request import Item, Responses
 
 _ITEM_BYTES = 1000  # That an item takes besides its text.
@@ -36,7 +37,7 @@ class ResponseStore:
         return [*earlier, *(self._item(item.id) if item.kind == "item_reference" else item for item in body.items)]
 
     def add(self, response: Json, given: Sequence[Item]) -> None:
-        items = [*given, *map(Item.model_validate, response["output"])]
+        items = [*given, *map(Item.model_validate, mended(response["output"]))]
         size = len(json.dumps(response)) + sum(_ITEM_BYTES + len(item.model_dump_json()) for item in items)
         if size > self._max_bytes:
             return

@@ -11,11 +11,15 @@ from ....storage.json_files import Json
 from ..engine import Job
 from ..errors import ApiError
 from .blocks import Block, BlockReply
-from .responses_request import Responses
-from .transcript import Transcript
+from .responses_request import Responses, Translation
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_EVENTS = {"reasoning": "reasoning_text", "text": "output_text"}
+# The calls that are streamed: their events, and the field that those fill. Any other comes whole with its item.
+_STREAMED = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 _REPEATED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"),
     *("temperature", "text", "tool_choice", "tools", "top_p", "truncation"),
@@ -29,17 +33,19 @@ class ResponsesReply(BlockReply):
         self,
         jobs: Sequence[Job],
         body: Responses,
-        transcript: Transcript,
+        translation: Translation,
         model_name: str,
         keep: Callable[[Json], None],
     ) -> None:
         super().__init__(jobs)
         self._body = body
-        self._transcript = transcript
+        self._transcript = translation.transcript
+        self._toolbox = translation.toolbox
         self._keep = keep
         self._numbers = count()
         self._header = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time())}
         self._header |= body.model_dump(include=_REPEATED, by_alias=True, exclude_none=True) | {"model": model_name}
+        self._header |= body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
 
     def whole(self) -> Json:
         is_cut = self._last.finish_reason == "length"
@@ -60,12 +66,23 @@ class ResponsesReply(BlockReply):
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
 
     def _opened(self, block: Block) -> list[Json]:
-        item: Json = self._item(block, "in_progress") | ({} if block.call else {"content": []})
+        item = self._item(block, "in_progress")
+        if item["type"] in _STREAMED:
+            item[_STREAMED[item["type"]][1]] = ""
+        elif not block.call:
+            item["content"] = []
         added = self._event("output_item.added", output_index=block.index, item=item)
         return [added] if block.call else [added, self._within(block, "content_part.added", part=_part(block))]
 
     def _grew(self, block: Block, text: str) -> list[Json]:
-        return [self._within(block, f"{_EVENTS[block.kind]}.delta", delta=text, **_no_logprobs(block))]
+        if not block.call:
+            return [self._within(block, f"{_EVENTS[block.kind]}.delta", delta=text, **_no_logprobs(block))]
+        item = self._item(block, "completed")
+        if item["type"] not in _STREAMED:
+            return []
+        event, name = _STREAMED[item["type"]]
+        delta = self._within(block, f"{event}.delta", delta=item[name])
+        return [delta, self._within(block, f"{event}.done", name=item["name"], **{name: item[name]})]
 
     def _cited(self, block: Block) -> list[Json]:
         """The protocol can name only a file, so each part of the input is one, and the span is in fields of our own."""
@@ -79,9 +96,9 @@ class ResponsesReply(BlockReply):
         ]
 
     def _closed(self, block: Block) -> list[Json]:
-        text = {"arguments": block.text, "name": block.call.name} if block.call else {"text": block.text}
-        events = [self._within(block, f"{_EVENTS[block.kind]}.done", **text, **_no_logprobs(block))]
+        events = []
         if not block.call:
+            events.append(self._within(block, f"{_EVENTS[block.kind]}.done", text=block.text, **_no_logprobs(block)))
             events.append(self._within(block, "content_part.done", part=_part(block)))
         item = self._item(block, self._status(block))
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
@@ -107,12 +124,7 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": _id_of(block), "status": status}
         if block.call:
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.call.name,
-                "arguments": block.text,
-            }
+            return item | {"call_id": block.call_id} | self._toolbox.item_for(block.call)
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}

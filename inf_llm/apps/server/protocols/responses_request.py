@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import base64
+import json
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from ....storage.files import decode
 from ....storage.json_files import Json
 from ..errors import ApiError, unsupported
-from ..schemas import Chat, Fields, List, parse
+from ..history import latest_request, placeholder
+from ..schemas import Chat, Fields, List, parse, validated
+from .responses_tools import ARGUMENTS_IN, Tool, Toolbox, shown_name
 from .transcript import Transcript
 
 _TEXTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+# These steered the server that made the history, and have nothing for a model to read.
+_DIRECTIVES = ("compaction_trigger", "configuration_update", "reasoning_deadline")
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class Part(Fields):
-    type: str
+    """What a shell gave has no type."""
+
+    type: str = ""
     text: str = ""
     refusal: str = ""
     filename: str = ""
     file_data: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    outcome: Json = {}
 
 
 class Item(Fields):
-    """Of any type. Those that are supported have no other fields that bear on a reply."""
+    """Of any type. Those that are read have no other fields that bear on a reply."""
 
     type: str = ""
     id: str = ""
@@ -35,28 +46,27 @@ class Item(Fields):
     summary: List[Part] = []
     call_id: str = ""
     name: str = ""
-    arguments: str = ""
+    namespace: str = ""
+    status: str = ""
+    arguments: object = ""
+    input: object = ""
+    action: object = {}
+    operation: object = {}
     output: str | List[Part] | Json = ""
+    tools: List[Json] | Json = []
+    current_time: str = ""
 
     @property
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
-
-class Tool(Fields):
-    type: str
-    name: str = ""
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-    defer_loading: Literal[False] = False
+    @property
+    def speaker(self) -> str | None:
+        return "assistant" if self.kind == "reasoning" or self.kind.endswith("_call") else self.role
 
 
-class ToolChoice(Fields):
-    type: str
-    name: str = ""
+class ToolChoice(Tool):
     mode: Literal["auto", "required"] = "auto"
-    tools: List[Tool] = []
 
 
 class Format(Fields):
@@ -68,16 +78,10 @@ class Format(Fields):
 
 class Text(Fields):
     format: Format = Format(type="text", schema={})
-    verbosity: Literal["medium"] = "medium"
 
 
 class Reasoning(Fields):
-    model_config = ConfigDict(extra="forbid")
     effort: str | None = None
-    summary: str | None = None
-    generate_summary: str | None = None
-    context: Literal["auto"] = "auto"
-    mode: Literal["standard"] = "standard"
 
 
 class Responses(Fields):
@@ -96,7 +100,7 @@ class Responses(Fields):
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: List[Literal["reasoning.encrypted_content"]] = []  # Reasoning is sent as it is, and can be sent back so.
+    include: List[str] = []  # Reasoning is sent as it is, and no hosted tool gives results to include.
     truncation: Literal["disabled", "auto"] = "disabled"
     metadata: dict[str, str] = {}
     chat_template_kwargs: Json = {}
@@ -118,76 +122,109 @@ _AS_THEY_ARE = {
 }
 
 
-def translate(body: Responses, items: Sequence[Item]) -> tuple[Chat, Transcript]:
-    """`items` are those of earlier responses, and then its own."""
-    transcript = Transcript()
-    if body.instructions:
-        transcript.say("system", body.instructions, {"instructions": True})
-    for number, item in enumerate(items):
-        _add(transcript, item, {"item": number})
-    shape = body.text.format
-    fields = body.model_dump(include=_AS_THEY_ARE) | {
-        "messages": transcript.messages,
-        "max_tokens": body.max_output_tokens,
-        "tools": list(map(_as_a_function, body.tools)),
-        "tool_choice": _choice(body.tool_choice),
-        "reasoning_effort": body.reasoning.effort,
-        "response_format": {"type": shape.type, "json_schema": {"schema": shape.definition, "strict": shape.strict}},
-    }
-    if not transcript.messages:
-        raise ApiError(400, "input is empty", "input")
-    return parse(Chat, fields), transcript
+class Translation:
+    """`items` are those of earlier responses, and then the body's own."""
 
+    def __init__(self, body: Responses, items: Sequence[Item]) -> None:
+        self.transcript = Transcript()
+        self.toolbox = Toolbox(body.tools)
+        self._body = body
+        self._items = items
+        self._latest = latest_request([item.speaker for item in items])
 
-def _add(transcript: Transcript, item: Item, where: Json) -> None:
-    if item.kind == "message" and item.role:
-        _say(transcript, "system" if item.role == "developer" else item.role, item.content, where)
-    elif item.kind == "reasoning":
-        parts = item.content if isinstance(item.content, list) and item.content else item.summary
-        transcript.think("\n\n".join(part.text for part in parts))
-    elif item.kind == "function_call":
-        transcript.call(item.call_id, item.name, item.arguments)
-    elif item.kind == "function_call_output" and not isinstance(item.output, dict):
-        transcript.open_result(item.call_id)
-        _say(transcript, "tool", item.output, where)
-    else:
-        raise unsupported(f"an item of the type {item.kind}{' with no role' * (item.kind == 'message')}", "input")
+    def chat(self) -> Chat:
+        body = self._body
+        if _LOGPROBS in body.include:
+            raise unsupported(f"including {_LOGPROBS}", "include")
+        if self._items and self._items[-1].kind == "compaction_trigger":
+            raise unsupported("a compaction_trigger, which this server never needs,", "input")
+        if body.instructions:
+            self.transcript.say("system", body.instructions, {"instructions": True})
+        for number, item in enumerate(self._items):
+            self._add(item, {"item": number})
+        if not self.transcript.messages:
+            raise ApiError(400, "input is empty", "input")
+        shape = body.text.format
+        schema = {"schema": shape.definition, "strict": shape.strict}
+        fields = {
+            "messages": self.transcript.messages,
+            "max_tokens": body.max_output_tokens,
+            "tools": self.toolbox.functions,
+            "tool_choice": self._choice(body.tool_choice),
+            "reasoning_effort": body.reasoning.effort,
+            "response_format": {"type": shape.type, "json_schema": schema},
+        }
+        return parse(Chat, body.model_dump(include=_AS_THEY_ARE) | fields)
 
+    def _add(self, item: Item, where: Json) -> None:
+        kind = item.kind
+        if kind == "message":
+            self._add_message(item, where)
+        elif kind == "reasoning":
+            parts = item.content if isinstance(item.content, list) and item.content else item.summary
+            self.transcript.think("\n\n".join(part.text for part in parts))
+        elif kind in ARGUMENTS_IN:
+            self._add_call(item)
+        elif kind.removesuffix("_output") in ARGUMENTS_IN or kind == "tool_search_output":
+            self._add_result(item, where)
+        elif kind == "additional_tools":
+            self._offer(item)
+        elif kind == "current_time_reminder":
+            self.transcript.say("system", f"The time is {item.current_time}.")
+        elif kind not in _DIRECTIVES:
+            self.transcript.say(item.speaker or "user", placeholder(kind, False, "input"))
 
-def _say(transcript: Transcript, role: str, content: str | Sequence[Part], where: Json) -> None:
-    if isinstance(content, str):
-        transcript.say(role, content, where)
-        return
-    for number, part in enumerate(content):
-        if part.type == "input_file":
-            transcript.say(role, part.filename)
-            transcript.say(role, _text_of_a_file(part), where | {"part": number, "filename": part.filename})
-        elif part.type in _TEXTS:
-            transcript.say(role, part.text or part.refusal, where | {"part": number})
+    def _add_message(self, item: Item, where: Json) -> None:
+        if not item.role:
+            raise ApiError(400, "a message needs a role", "input")
+        self._say("system" if item.role == "developer" else item.role, item.content, where)
+
+    def _add_call(self, item: Item) -> None:
+        given = getattr(item, ARGUMENTS_IN[item.kind])
+        is_as_it_was_written = isinstance(given, dict) or item.kind == "function_call"
+        name = shown_name(item.name or item.kind.removesuffix("_call"), item.namespace)
+        self.transcript.call(item.call_id, name, given if is_as_it_was_written else {"input": given})
+
+    def _add_result(self, item: Item, where: Json) -> None:
+        self.transcript.open_result(item.call_id or item.id)
+        if item.kind == "tool_search_output":
+            self.transcript.say("tool", f"These tools can now be called: {', '.join(self._offer(item)) or 'none'}.")
+        elif isinstance(item.output, dict):
+            self.transcript.say("tool", json.dumps(item.output, ensure_ascii=False))
         else:
-            raise unsupported(f"this server reads only text, so a part of the type {part.type}", "input")
+            self.transcript.say("tool", "Error:" if item.status == "failed" else "")
+            self._say("tool", item.output, where)
+
+    def _offer(self, item: Item) -> list[str]:
+        return self.toolbox.add([validated(Tool, tool) for tool in item.tools])
+
+    def _say(self, role: str, content: str | Sequence[Part], where: Json) -> None:
+        if isinstance(content, str):
+            self.transcript.say(role, content, where)
+            return
+        for number, part in enumerate(content):
+            if part.type in _TEXTS:
+                self.transcript.say(role, part.text or part.refusal, where | {"part": number})
+            elif part.outcome:
+                self.transcript.say(role, f"{part.stdout}{part.stderr}\n{json.dumps(part.outcome)}")
+            elif text := _text_of_a_file(part):
+                self.transcript.say(role, part.filename)
+                self.transcript.say(role, text, where | {"part": number, "filename": part.filename})
+            else:
+                self.transcript.say(role, placeholder(part.type, where["item"] == self._latest, "input"))
+
+    def _choice(self, choice: str | ToolChoice) -> str | Json:
+        if isinstance(choice, str):
+            return choice
+        is_one = choice.type not in ("allowed_tools", "namespace")
+        tools = self.toolbox.chosen(choice.tools if choice.type == "allowed_tools" else [choice])
+        return tools[0] if is_one else {"type": "allowed_tools", "allowed_tools": {"mode": choice.mode, "tools": tools}}
 
 
 def _text_of_a_file(part: Part) -> str:
+    """Empty unless it is UTF-8 text in base64."""
     try:
         data = base64.b64decode(part.file_data.rpartition(",")[2], validate=True)
-        if data and not data.startswith(b"%PDF-"):
-            return decode(data)
+        return "" if data.startswith(b"%PDF-") else decode(data)
     except ValueError:
-        pass
-    raise unsupported("an input_file whose file_data is not UTF-8 text in base64", "input")
-
-
-def _as_a_function(tool: Tool) -> Json:
-    if tool.type != "function":
-        raise unsupported(f"a tool of the type {tool.type}", "tools")
-    return {"type": "function", "function": tool.model_dump(exclude={"type", "defer_loading"}, exclude_none=True)}
-
-
-def _choice(choice: str | ToolChoice) -> str | Json:
-    if isinstance(choice, str):
-        return choice
-    if choice.type == "allowed_tools":
-        allowed = {"mode": choice.mode, "tools": list(map(_as_a_function, choice.tools))}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
-    return _as_a_function(Tool(type=choice.type, name=choice.name))
+        return ""

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tiny import assert_same, logits_of, make_model, make_tokenizer, random_ids
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
+from inf_llm import GreedySearch
 from inf_llm.apps.loading import models as loading
 from inf_llm.cli import main
 from inf_llm.run_config import RunConfig
@@ -46,8 +47,10 @@ def adapt(base, target, tokens=None, **options):
     model = AutoModelForCausalLM.from_pretrained(base)
     if tokens:
         model.resize_token_embeddings(tokens)
-    config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **options)
+    config = peft.LoraConfig(**dict(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False) | options)
     adapted = peft.get_peft_model(model, config).eval()
+    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+        weight.data += 0.02 * torch.randn_like(weight)  # As training would.
     adapted.save_pretrained(target)
     return logits_of(adapted, IDS)
 
@@ -69,6 +72,45 @@ def test_an_adapter_gives_the_adapted_model(folder, tmp_path, is_beside, options
     expected = adapt(folder, target, **options)
     torch.testing.assert_close(logits_of(loaded(target), IDS), expected, atol=1e-3, rtol=0)
     assert (logits_of(loaded(target, quantization="int8"), IDS) - expected).norm() < 0.1 * expected.norm()
+
+
+ON_THE_VOCABULARY = [
+    dict(target_modules=["lm_head"]),
+    dict(target_modules=["embed_tokens"]),
+    dict(target_modules=["embed_tokens", "lm_head", "q_proj"], use_dora=True),
+    dict(target_modules=["embed_tokens", "lm_head"], tokens=270),
+    dict(modules_to_save=["embed_tokens"]),
+    dict(modules_to_save=["lm_head"]),
+    dict(modules_to_save=["embed_tokens", "lm_head"], tokens=270),
+    dict(trainable_token_indices=IDS[:5]),
+    dict(trainable_token_indices=[*IDS[:5], 265], tokens=270),
+    dict(lora_bias=True),
+]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::peft.utils.warning.PeftWarning")
+@pytest.mark.parametrize("options", ON_THE_VOCABULARY, ids=str)
+def test_an_adapter_that_cannot_be_merged_gives_what_peft_gives(folder, tmp_path, options):
+    make_model(tie_word_embeddings=True, max_position_embeddings=1024).save_pretrained(folder)
+    expected = adapt(folder, tmp_path / "adapter", **options)
+    model = loaded(tmp_path / "adapter")
+    assert_same(logits_of(model, IDS), expected)
+    assert len(GreedySearch(model, make_tokenizer()).generate(input_ids=[IDS], max_new_tokens=2)) == 1
+    rounded = loaded(tmp_path / "adapter", quantization="int8")
+    assert (logits_of(rounded, IDS) - expected).norm() < 0.1 * expected.norm()
+
+
+def test_an_adapter_is_not_rounded_into_weights_of_half_precision(folder, tmp_path):
+    adapt(folder, tmp_path / "adapter")
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    expected = logits_of(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), IDS)
+    run = RunConfig(path=str(tmp_path / "adapter"), device="cpu", dtype="bfloat16")
+    assert torch.equal(logits_of(loading.load_stock_model(run), IDS), expected)
+
+
+def test_an_adapter_that_a_prompt_switches_on_is_refused(folder, refusal):
+    adapt(folder, folder, alora_invocation_tokens=[5, 6], task_type="CAUSAL_LM")
+    assert "aLoRA" in refusal(folder)
 
 
 def test_an_adapter_is_never_passed_over(folder, refusal, monkeypatch):

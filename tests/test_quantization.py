@@ -65,8 +65,68 @@ def test_what_cannot_be_quantized_is_refused(model):
         quantize(model)
     with pytest.raises(ValueError, match="unknown quantization 'int3'"):
         quantize(make_model(), "int3")
+
+
+CHANGES = {
+    "in place": lambda model: model.lm_head.weight.add_(1),
+    "a row": lambda model: model.lm_head.weight.__setitem__(3, 0),
+    "a row of its data": lambda model: model.lm_head.weight.data.__setitem__(3, 0),
+    "a view of a view": lambda model: model.lm_head.weight.T[:2].data.zero_(),
+    "its data": lambda model: setattr(model.lm_head.weight, "data", torch.zeros(model.lm_head.weight.shape)),
+    "as an output": lambda model: torch.zeros(model.lm_head.weight.shape, out=model.lm_head.weight),
+    "more tokens": lambda model: model.resize_token_embeddings(300, mean_resizing=False),
+    "fewer tokens": lambda model: model.resize_token_embeddings(200),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_quantized_weight_is_never_lost_in_silence(change):
+    model = quantize(make_model()).to("cpu").float()
+    before = logits_of(model, random_ids(5))
     with pytest.raises(ValueError, match="cannot be changed"):
-        quantize(make_model()).lm_head.weight.add_(1)
+        CHANGES[change](model)
+    assert torch.equal(logits_of(model, random_ids(5)), before)
+
+
+def test_a_quantized_weight_can_be_read():
+    weight = quantize(make_model()).lm_head.weight
+    floats = weight.floats()
+    assert weight[3].tolist() == floats[3].tolist()
+    assert torch.equal(weight.T.reshape(-1)[5:9].clone().add_(1), floats.T.reshape(-1)[5:9] + 1)
+
+
+def test_an_id_out_of_range_is_refused():
+    model = quantize(make_model(vocab_size=260))
+    for token in (260, -1):
+        with pytest.raises(IndexError):
+            model(torch.tensor([[token]]))
+
+
+def test_saving_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(ValueError, match="cannot be saved"):
+        copy.deepcopy(quantize(make_model())).save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+FORMS = {"int8": quantize, "bfloat16": lambda model: model.bfloat16(), "float16": lambda model: model.half()}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("trained", ["model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"])
+def test_a_light_fine_tune_does_not_pass_for_its_base(form, trained, tokenizer, tmp_path):
+    tuned = make_model()
+    tuned.get_parameter(trained)[7] *= 1.02
+    base, same, tuned = (FORMS[form](model) for model in (make_model(), make_model(), tuned))
+    searcher = GreedySearch(patch_hf(base, **SMALL), tokenizer)
+    searcher.save_context(searcher.prefill("Ada keeps bees."), tmp_path / "context")
+    Document.read(make_model(), tokenizer, "Ada keeps bees.", skim=True).save(tmp_path / "notes")
+
+    assert len(GreedySearch(patch_hf(same, **SMALL), tokenizer).load_context(tmp_path / "context")) > 0
+    assert Document.load(tmp_path / "notes", same, tokenizer).text == "Ada keeps bees."
+    with pytest.raises(ValueError, match="another model"):
+        GreedySearch(patch_hf(tuned, **SMALL), tokenizer).load_context(tmp_path / "context")
+    with pytest.raises(ValueError, match="another model"):
+        Document.load(tmp_path / "notes", tuned, tokenizer)
 
 
 @pytest.mark.parametrize(

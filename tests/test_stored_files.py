@@ -74,8 +74,8 @@ def test_document_version_1(pair):
     assert [vars(source) for source in stored] == [pytest.approx(vars(source), rel=0.02) for source in fresh]
 
 
-@pytest.mark.parametrize("sample", ["v2-skimmed", "v3-words"])
-def test_document_versions_2_and_3(pair, sample):
+@pytest.mark.parametrize("sample", ["v2-skimmed", "v3-words", "v4"])
+def test_document_versions_2_to_4(pair, sample):
     document = load("document", SAMPLES / f"document-{sample}.safetensors", *pair)
     assert (document.text, document.index.is_skimmed) == (EXPECTED["text"], True)
     fresh = Document.read(*pair, document.text, skim=True)

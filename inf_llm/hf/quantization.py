@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import chain
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -39,5 +40,12 @@ def quantize_onto(
     for rest in chain(model.parameters(), model.buffers()):
         if not isinstance(rest, QuantizedWeight):  # A copy, or it would keep its whole file mapped.
             rest.data = rest.data.to(device, dtype if rest.dtype == stored else rest.dtype, copy=True)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            vars(part)["save_pretrained"] = _refuse_to_save
     release_freed_memory()
     return model
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
+    raise ValueError("a quantized model cannot be saved; save it before, and quantize it when it is loaded")

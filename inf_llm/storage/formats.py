@@ -27,7 +27,7 @@ class Format:
 CALIBRATION = Format("inf_llm calibration", 1)
 CHAT = Format("inf_llm chat", 6)
 CONTEXT = Format("inf_llm context", 5)
-DOCUMENT = Format("inf_llm document", 3)
+DOCUMENT = Format("inf_llm document", 4)
 EVALUATION_RUN = Format("inf_llm evaluation run", 1)
 GENERATION_RUN = Format("inf_llm generation run", 1)
 PIECE = Format("inf_llm piece", 1)

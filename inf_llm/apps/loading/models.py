@@ -24,7 +24,7 @@ from transformers import (
 )
 
 from ...hf.api import patch_hf
-from ...hf.model.anatomy import fit_settings
+from ...hf.model.anatomy import fit_settings, vocabulary_size
 from ...hf.model.parallel import join_peers
 from ...hf.patching.patch import find_patch
 from ...hf.quantization import quantize_onto
@@ -36,7 +36,7 @@ from ...run_config import RunConfig
 from ...settings.config import PLACEMENT_SETTINGS, AttentionConfig
 from ...storage.files import read_text
 from ...system.machine import forget
-from .adapters import base_alone, merged
+from .adapters import adapted, base_alone
 from .checkpoint import Checkpoint, located, require_tokenizer
 from .placement import Placement
 
@@ -75,7 +75,7 @@ def load_model(
     run: RunConfig, tokenizer: PreTrainedTokenizerBase | None = None, pieces: PieceStore | None = None
 ) -> PreTrainedModel:
     model = load_stock_model(run)
-    size = model.get_input_embeddings().num_embeddings
+    size = vocabulary_size(model)
     if tokenizer is not None and tokenizer.vocab_size > size:
         raise ValueError(f"the tokenizer has {tokenizer.vocab_size:,} tokens, and {run.path} knows only {size:,}")
     return patch_for(run, model, tokenizer, pieces)
@@ -100,8 +100,8 @@ def load_stock_model(run: RunConfig) -> PreTrainedModel:
         )
     try:
         if not placement.quantization:
-            return _load(run, dtype=placement.dtype, **_spread(run, placement.device))
-        model = _load(run, dtype="auto")  # It stays in its files, and is read a matrix at a time.
+            return _load(run, will_be_rounded=False, dtype=placement.dtype, **_spread(run, placement.device))
+        model = _load(run, will_be_rounded=True, dtype="auto")  # It stays in its files until each matrix is read.
         dtype = model.dtype if placement.dtype == "auto" else getattr(torch, placement.dtype)
         return quantize_onto(model, placement.quantization, torch.device(placement.device), dtype, forget)
     except torch.OutOfMemoryError as error:
@@ -109,7 +109,7 @@ def load_stock_model(run: RunConfig) -> PreTrainedModel:
         raise MemoryError(f"{run.path} does not fit the GPU's free memory; {remedy}") from error
 
 
-def _load(run: RunConfig, **options: object) -> PreTrainedModel:
+def _load(run: RunConfig, will_be_rounded: bool, **options: object) -> PreTrainedModel:
     checkpoint = Checkpoint.at(run.path)
     checkpoint.require_weights()
     with base_alone(checkpoint) as base:
@@ -126,7 +126,7 @@ def _load(run: RunConfig, **options: object) -> PreTrainedModel:
             raise ModuleNotFoundError(f"{run.path} needs another package: {error}") from error
     _require_all_weights(model, found, checkpoint.base)
     model.config.name_or_path = checkpoint.adapter or checkpoint.base
-    return merged(model, checkpoint.adapter) if checkpoint.adapter else model
+    return adapted(model, checkpoint.adapter, will_be_rounded) if checkpoint.adapter else model
 
 
 def _require_all_weights(model: PreTrainedModel, found: Mapping[str, Collection[Any]], name: str) -> None:

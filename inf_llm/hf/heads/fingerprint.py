@@ -1,10 +1,10 @@
-"""Tells whether stored keys came from this model, by what it computes and not by how its weights are laid out."""
+"""Tells whether stored keys came from this model, by what it computes and by a sample of its weights."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -13,11 +13,13 @@ from ...linears.quantized import is_quantized
 from ...storage.json_files import Json
 from ..model.anatomy import evaluating
 from ..model.rope_probe import relative_error
+from ..model.weight_samples import weight_digests
 from ..patching.patch import find_patch
 from ..patching.runner import Runner
 
 _PROBE_TOKENS = 8
 _SAMPLED_LOGITS = 128
+_IN_FLOAT32 = 0.002  # How far the logits of one model may differ.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Fingerprint:
     vocabulary: str
     dtype: str
     logits: list[float]
+    weights: dict[str, str] = field(default_factory=dict)  # Older files have none.
     scaled_logits: list[float] | None = None  # Under the patch's `base` or `distance_scale`, as older files have them.
     is_quantized: bool = False  # It is not stored.
 
@@ -39,11 +42,12 @@ class Fingerprint:
         dtype = str(stock.decoder.dtype).removeprefix("torch.")
         scaled = patch and patch.anatomy.layers != stock.layers
         scaled_logits = _probe(Runner(model, {})) if scaled else None
-        return cls(model.config.name_or_path, vocabulary, dtype, _probe(stock), scaled_logits, is_quantized(model))
+        name = model.config.name_or_path
+        return cls(name, vocabulary, dtype, _probe(stock), weight_digests(model), scaled_logits, is_quantized(model))
 
     @property
     def fields(self) -> dict[str, object]:
-        return {"name": self.name, "vocabulary": self.vocabulary, "dtype": self.dtype, "logits": self.logits}
+        return {name: getattr(self, name) for name in ("name", "vocabulary", "dtype", "logits", "weights")}
 
     @property
     def key(self) -> str:
@@ -52,9 +56,7 @@ class Fingerprint:
 
     def require_same(self, stored: Json) -> None:
         other = Fingerprint(**stored)
-        tolerance = 0.002 if self.dtype == other.dtype == "float32" else 0.1
-        if self.is_quantized:  # Two ways of rounding to 8 bits differ by about 0.1, and two models by about 1.
-            tolerance = 0.25
+        tolerance = self._tolerance(other)
         comparable = (self.vocabulary, len(self.logits)) == (other.vocabulary, len(other.logits))
         errors = (
             relative_error(torch.FloatTensor(x), torch.FloatTensor(other.logits))
@@ -63,6 +65,15 @@ class Fingerprint:
         )
         if not (comparable and any(error < tolerance for error in errors)):
             raise ValueError(f"it was made with another model or tokenizer ({other.name or 'unnamed'})")
+
+    def _tolerance(self, other: Fingerprint) -> float:
+        """Rounding moves logits as far as light training does, so it is allowed only between the same weights."""
+        are_equal = [digest == other.weights[name] for name, digest in self.weights.items() if name in other.weights]
+        if are_equal and not any(are_equal):
+            return _IN_FLOAT32 if self.dtype == other.dtype == "float32" and not self.is_quantized else 0
+        if self.is_quantized:  # Two ways of rounding to 8 bits differ by about 0.1, and two models by about 1.
+            return 0.25
+        return _IN_FLOAT32 if self.dtype == other.dtype == "float32" else 0.1
 
 
 def _probe(runner: Runner) -> list[float]:

@@ -201,6 +201,13 @@ def _record(decoder: PreTrainedModel, position: int, rotate: bool, cache: Dynami
     return recorder.calls
 
 
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """An adapter may have wrapped the embeddings."""
+    modules = model.get_input_embeddings().modules()
+    sizes: list[int] = [module.num_embeddings for module in modules if hasattr(module, "num_embeddings")]
+    return sizes[0]
+
+
 def probe_ids(decoder: PreTrainedModel, count: int) -> Tensor:
     """[1, count] ordinary ids. The padding token's embedding may be all zeros."""
     size = decoder.config.vocab_size

@@ -32,7 +32,7 @@ def identity_of(decoder: PreTrainedModel, config: AttentionConfig) -> bytes:
         digest.update(repr((type(module).__name__, switches_of(module))).encode())
         with align_module_device(module):  # For weights that accelerate has offloaded.
             own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-            for weight in chain.from_iterable(map(_plain_tensors, own)):
+            for weight in chain.from_iterable(map(plain_tensors, own)):
                 digest.update(repr((weight.shape, weight.dtype, weight.device.type)).encode())
                 digest.update(_sums(weight).cpu().numpy().data)
     return digest.digest()
@@ -52,13 +52,13 @@ def _as_switch(value: object) -> object:
     return value if isinstance(value, _SWITCH_TYPES) else None
 
 
-def _plain_tensors(weight: Tensor) -> Iterator[Tensor]:
+def plain_tensors(weight: Tensor) -> Iterator[Tensor]:
     """Those that a quantized or a sharded weight is made of."""
     if isinstance(weight, QuantizedWeight):
         yield from (weight.packed.integers, weight.packed.factors)
     elif hasattr(weight, "__tensor_flatten__"):
         parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
-        yield from chain.from_iterable(_plain_tensors(part) for part in parts if isinstance(part, Tensor))
+        yield from chain.from_iterable(plain_tensors(part) for part in parts if isinstance(part, Tensor))
     else:
         yield weight.detach()
 

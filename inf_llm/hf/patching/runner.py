@@ -20,7 +20,7 @@ from ...pieces.store import PieceStore
 from ...rows.context_manager import ContextManager
 from ...rows.ways.ladder import new_row
 from ...settings.config import PLACEMENT_SETTINGS
-from ..model.anatomy import fit_settings, input_device
+from ..model.anatomy import fit_settings, input_device, vocabulary_size
 from ..model.hooks import NAME
 from .graphs import Graphs
 from .patch import Patch, find_patch
@@ -53,7 +53,7 @@ class Runner:
         self.keep_pieces_in(self._patch.pieces if settings is None else None)
         self.ranks = self._patch.anatomy.ranks
         self.device = input_device(self.decoder)
-        self.vocab_size: int = self.decoder.get_input_embeddings().num_embeddings
+        self.vocab_size: int = vocabulary_size(self.decoder)
 
     def keep_pieces_in(self, pieces: PieceStore | None) -> None:
         """In place of the model's own store. The model must not change while this runner is in use."""

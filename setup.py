@@ -7,7 +7,15 @@ HERE = Path(__file__).parent
 EXTRAS = {
     "adapters": ["peft>=0.17"],
     "chat": ["prompt_toolkit>=3.0.43"],
-    "documents": ["firecrawl-anydoc>=0.2.5", "html-to-markdown>=3.21", "lxml>=5", "pypdf[crypto]>=5", "w3lib"],
+    "documents": [
+        "firecrawl-anydoc>=0.2.5",
+        "html-to-markdown>=3.21",
+        "lxml>=5",
+        "openpyxl>=3.1",
+        "pypdf[crypto]>=5",
+        "w3lib",
+        "xlrd>=2.0.1",
+    ],
     "eval": ["datasets>=3", "jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
     "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "sse-starlette>=3.3", "uvicorn>=0.30"],
 }

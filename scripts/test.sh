@@ -3,7 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 checkers=(ruff mypy import-linter pytest pytest-xdist hypothesis)
-oracles=(openai anthropic mistral-common torchao python-docx python-pptx openpyxl odfpy)
+oracles=(openai anthropic mistral-common torchao python-docx python-pptx odfpy xlwt)
 use_environment ".[all,harness]" "${checkers[@]}" "${oracles[@]}"
 cd "$ROOT"
 ruff check .

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import shlex
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ..apps.documents.answers import NOT_FOUND
@@ -57,7 +59,7 @@ class ChatLoop:
                 if command and command[1] in ("exit", "quit"):
                     break
                 if command:
-                    self._command(command[1], (command[2] or "").strip("'\""))
+                    self._command(command[1], _as_a_path(command[2] or ""))
                 elif line.strip():
                     self._turn(re.sub("^//", "/", line.rstrip("\r")))
             except BrokenPipeError:
@@ -186,6 +188,15 @@ class ChatLoop:
             f"last turn: read {conversation.tokens_read:,} tokens and wrote {conversation.tokens_generated:,}, "
             f"in {self._seconds:.1f} s"
         )
+
+
+def _as_a_path(typed: str) -> str:
+    """A terminal writes a dragged file's name as a shell would read it."""
+    if os.name == "posix" and not os.path.lexists(typed):
+        with suppress(ValueError):
+            (word,) = shlex.split(typed)
+            return word
+    return typed.strip("'\"")
 
 
 def _show(pieces: Pieces) -> bool:

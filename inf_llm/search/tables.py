@@ -56,16 +56,19 @@ def _of_the_file(text: str, row: range, whole: range) -> range | None:
     """Its first line with as many fields as the row, if all that follow have too."""
     top = _lines(text, whole[: _TITLE_LINES * _LONGEST_ROW], 2 * _TITLE_LINES)
     for delimiter in ",\t;|":
-        if (count := _fields(text, row, delimiter)) > 1:
-            fits = [_fields(text, line, delimiter) == count for line in top]
-            first = fits.index(True) if True in fits[:_TITLE_LINES] else len(fits)
+        if (count := len(_fields(text, row, delimiter))) > 1:
+            fields = [_fields(text, line, delimiter) for line in top]
+            fits = [len(own) == count for own in fields]
+            # A sheet that is saved as text pads its title with empty fields.
+            filled = [sum(map(bool, own)) * is_fit for own, is_fit in zip(fields, fits, strict=True)]
+            first = next((at for at, own in enumerate(filled[:_TITLE_LINES]) if 2 * own > max(filled)), len(fits))
             # A field may hold a line's end, so not each line is a row.
             if sum(fits) > 2 and 2 * sum(fits) > len(fits) - first > 0:
                 return range(top[first].start, top[first].stop + 1)
     return None
 
 
-def _fields(text: str, line: range, delimiter: str) -> int:
+def _fields(text: str, line: range, delimiter: str) -> list[str]:
     if len(line) > _LONGEST_ROW:
-        return 0
-    return len(next(csv.reader([text[line.start : line.stop]], delimiter=delimiter)))
+        return []
+    return next(csv.reader([text[line.start : line.stop]], delimiter=delimiter))

@@ -18,7 +18,7 @@ from ...search.heads import BLOCK_SIZE, HeadKeys
 from ...search.index import TextIndex
 from ...search.reading import reading_all
 from ...settings.limits import CHUNK_SIZE
-from ..readers.text_files import MAX_TEXT_CHARS
+from ..readers.allowance import MAX_TEXT_CHARS
 
 
 def index_words(tokenizer: PreTrainedTokenizerBase, text: str) -> TextIndex:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .allowance import Allowance
+
 Where = Mapping[str, int | str]  # A page, a slide, a sheet and row, a message or a cell.
+Part = tuple[Where, str]
 
 
 class Section(NamedTuple):
@@ -25,7 +28,7 @@ class Extract:
     gaps: Sequence[str] = ()
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[Where, str]], gaps: Sequence[str] = (), between: str = "\n\n") -> Extract:
+    def of(cls, parts: Iterable[Part], gaps: Sequence[str] = (), between: str = "\n\n") -> Extract:
         texts: list[str] = []
         sections = []
         start = 0
@@ -34,6 +37,9 @@ class Extract:
             texts.append(text)
             start += len(text) + len(between)
         return cls(between.join(texts), sections, gaps)
+
+
+Reader = Callable[[bytes, Allowance], Extract]
 
 
 def counted(count: int, thing: str) -> list[str]:

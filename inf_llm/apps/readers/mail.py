@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from email import message_from_bytes
+from email.errors import MessageError
 from email.header import decode_header
 from email.message import Message
 from email.utils import collapse_rfc2231_value
@@ -13,35 +14,38 @@ from typing import cast
 
 from ...storage.files import decode
 from ...system.extras import require
+from .allowance import Allowance
 from .extract import Extract
 from .pages import markdown_of
 
-ReadFile = Callable[[str, bytes, str | None], Extract]
+ReadFile = Callable[[str, bytes, Allowance], Extract]
 
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
-_NEXT_MESSAGE = re.compile(rb"^From \S.*\n(?=[!-9;-~]+:)", re.MULTILINE)
+_DATE = rb" .*\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? .*\d{4}.*"
+_FIRST_MESSAGE = re.compile(rb"From \S+%s\n[!-9;-~]+:" % _DATE)
+_NEXT_MESSAGE = re.compile(rb"^From \S+(?:%s| *\r?)\n(?=[!-9;-~]+:)" % _DATE, re.MULTILINE)
 _QUOTED_FROM = re.compile(rb"^>(>*From )", re.MULTILINE)
+_DAMAGE = (ValueError, LookupError, MessageError, RecursionError)
 _FOLD = re.compile(r"\r?\n(?=[ \t])")
 
 
 def is_a_mailbox(data: bytes) -> bool:
-    """Mail programs give theirs no suffix."""
-    return bool(_NEXT_MESSAGE.match(data))
+    return bool(_FIRST_MESSAGE.match(data))
 
 
-def read_message(data: bytes, encoding: str | None, read_file: ReadFile) -> Extract:
-    letter = _Letter(encoding, read_file)
+def read_message(data: bytes, allowance: Allowance, read_file: ReadFile) -> Extract:
+    letter = _Letter(allowance, read_file)
     text = "\n\n".join(filter(None, letter.whole(message_from_bytes(data.removeprefix(b"\xef\xbb\xbf")))))
     return Extract(text, gaps=letter.gaps)
 
 
-def read_mailbox(data: bytes, encoding: str | None, read_file: ReadFile) -> Extract:
+def read_mailbox(data: bytes, allowance: Allowance, read_file: ReadFile) -> Extract:
     parts = []
     gaps = []
     for number, message in enumerate(filter(bytes.strip, _NEXT_MESSAGE.split(data)), 1):
         try:
-            found = read_message(_QUOTED_FROM.sub(rb"\1", message), encoding, read_file)
-        except (ValueError, RecursionError) as error:
+            found = read_message(_QUOTED_FROM.sub(rb"\1", message), allowance, read_file)
+        except _DAMAGE as error:
             gaps.append(f"message {number}: {error}")
             continue
         parts.append(({"message": number}, found.text))
@@ -53,7 +57,7 @@ def read_mailbox(data: bytes, encoding: str | None, read_file: ReadFile) -> Extr
 class _Letter:
     """Gives the texts that a mail program shows, and those of the attachments."""
 
-    encoding: str | None
+    allowance: Allowance
     read_file: ReadFile
     gaps: list[str] = field(default_factory=list)
 
@@ -99,7 +103,7 @@ class _Letter:
         try:
             if part.get_content_maintype() == "text" and part.get_content_charset():
                 return f"[{name}]\n{self._text(part)}"
-            found = self.read_file(name, cast(bytes, part.get_payload(decode=True)), self.encoding)
+            found = self.read_file(name, cast(bytes, part.get_payload(decode=True)), self.allowance)
         except (ValueError, ModuleNotFoundError):
             self.gaps.append(f"the attachment {name}")
             return ""
@@ -109,11 +113,15 @@ class _Letter:
     def _header(self, raw: str, charset: str | None) -> str:
         """Bytes that stand in it as they are have the body's charset."""
         text = self._decoded(_FOLD.sub("", raw).encode("utf-8", "surrogateescape"), charset)
-        words = decode_header(text.encode().decode("latin-1"))
-        return "".join(text if isinstance(word, str) else self._decoded(word, own) for word, own in words)
+        try:
+            words = decode_header(text.encode().decode("latin-1"))
+            return "".join(text if isinstance(word, str) else self._decoded(word, own) for word, own in words)
+        except _DAMAGE:
+            self.gaps.append("a header that is damaged")
+            return text
 
     def _decoded(self, data: bytes, charset: str | None) -> str:
         """A charset's name often stands for its larger kin. What is called ASCII, or nothing, is UTF-8 today."""
         is_named = charset not in (None, "us-ascii", "ascii")
         declared = require("w3lib.encoding", "documents").resolve_encoding(charset) if is_named else None
-        return decode(data, None if declared else self.encoding, declared)
+        return decode(data, None if declared else self.allowance.encoding, declared)

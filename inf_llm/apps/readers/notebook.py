@@ -7,6 +7,7 @@ import re
 
 from ...storage.files import decode
 from ...storage.json_files import Json
+from .allowance import Allowance
 from .extract import Extract, counted
 from .pages import markdown_of
 
@@ -14,8 +15,8 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _STANDS_FOR_AN_OBJECT = re.compile(r"<[\w. ]+>")
 
 
-def read(data: bytes, encoding: str | None) -> Extract:
-    cells = json.loads(decode(data, encoding))["cells"]
+def read(data: bytes, allowance: Allowance) -> Extract:
+    cells = json.loads(decode(data, allowance.encoding))["cells"]
     parts = []
     pictures = 0
     for number, cell in enumerate(cells, 1):

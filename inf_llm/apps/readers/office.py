@@ -1,79 +1,70 @@
-"""Office files, EPUB and RTF, by anydoc. Its hosted OCR serves only PDF, which it is never given.
-
-It reads numbering, tables, charts and numbers as they are shown. What it leaves out is first written into the file's
-text: comments, headers, some ticks, and marks for the places that a person would look for.
-"""
+"""Office files, EPUB and RTF. anydoc's hosted OCR serves only PDF, which it is never given."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from functools import partial
 
-from ...system.extras import require
-from . import open_document, open_xml
-from .extract import Extract, counted
-from .marks import Marks
-from .package import Package
+from ...storage.files import decode
+from . import excel, open_document, open_xml, pages
+from .allowance import Allowance
+from .blocks import text_of
+from .extract import Extract, Reader, counted
+from .package import OLE_START, Package
 
-Prepare = Callable[[Package, Marks], None]
-
-# Code stays as it is. Elsewhere, marks of emphasis would split words and numbers, and escapes are not what one sees.
-_MARKUP = re.compile(
-    r"(?P<code>^```.*?^```|`[^`\n]+`)|\\(?P<escaped>[!-/:-@\[-`{}~\n])|\*{2,3}|(?<=\d)\*(?=\d)", re.S | re.M
-)
-_HEADLESS_TABLE = re.compile(r"^\|(?:  \|)+\n(\|(?: --- \|)+)\n(\|.*)", re.M)  # Its first row usually is the header.
 _RTF_ASIDE = re.compile(rb"\{\\(?:\*\\)?(header|footer|annotation)[lrf]?(?![a-z]) ?")
-_RAISED = re.compile(rb"(<sup\b[^<>]*(?<!/)>)")
+# The first word that follows, unless that is a footnote's own number.
+_RTF_SHIFT = re.compile(rb"\\(super|sub)(?![a-z])((?:\s*\\(?!chftn|u-?\d)[a-z]+-?\d*)*+) ?(?=[^{}\\]|\\['u])")
+_SHIFTED = re.compile(rb"<su([pb])\b[^<>]*(?<!/)>")
+_MARKS = {b"super": b"^", b"sub": b"_", b"p": b"^", b"b": b"_"}
+_OLDER = "any comments, headers, pictures, hidden rows and raised characters of this older format"
 
 
-def _markdown(data: bytes, kind: str) -> str:
-    text = require("anydoc", "documents").to_markdown_bytes(data, kind, ocr="reject")
-    text = _HEADLESS_TABLE.sub(r"\2\n\1", text)
-    return _MARKUP.sub(lambda found: found["code"] or found["escaped"] or "", text).strip()
-
-
-def _read_package(kind: str, prepare: Prepare, data: bytes, encoding: str | None) -> Extract:
-    package = Package(data)
-    marks = Marks()
-    prepare(package, marks)
-    return marks.placed(_markdown(package.pack(), kind), counted(package.pictures, "picture"))
-
-
-def _prepare_epub(package: Package, marks: Marks) -> None:
-    if package.names("META-INF/rights.xml"):
+def _read_epub(data: bytes, allowance: Allowance) -> Extract:
+    package = Package(data, allowance)
+    if "META-INF/rights.xml" in package:
         raise ValueError("it is protected by DRM")
     for name in package.names(r".*\.x?html?"):
-        package.replaced[name] = _RAISED.sub(rb"\1^", package.read(name))
+        package.replaced[name] = _SHIFTED.sub(lambda found: found[0] + _MARKS[found[1]], package.read(name))
+    return Extract(text_of(package.pack(), "epub"), gaps=counted(package.pictures, "picture"))
 
 
-def _read_rtf(data: bytes, encoding: str | None) -> Extract:
-    def shown(found: re.Match[bytes]) -> bytes:
-        return b"{ (Comment) " if found[1] == b"annotation" else b"{"
-
-    return Extract(_markdown(_RTF_ASIDE.sub(shown, data), "rtf"), gaps=counted(data.count(b"{\\pict"), "picture"))
-
-
-def _read_binary(kind: str, data: bytes, encoding: str | None) -> Extract:
-    """Word saves RTF under its own suffix too."""
-    if data.startswith(b"{\\rtf"):
-        return _read_rtf(data, encoding)
-    return Extract(_markdown(data, kind), gaps=["any comments, headers and pictures of this older format"])
+def _read_rtf(data: bytes, allowance: Allowance) -> Extract:
+    shown = _RTF_ASIDE.sub(lambda found: b"{ (Comment) " if found[1] == b"annotation" else b"{", data)
+    shown = _RTF_SHIFT.sub(lambda found: b"\\%s%s %s" % (found[1], found[2], _MARKS[found[1]]), shown)
+    return Extract(text_of(shown, "rtf"), gaps=counted(data.count(b"{\\pict"), "picture"))
 
 
-_PACKAGES: dict[tuple[str, ...], Prepare] = {
-    ("docx", "docm", "dotx"): open_xml.prepare_text,
-    ("pptx", "pptm", "ppsx"): open_xml.prepare_slides,
-    ("xlsx", "xlsm"): open_xml.prepare_sheets,
-    ("odt",): open_document.prepare_text,
-    ("odp",): open_document.prepare_slides,
-    ("ods",): open_document.prepare_sheets,
-    ("epub",): _prepare_epub,
-}
-READERS: dict[str, Callable[[bytes, str | None], Extract]] = {
+def _read_binary(kind: str, data: bytes, allowance: Allowance) -> Extract:
+    if not data.startswith(OLE_START):
+        Package(data, allowance)  # For its limits.
+    return Extract(text_of(data, kind), gaps=[_OLDER])
+
+
+def _read_older(own: Reader, newer: Reader, data: bytes, allowance: Allowance) -> Extract:
+    """Programs export all sorts of formats under these suffixes, since Office opens them all."""
+    start = decode(data[:2000], "latin-1").lstrip() if not data.startswith((OLE_START, b"PK")) else ""
+    if "<?mso-application" in start or "urn:schemas-microsoft-com:office:spreadsheet" in start:
+        raise ValueError("it is in the XML of Office 2003; save it in today's format")
+    readers: dict[str, Reader] = {"{\\rtf": _read_rtf, "<": pages.read, "MIME-": pages.read_archive}
+    if reader := next((reader for mark, reader in readers.items() if start.startswith(mark)), None):
+        return reader(data, allowance)
+    if start:
+        return Extract(decode(data, allowance.encoding))
+    return (own if data.startswith(OLE_START) else newer)(data, allowance)
+
+
+READERS: dict[str, Reader] = {
+    **dict.fromkeys((".docx", ".docm", ".dotx"), open_xml.read_text),
+    **dict.fromkeys((".pptx", ".pptm", ".ppsx"), open_xml.read_slides),
+    **dict.fromkeys((".xlsx", ".xlsm"), excel.read),
+    ".odt": open_document.read_text,
+    ".odp": open_document.read_slides,
+    ".ods": open_document.read_sheets,
+    ".epub": _read_epub,
     ".rtf": _read_rtf,
-    ".doc": partial(_read_binary, "doc"),
-    ".ppt": partial(_read_binary, "ppt"),
-    **dict.fromkeys((".xls", ".xlsb"), partial(_read_binary, "xlsx")),
-    **{f".{kind}": partial(_read_package, kinds[0], prepare) for kinds, prepare in _PACKAGES.items() for kind in kinds},
+    ".doc": partial(_read_older, partial(_read_binary, "doc"), open_xml.read_text),
+    ".ppt": partial(_read_older, partial(_read_binary, "ppt"), open_xml.read_slides),
+    ".xls": partial(_read_older, excel.read_older, excel.read),
+    ".xlsb": partial(_read_binary, "xlsx"),
 }

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...storage.files import NotTextError, decode, read_bytes, read_stream
+from .allowance import MAX_TEXT_CHARS, Allowance
 from .extract import Extract, Section
 from .folders import Listed, walk
 from .kinds import MAX_BYTES, PDF_START, READERS, extract
 
 logger = logging.getLogger("inf_llm")
 
-MAX_TEXT_CHARS = 2**27
 _MAX_FILES = 100_000
 _SAMPLE = 2**12
 _GAPS_SHOWN = 40  # Files.
@@ -154,7 +154,7 @@ def _read(candidate: Candidate, encoding: str | None) -> TextFile:
 def _parsed(candidate: Candidate, path: Path | None, encoding: str | None) -> TextFile:
     try:
         data = read_bytes(path, MAX_BYTES) if path else read_stream(sys.stdin.buffer, "it", MAX_BYTES)
-        found = extract(candidate.name, data, encoding) if data else Extract("")
+        found = extract(candidate.name, data, Allowance(encoding)) if data else Extract("")
         if candidate.is_named and not found.text.strip():
             raise ValueError("; ".join(["it has no text", *found.gaps[:3]]))
     except (ValueError, OSError, ModuleNotFoundError) as error:

@@ -11,7 +11,7 @@ from ..attention.kv_cache import KVCache
 from ..search.index import TextIndex
 from .context_manager import ContextManager
 
-_HEAP_SLACK = 1.25  # Unlike pages, objects that come and go leave holes which the system does not get back.
+_HEAP_SLACK = 1.6  # Unlike pages, objects that come and go leave holes which the system does not get back.
 _COUNTED_PAGE = 250  # Bytes that it takes to count one.
 
 

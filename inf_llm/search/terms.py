@@ -57,7 +57,7 @@ def end_of_word(text: str, at: int) -> int:
     return rest.end() if rest else at
 
 
-@functools.lru_cache(2**16)
+@functools.lru_cache(2**14)  # More would take megabytes that no limit counts.
 def _hashes(chunk: str) -> tuple[int, ...]:
     return tuple(map(hash, _terms(chunk if chunk.isascii() else _plain(chunk))))
 

@@ -12,7 +12,7 @@ _MOST = 4  # Queries. A view at a small budget has room for about as many passag
 
 @dataclass(frozen=True)
 class Wording:
-    """A sentence that may be the request. `attention` is how likely that is, where it is in doubt.
+    """A sentence that may be the request. Where that is in doubt, the likeliest has an `attention` of 1.
 
     If it stands in the text that is searched, `parts` are its ranges there.
     """

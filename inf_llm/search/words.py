@@ -63,9 +63,9 @@ class Words:
         """The `hidden` blocks score nothing."""
         return self.matcher()(query, hidden)
 
-    def matcher(self) -> Callable[[str, Mask | None], Match]:
-        """As `match`, for several queries. A word that they share is looked up once."""
-        weighed = functools.cache(self._weighed)
+    def matcher(self, mute: Mask | None = None) -> Callable[[str, Mask | None], Match]:
+        """As `match`, for several queries. The words of the `mute` blocks do not count for their neighbours."""
+        weighed = functools.cache(functools.partial(self._weighed, mute=mute))
 
         def match(query: str, hidden: Mask | None) -> Match:
             scores = np.zeros(self.num_blocks, np.float32)
@@ -86,9 +86,10 @@ class Words:
         """The weight of a word that this many blocks have."""
         return math.log(1 + (self.num_blocks - blocks + 0.5) / (blocks + 0.5))
 
-    def _weighed(self, term: int) -> tuple[NDArray[np.intp], Scores, float]:
+    def _weighed(self, term: int, mute: Mask | None) -> tuple[NDArray[np.intp], Scores, float]:
         """The blocks that have it or lie next to one that does, their scores, and its rarity."""
         found = np.concatenate([segment.blocks_with(term) for segment in self.segments])
+        found = found if mute is None else found[~mute[found]]
         own = np.bincount(found + 1, minlength=self.num_blocks + 2).astype(np.float32)
         counts = own[1:-1] + (own[:-2] + own[2:]) / 2  # A neighbour's word counts half.
         (blocks,) = np.nonzero(counts > 0)

@@ -20,6 +20,7 @@ from .prompt import Prompt
 from .requests import Asker, Parts, Probe
 
 _COPIED = BLOCK_SIZE // 2  # Tokens. A reply whose last are this many of the text's is copying it.
+_STRONG = 2 / 3  # Of the best block's score. A block with one of its two rare words has half.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however many of them are taken.
 
 
@@ -72,6 +73,16 @@ class Search:
             for part in self.prompt.turns.texts_in(range(source.start, source.end))
         ]
         return Selection(room.held, sources, [query.wording.parts for query in queries])
+
+    def is_settled_by(self, found: Selection) -> bool:
+        """Whether the request points to some places, and to so few that these passages hold them all."""
+        request = next((query for query in self.ranking.queries if query.wording.attention == 1), None)
+        if request is None:
+            return False
+        scores = request.match.scores - np.median(request.match.scores)  # Words that stand everywhere point nowhere.
+        beside = np.pad(scores, 1)
+        (peaks,) = np.nonzero((scores > _STRONG * scores.max()) & (scores >= np.maximum(beside[:-2], beside[2:])))
+        return bool(len(peaks) and _blocks_of(found.seen, self.ranking.index)[peaks].all())
 
     def _follow_on(self, scores: Scores, count: int) -> None:
         """If the reply is copying the text, the next `count` tokens of that come before all else."""
@@ -128,7 +139,7 @@ def _blocks_of(ranges: Parts, index: TextIndex) -> Mask:
 
 
 def _matcher(index: TextIndex, shown: Mask) -> Matcher:
-    match = index.words.matcher()
+    match = index.words.matcher(mute=shown)
 
     def apart_from_itself(wording: Wording) -> Match:
         hidden = shown.copy()

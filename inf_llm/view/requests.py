@@ -47,7 +47,9 @@ class Asker:
         last_turn = turns[len(turns) - 1]
         if turns.at(message.start) is not last_turn:  # The reply's first words ask nothing.
             sentences = [part for part in sentences if part.start < last_turn.header.start]
-        wordings = [self._wording([part], sum(attention[at] for at in part)) for part in sentences]
+        drawn = [sum(attention[at] for at in part) for part in sentences]
+        most = max([*drawn, 1e-30])
+        wordings = [self._wording([part], own / most) for part, own in zip(sentences, drawn, strict=True)]
         return queries_for(wordings, [self._wording([part]) for part in before], self.match)
 
     def during_the_reply(self, standing: Parts) -> list[Query]:

@@ -48,15 +48,23 @@ def _after_exact(config: AttentionConfig, ways: Sequence[Way]) -> list[Way]:
 
 
 def _storing(store: Store) -> list[Way]:
-    """A prompt gets a view past the trained window or, if the user has asked for views, past the budget."""
+    """A prompt gets a view past the trained window or, if the user has asked for views, past the budget.
+
+    Before that it may get one, once most of it is out of sight.
+    """
     config = store.config
     too_long = config.exact_up_to + 1
     stop = store.too_long_to_store
     viewed = min(max(too_long, config.viewless_window + 1), stop) if config.reread else stop
     if not config.looks_per_token:
         return [RetrieveBeforeLookup(config, range(viewed, stop))]
-    lookup = Lookup(config, range(too_long, viewed), longest=stop - 1, keeps_a_piece=store.reads_pieces)
-    return [lookup, RetrieveBeforeLookup(config, range(viewed, stop), lookup=lookup)]
+    searched = min(max(too_long, 2 * config.budget + 1), viewed) if config.reread else stop
+    lookup = Lookup(config, range(too_long, searched), longest=stop - 1, keeps_a_piece=store.reads_pieces)
+    return [
+        lookup,
+        RetrieveBeforeLookup(config, range(searched, viewed), lookup=lookup, is_optional=True),
+        RetrieveBeforeLookup(config, range(viewed, stop), lookup=lookup),
+    ]
 
 
 def _beyond_the_limit(store: Store) -> list[Way]:

@@ -28,7 +28,10 @@ class Lookup(Way):
         if reading.before_request and row.body.num_tokens < before_request:
             yield from row.store_text(before_request, prompt.numbers, reading)
             reading.before_request(before_request)
-        yield from self._look_up(row, closing_start(row.asked, self.config), prompt, reading)
+        yield from self.read_request(row, prompt.numbers, reading)
+
+    def read_request(self, row: ContextManager, given: range, reading: Reading) -> Script:
+        return self._look_up(row, closing_start(row.asked, self.config), given, reading)
 
     def read_background(self, row: ContextManager, text: Tokens, reading: Reading) -> Script:
         row.add_prompt(text)
@@ -41,16 +44,16 @@ class Lookup(Way):
     def make_room(self, row: ContextManager, here: Tokens, reading: Reading) -> Script:
         has_scored_it = row.body.num_tokens == row.num_tokens  # Then it has looked up blocks for the prompt already.
         start = row.num_tokens if has_scored_it else closing_start(row.asked, self.config)
-        return self._look_up(row, start, here, reading)
+        return self._look_up(row, start, here.numbers, reading)
 
     @property
     def spare_tokens(self) -> int:
         return self.config.piece_room if self.keeps_a_piece else 0
 
-    def _look_up(self, row: ContextManager, start: int, given: Tokens, reading: Reading) -> Script:
+    def _look_up(self, row: ContextManager, start: int, given: range, reading: Reading) -> Script:
         if row.body.num_tokens > start:
             row.body = row.body.head(start)
-        return row.look_up(start, given.numbers, reading)
+        return row.look_up(start, given, reading)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,13 @@ class Retrieve(Way):
         search = self._search(row, prompt, frame, earlier, reading)
         yield from Indexing(row, reading.finder).samples(search.ranking.shortlist)
         found = search.select(reply_room, row.index.samples)
-        yield from self._read(row, prompt, frame, found, reply_room, given, reading)
+        if lookup := self._in_place_of_a_view(search, found):
+            yield from lookup.read_request(row, given, reading)
+        else:
+            yield from self._read(row, prompt, frame, found, reply_room, given, reading)
+
+    def _in_place_of_a_view(self, search: Search, found: Selection) -> Lookup | None:
+        return None
 
     def _frame(self, row: ContextManager, reply_room: int, reading: Reading) -> tuple[Prompt, Frame]:
         """The part of a view that does not depend on what is asked."""
@@ -193,9 +199,13 @@ class RetrieveBeforeLookup(Retrieve):
 
     Past its trained window, a model has never had to choose among so many keys, and a search narrows them down. The
     view is short, since lookups reach the rest, and all that it holds can distract.
+
+    Within that window the view `is_optional`. It wins a fact that the model would waver over, and loses a little of
+    what needs the whole text. So it is used only if it holds all that the request points to.
     """
 
     lookup: Lookup | None = None
+    is_optional: bool = False
 
     stores_text: ClassVar[bool] = True
 
@@ -214,6 +224,9 @@ class RetrieveBeforeLookup(Retrieve):
         yield from self.lookup.make_room(row, here, reading)
         if drawn is not None:
             row.cache.count_as_drawn(drawn)
+
+    def _in_place_of_a_view(self, search: Search, found: Selection) -> Lookup | None:
+        return self.lookup if self.is_optional and not search.is_settled_by(found) else None
 
     def _catch_up(self, row: ContextManager, stop: int, opening: int, given: range, reading: Reading) -> Script:
         yield from row.store_text(stop, given, reading)

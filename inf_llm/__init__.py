@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .apps.documents.document import Document
+    from .apps.documents.ranker import Ranker
     from .apps.evaluation.tasks import register_metric
     from .generation.searcher import GreedySearch
     from .hf.api import estimate_memory, patch_hf, patch_settings, unpatch_hf
@@ -30,6 +31,7 @@ __all__ = [
     "GreedySearch",
     "PassageSearch",
     "PieceStore",
+    "Ranker",
     "TokenLookup",
     "cache_stats",
     "context_managers",
@@ -49,6 +51,7 @@ _HOMES = {
     "GreedySearch": "generation.searcher",
     "PassageSearch": "search.user",
     "PieceStore": "pieces.store",
+    "Ranker": "apps.documents.ranker",
     "TokenLookup": "lookup.per_token",
     "cache_stats": "hf.patching.cache",
     "context_managers": "hf.patching.cache",

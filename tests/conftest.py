@@ -7,7 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from tiny import SMALL, make_model, make_tokenizer
 
-from inf_llm import ContextManager, patch_hf
+from inf_llm import ContextManager, Ranker, patch_hf
+from inf_llm.apps.documents.limits import RANKER
 from inf_llm.hf.heads import calibration
 from inf_llm.search.selection import Source
 
@@ -24,6 +25,8 @@ settings.load_profile("seeded")
 def _isolated(monkeypatch, tmp_path, tmp_path_factory, request):
     """The real model is calibrated once. For a random one, a few trials are as good as many."""
     module = request.module.__name__
+    if "ranker" not in request.fixturenames:
+        monkeypatch.setattr("inf_llm.cli.options.RANKER", "none")
     if "real" in request.fixturenames or module == "test_docs":
         monkeypatch.setenv("INF_LLM_CACHE", str(tmp_path_factory.getbasetemp() / "inf-llm-cache"))
     else:
@@ -86,6 +89,12 @@ def reference_data():
     if not folder.is_dir():
         pytest.skip("no reference data; set INF_LLM_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def ranker():
+    """A test that asks for it runs the commands with their default one too."""
+    return Ranker(RANKER)
 
 
 @pytest.fixture

@@ -5,20 +5,22 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..apps.documents.limits import check_questions
 from ..apps.readers.text_files import TextFile, read_files
-from ..display.progress import ProgressBar
+from ..display.progress import ProgressBar, waiting
 from ..run_config import RunConfig
-from ..storage.json_files import json_line
+from ..storage.json_files import Json, json_line
 from .options import (
     add_model_arguments,
     add_piece_arguments,
     add_reading_arguments,
     at_least,
+    load_ranker,
     piece_store,
     reading_config,
     skims,
@@ -27,21 +29,18 @@ from .options import (
 from .terminal import note, say
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedModel
 
-    from ..apps.documents.answers import Answer
+    from ..apps.documents.answers import Answer, AnswerStream
     from ..apps.documents.places import Files
-    from ..pieces.store import PieceStore
-
-
-_BATCH_SIZE = 8
+    from ..search.selection import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a text or a document, a folder, or - for standard input")
     parser.add_argument("questions", nargs="+", metavar="QUESTION", help="more files may come before the first")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
-    parser.add_argument("--max-new-tokens", type=at_least(1), default=128, metavar="N", help="(default: %(default)s)")
+    parser.add_argument("--max-new-tokens", type=at_least(1), default=2048, metavar="N", help="(default: %(default)s)")
     add_reading_arguments(parser)
     add_piece_arguments(parser, in_memory="none are kept")
     add_model_arguments(parser, answering=True)
@@ -56,83 +55,93 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--pieces-mb needs --pieces")
     if args.pieces and args.method != "attention":
         raise ValueError("--pieces needs --method attention, since no other method reads the files whole")
-    files = read_files(names, args.encoding)
-
-    from ..apps.loading.models import load_model, load_tokenizer
-    from ..hf.text.chat_template import require_chat_template
-
-    tokenizer = load_tokenizer(config)
-    require_chat_template(tokenizer)
-    pieces = piece_store(args) if args.pieces else None
-    asker = _Asker(load_model(config, tokenizer, pieces), tokenizer, config, args)
+    with waiting("opening the files"):
+        files = read_files(names, args.encoding)
+    asker = _Asker(config, args, questions)
     if args.method == "attention":
-        asker.from_the_whole(files, questions, pieces)
+        asker.from_the_whole(files)
     else:
-        asker.from_an_index(files, questions)
+        asker.from_an_index(files)
 
 
-@dataclass(frozen=True)
 class _Asker:
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    config: RunConfig
-    args: argparse.Namespace
+    def __init__(self, config: RunConfig, args: argparse.Namespace, questions: list[str]) -> None:
+        with waiting("starting"):
+            from ..apps.documents.reporting import Reporter
+            from ..apps.loading.models import load_tokenizer
+            from ..hf.text.chat_template import require_chat_template
 
-    def from_an_index(self, files: list[TextFile], questions: list[str]) -> None:
-        from ..apps.documents.library import Librarian
-        from ..apps.documents.reporting import Reporter
+            self.tokenizer = load_tokenizer(config)
+        require_chat_template(self.tokenizer)
+        self.config = config
+        self.args = args
+        self.questions = questions
+        self.pieces = piece_store(args) if args.pieces else None
+        self.reporter = Reporter(note, partial(ProgressBar, transient=True, pieces=self.pieces), waiting)
+
+    def from_an_index(self, files: list[TextFile]) -> None:
+        from ..apps.documents.document import Document
+        from ..apps.documents.library import Librarian, Library, skimmed
 
         args = self.args
-        reporter = Reporter(note, ProgressBar)
-        library = Librarian(self.model, self.tokenizer, reporter, not args.no_cache, skims(args, self.config)).index(
-            files
-        )
-        answerer = library.document.answerer(
-            self.config.chat_template_kwargs, source_chars(args), args.method, reporter
-        )
-        if len(questions) == 1 and not args.json:
-            stream = answerer.stream(questions[0], args.max_new_tokens)
-            for text in stream:
-                say(text, end="")
-            self._say_the_rest(stream.answer, library.files)
-            return
-        for first in range(0, len(questions), _BATCH_SIZE):
-            some = questions[first : first + _BATCH_SIZE]
-            for question, answer in zip(some, answerer.answers(some, args.max_new_tokens), strict=True):
-                self._show(question, answer, library.files, len(questions) > 1)
+        ranker = load_ranker(args)
+        skim = skims(args, self.config)
+        is_shown_early = skim and "search" not in self.config.settings
+        if is_shown_early:
+            with waiting("searching"):
+                finder, places = skimmed(self.tokenizer, files, ranker)
+                found = finder.find(self.questions[0].strip(), source_chars(args))
+            if found.passages and found.share < 1 and args.method != "parts":
+                self._show_the_best(places, self.questions[0], found.passages)
+            library = Library(Document(self._model(), self.tokenizer, finder.index, ranker), places)
+        else:
+            librarian = Librarian(self._model(), self.tokenizer, self.reporter, not args.no_cache, skim, ranker)
+            library = librarian.index(files)
+        arguments = self.config.chat_template_kwargs
+        answerer = library.document.answerer(arguments, source_chars(args), args.method, self.reporter)
+        for number, question in enumerate(self.questions):
+            show = partial(self._show_the_best, library.files, question) if number or not is_shown_early else None
+            self._say_the_question(question)
+            self._say(question, answerer.stream(question, args.max_new_tokens, show), library.files)
 
-    def from_the_whole(self, files: list[TextFile], questions: list[str], pieces: PieceStore | None) -> None:
+    def from_the_whole(self, files: list[TextFile]) -> None:
         from ..apps.documents.places import Files
         from ..apps.documents.whole import WholeReader
         from ..hf.patching.runner import Runner
 
         whole = Files.for_a_prompt(files)
-        reader = WholeReader(
-            Runner(self.model), self.tokenizer, self.config.chat_template_kwargs, whole.text, whole.share_read
-        )
-        with ProgressBar(transient=True, pieces=pieces) as progress:
-            answers = reader.ask(questions, self.args.max_new_tokens, self.config.chunk_size, progress)
-            for question, answer in zip(questions, answers, strict=True):
-                self._show(question, answer, whole, len(questions) > 1)
+        arguments = self.config.chat_template_kwargs
+        reader = WholeReader(Runner(self._model()), self.tokenizer, arguments, whole.text, whole.share_read)
+        streams = reader.ask(self.questions, self.args.max_new_tokens, self.config.chunk_size, self.reporter)
+        for question, stream in zip(self.questions, streams, strict=True):
+            self._say_the_question(question)
+            self._say(question, stream, whole)
 
-    def _show(self, question: str, answer: Answer, files: Files, has_others: bool) -> None:
+    def _model(self) -> PreTrainedModel:
+        from ..apps.loading.models import load_model
+
+        with waiting("loading the model"):
+            return load_model(self.config, self.tokenizer, self.pieces)
+
+    def _show_the_best(self, files: Files, question: str, passages: Sequence[Source]) -> None:
+        from ..apps.documents.places import describe_best
+
+        note(describe_best(files.places(passages), question))
+
+    def _say_the_question(self, question: str) -> None:
+        if len(self.questions) > 1 and not self.args.json:
+            say(f"> {question}")
+
+    def _say(self, question: str, stream: AnswerStream, files: Files) -> None:
         if self.args.json:
-            line = {
-                "question": question,
-                "text": answer.text,
-                "found": answer.is_found,
-                "finish_reason": "length" if answer.is_cut else "eos",
-                "sentences": answer.sentences,
-                "sources": files.citations(answer),
-                "passages": files.places(answer.sources),
-                "share_seen": answer.share_seen,
-                "unread": files.unread,
-            }
-            print(json_line(line, ascii_only=True), end="", flush=True)
+            with waiting("answering"):
+                list(stream)
+            print(json_line(_as_json(question, stream.answer, files), ascii_only=True), end="", flush=True)
             return
-        say(f"> {question}\n{answer.text}" if has_others else answer.text, end="")
-        self._say_the_rest(answer, files)
-        if has_others:
+        for text in stream:
+            say(text, end="")
+        self._say_the_rest(stream.answer, files)
+        if len(self.questions) > 1:
             say()
 
     def _say_the_rest(self, answer: Answer, files: Files) -> None:
@@ -144,6 +153,20 @@ class _Asker:
         if answer.share_seen < 1:
             offer = "" if self.args.method else " For a summary, a list or a count, --method parts reads all of it."
             say(describe_share(answer.share_seen) + offer)
+
+
+def _as_json(question: str, answer: Answer, files: Files) -> Json:
+    return {
+        "question": question,
+        "text": answer.text,
+        "found": answer.is_found,
+        "finish_reason": "length" if answer.is_cut else "eos",
+        "sentences": answer.sentences,
+        "sources": files.citations(answer),
+        "passages": files.places(answer.sources),
+        "share_seen": answer.share_seen,
+        "unread": files.unread,
+    }
 
 
 def _files_and_questions(args: argparse.Namespace) -> tuple[list[str], list[str]]:

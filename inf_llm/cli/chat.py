@@ -9,7 +9,7 @@ from functools import partial
 from types import ModuleType
 
 from ..apps.readers.text_files import read_files
-from ..display.progress import ProgressBar
+from ..display.progress import ProgressBar, waiting
 from ..storage.files import decode
 from ..system.extras import require
 from .options import (
@@ -17,6 +17,7 @@ from .options import (
     add_piece_arguments,
     add_reading_arguments,
     at_least,
+    load_ranker,
     piece_store,
     reading_config,
     skims,
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--file", action="append", default=[], help="a document or folder to talk about; may be repeated")
     add("--system", metavar="TEXT", help="the system prompt (default: the template's)")
     add("--load", metavar="FILE", help="go on with a saved chat")
-    add("--max-new-tokens", type=at_least(1), default=512, metavar="N", help="(default: %(default)s)")
+    add("--max-new-tokens", type=at_least(1), default=2048, metavar="N", help="(default: %(default)s)")
     add("--temperature", type=float, metavar="T", help="above 0, replies are sampled (default: the model's, or 0)")
     add("--top-p", type=float, metavar="P", help="(default: the model's, or 1)")
     add("--seed", type=int, metavar="N", help="make sampled replies repeatable")
@@ -44,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     is_interactive = sys.stdin.isatty()
     lines = _typed_lines(require("prompt_toolkit", "chat")) if is_interactive else _piped_lines(args.encoding)
     source_chars(args)
-    files = read_files(args.file, args.encoding)
+    with waiting("opening the files"):
+        files = read_files(args.file, args.encoding)
 
     from ..apps.documents.chat import ChatSession
     from ..apps.documents.reporting import Reporter
@@ -57,13 +59,16 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(config)
     require_chat_template(tokenizer)
     pieces = piece_store(args)
+    with waiting("loading the model"):
+        model = load_model(config, tokenizer, pieces)
     session = ChatSession(
-        load_model(config, tokenizer, pieces),
+        model,
         tokenizer,
         args.system,
         config.chunk_size,
-        Reporter(note, partial(ProgressBar, pieces=pieces)),
+        Reporter(note, partial(ProgressBar, pieces=pieces), waiting),
         config.chat_template_kwargs,
+        partial(load_ranker, args),
     )
     if args.load:
         session.load(args.load)

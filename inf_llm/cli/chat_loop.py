@@ -18,8 +18,9 @@ from ..apps.documents.chat import ChatSession, Replying
 from ..apps.documents.conversation import Pieces
 from ..apps.documents.places import describe, describe_share
 from ..apps.readers.text_files import TextFile, read_again, read_files
-from ..display.progress import ProgressBar
+from ..display.progress import ProgressBar, waiting
 from ..generation.pickers import Sampler, models_own_sampling
+from ..generation.request import Piece
 from ..pieces.store import PieceStore
 from .options import source_chars
 from .terminal import note, say
@@ -79,7 +80,8 @@ class ChatLoop:
         if self._args.method == "attention":
             self._session.attach(files)
         else:
-            self._session.read(files, not self._args.no_cache, self._skim)
+            with waiting("indexing"):
+                self._session.read(files, not self._args.no_cache, self._skim)
 
     def _follow_the_files(self) -> None:
         changed, gone = self._session.changes()
@@ -97,7 +99,7 @@ class ChatLoop:
         session = self._session
         began = time.monotonic()
         turns = len(session.sources)
-        with ProgressBar(delay=5, transient=True, pieces=self._pieces) as progress:
+        with ProgressBar(delay=2, transient=True, pieces=self._pieces) as progress:
             was_stopped = _show(session.reply(text, self._options(method), progress))
         self._seconds = time.monotonic() - began
         if len(session.sources) == turns:
@@ -133,7 +135,7 @@ class ChatLoop:
         if places := self._session.sources[-1]:
             note(describe(places))
         elif not answer.is_found and answer.text != NOT_FOUND:
-            note("(the files say nothing of this, so the reply is the model's own)")
+            note("(the passages that were found do not answer this, so the reply is the model's own)")
         if answer.share_seen < 1:
             offer = "" if self._args.method else " For a summary, a list or a count, /parts reads all of it."
             note(f"({describe_share(answer.share_seen)}{offer})")
@@ -203,7 +205,7 @@ def _show(pieces: Pieces) -> bool:
     """Returns whether Ctrl-C stopped them."""
     is_reasoning = False
     with _deferred_interrupt() as interrupted, closing(pieces):
-        for piece in pieces:
+        for piece in _begun(pieces, interrupted):
             if piece.reasoning:
                 say(piece.reasoning, end="", dim=True)
                 is_reasoning = True
@@ -215,6 +217,14 @@ def _show(pieces: Pieces) -> bool:
                 break
     say()
     return interrupted.is_set()
+
+
+def _begun(pieces: Pieces, interrupted: threading.Event) -> Iterator[Piece]:
+    """The same, with a sign of life until the first has something to show."""
+    with waiting("working"):
+        first = next((piece for piece in pieces if piece.text or piece.reasoning or interrupted.is_set()), None)
+    yield from filter(None, [first])
+    yield from pieces
 
 
 @contextmanager

@@ -10,13 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..apps.documents.limits import MAX_SOURCE_CHARS
+from ..apps.documents.limits import COMMANDS_SOURCE_CHARS, RANKER
 from ..apps.evaluation.plugins import Plugin, run_plugins, with_plugins
 from ..apps.runs.shard import Shard
+from ..display.progress import waiting
 from ..run_config import ANSWERING_CONFIG, DEFAULT_MODEL, RunConfig, load_run_config
 from ..storage.piece_files import DEFAULT_MB
+from .terminal import note
 
 if TYPE_CHECKING:
+    from ..apps.documents.ranker import Ranker
     from ..pieces.store import PieceStore
 
 
@@ -48,12 +51,13 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("document", "attention", "parts"),
         help="answer from passages, read the files whole, or ask each part, as a summary needs (default: document)",
     )
-    add("--max-source-chars", type=at_least(1), metavar="N", help=f"for each answer (default: {MAX_SOURCE_CHARS})")
+    add("--max-source-chars", type=at_least(1), metavar="N", help=f"for each answer (default: {COMMANDS_SOURCE_CHARS})")
     add(
         "--skim",
         action=argparse.BooleanOptionalAction,
         help="start at once, from the words (the default); or first read all, to find what is put in other words",
     )
+    add("--ranker", metavar="NAME", help=f"the embedding model that ranks matches, or none (default: {RANKER})")
     add(
         "--encoding",
         type=_encoding,
@@ -68,9 +72,28 @@ def source_chars(args: argparse.Namespace) -> int:
         raise ValueError(
             "--max-source-chars needs --method document; with attention, model.reread sets the passages' size"
         )
+    if args.method in ("attention", "parts") and args.ranker:
+        raise ValueError("--ranker needs --method document")
     if args.method == "parts" and args.skim is not None:
         raise ValueError("--method parts reads every part, so it takes neither --skim nor --no-skim")
-    return int(args.max_source_chars or MAX_SOURCE_CHARS)
+    return int(args.max_source_chars or COMMANDS_SOURCE_CHARS)
+
+
+def load_ranker(args: argparse.Namespace) -> Ranker | None:
+    """One that the user did not name may be out of reach, on a machine that has only its own models."""
+    from ..apps.documents.ranker import Ranker
+
+    name = args.ranker or RANKER
+    if name == "none" or args.method in ("attention", "parts"):
+        return None
+    try:
+        with waiting("loading the ranker"):
+            return Ranker(name)
+    except OSError as error:
+        if args.ranker:
+            raise
+        note(f"{name} cannot be loaded, so passages are found by their words alone: {error!s:.200}")
+        return None
 
 
 def reading_config(args: argparse.Namespace) -> RunConfig:

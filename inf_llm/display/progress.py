@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeVar
 
@@ -12,6 +14,8 @@ from tqdm import tqdm
 Progress = Callable[[int, int], None]  # (done, in all)
 Result = TypeVar("Result")
 Work = Generator[tuple[int, int], None, Result]  # It yields its progress between passes, so that others may run.
+
+_PATIENCE = 2  # Seconds.
 
 
 def unwatched(done: int, total: int) -> None:
@@ -44,6 +48,28 @@ def finish(work: Work[Result], progress: Progress | None = None) -> Result:
     for done, total in keeping_the_result():
         (progress or unwatched)(done, total)
     return results[0]
+
+
+@contextmanager
+def waiting(description: str) -> Iterator[None]:
+    """A line on stderr that counts the seconds, once there have been two."""
+    interval = 0.5 if sys.stderr.isatty() else 10
+    is_done = threading.Event()
+
+    def count() -> None:
+        with tqdm(desc=description, bar_format="{desc} [{elapsed}]", delay=_PATIENCE, leave=False, miniters=0) as bar:
+            is_done.wait(_PATIENCE)
+            while not is_done.is_set():
+                bar.update(0)
+                is_done.wait(interval)
+
+    thread = threading.Thread(target=count, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
 
 
 class Reusing(Protocol):

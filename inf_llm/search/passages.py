@@ -17,13 +17,18 @@ from .words import Scores
 Measure = Callable[[str], int]
 
 
-def choose_passages(index: TextIndex, scores: Scores, size: int, measure: Measure | None = None) -> tuple[Source, ...]:
+def choose_passages(
+    index: TextIndex, scores: Scores, size: int, measure: Measure | None = None, first: Sequence[range] = ()
+) -> tuple[Source, ...]:
     """In the text's order, and none crosses from one of its joined texts to the next.
 
-    Together they have at most `size` characters, or as many of whatever the `measure` counts in a text.
+    Together they have at most `size` characters, or as many of whatever the `measure` counts in a text. The ranges
+    that come `first` are taken whole, if they fit.
     """
     tries = (2 if measure else 1) * size // BLOCK_SIZE + 1  # A token has a character or more.
-    found = sorted(Room(_Passages(index, measure), size).fill(scores, tries), key=lambda source: source.start)
+    room = Room(_Passages(index, measure), size)
+    found = [Source(part.start, part.stop, 1.0) for part in first if room.add([part])]
+    found = sorted([*found, *room.fill(scores, tries)], key=lambda source: source.start)
     by_text = groupby(found, lambda source: bisect_right(index.breaks, source.start))
     return tuple(part for _, own in by_text for source in union(own) for part in trimmed(index.text, source))
 

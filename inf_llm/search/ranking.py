@@ -56,8 +56,8 @@ class Ranking:
         each = []
         for query, own in zip(self.queries, vectors, strict=True):
             # Words find rare names and numbers. Heads alone find what a query puts in other words.
-            scores = query.match.clarity / _WORDS_EQUAL_HEADS * _standardised(query.match.scores)
-            scores[heads.blocks] += _standardised(heads.scores(own))
+            scores = query.match.clarity / _WORDS_EQUAL_HEADS * standardised(query.match.scores)
+            scores[heads.blocks] += standardised(heads.scores(own))
             each.append(scores)
         return self._joined(each)
 
@@ -103,6 +103,6 @@ def best_blocks(scores: Scores, count: int) -> list[int]:
     return best
 
 
-def _standardised(scores: Scores) -> Scores:
-    standardised: Scores = (scores - scores.mean()) / max(scores.std(), 1e-6)
-    return standardised
+def standardised(scores: Scores) -> Scores:
+    deviations: Scores = (scores - scores.mean()) / max(scores.std(), 1e-6)
+    return deviations

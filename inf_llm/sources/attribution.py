@@ -24,8 +24,9 @@ from ..search.terms import terms_of
 from .citations import Citation
 
 _MOST = 3  # Lines for a sentence.
-_LEAST_SHARE = 0.25  # Of the best line's score.
+_LEAST_SHARE = 0.5  # Of the best line's score.
 _WORD = regex.compile(r"\w+(?:[.,'’]\w+)*")
+_LITTLE_WORD = regex.compile(r"(?<![\w'’])\p{LC}\p{Ll}{0,2}(?:['’]\p{Ll}{1,2})?(?![\w'’])")
 _TELLING = 0.25  # A word that more than this share of the lines have is not worth showing.
 
 
@@ -139,13 +140,18 @@ class _Words:
         self._counts = Counter(term for terms in self._terms for term in terms)
 
     def overlap(self, sentence: str) -> np.ndarray:
-        own = set(terms_of(sentence))
+        own = _content_of(sentence)
         return np.array([sum(1 / self._counts[term] for term in terms & own) for terms in self._terms])
 
     def shared(self, line: int, sentence: str) -> tuple[str, ...]:
         most = max(_TELLING * len(self._lines), 1)
-        telling = {term for term in terms_of(sentence) if self._counts[term] <= most}
+        telling = {term for term in _content_of(sentence) if self._counts[term] <= most}
         return tuple(dict.fromkeys(_having(self._lines[line], telling)))
+
+
+def _content_of(sentence: str) -> set[int]:
+    """Its terms, less the little words. A few lines cannot tell that those are common."""
+    return set(terms_of(_LITTLE_WORD.sub(" ", sentence)))
 
 
 def _having(line: str, terms: set[int]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
@@ -26,6 +26,8 @@ from .limits import MAX_QUESTION_CHARS
 from .parts import NoteTaker
 from .reporting import Reporter
 from .verdict import Chat, Judge, is_unrelated
+
+Showing = Callable[[Sequence[Source]], None]  # It is given the passages as soon as they are found.
 
 _SENTENCE_CHARS = 200  # A longer one is known by its end.
 
@@ -77,11 +79,11 @@ class Answerer:
             answers[number] = self._finished(materials[number], questions[number], row, own)
         return answers
 
-    def stream(self, question: str, max_new_tokens: int) -> AnswerStream:
-        material = self.material(question, ((), Context(self.runner.new_row())))
+    def stream(self, question: str, max_new_tokens: int, show: Showing | None = None) -> AnswerStream:
+        material = self.material(question, ((), Context(self.runner.new_row())), show)
         return AnswerStream(material.answer, self._pieces(material, question, max_new_tokens))
 
-    def material(self, message: str, earlier: Chat) -> Material:
+    def material(self, message: str, earlier: Chat, show: Showing | None = None) -> Material:
         """For a `message` that the model is to answer, after an `earlier` chat."""
         question = message.strip()[-MAX_QUESTION_CHARS:]
         scope = self.finder.scope(question)
@@ -90,14 +92,18 @@ class Answerer:
             notes = taker.notes(self.finder, scope, question)
             shown = f"{notes.text}\n\n{message}" if notes.text else None
             return Material(shown, notes.sources, self.finder.share_read(question), earlier[1], is_notes=True)
-        found = self.finder.find(question, self.max_source_chars, _last_said(earlier[0]))
+        with self.reporter.waiting("searching"):
+            found = self.finder.find(question, self.max_source_chars, _last_said(earlier[0]))
+        if show and found.passages and found.share < 1:
+            show(found.passages)
         sources = in_reading_order(found.passages)
         passages = self.quote(sources)
         if not sources:
             return Material(None, (), 0.0, earlier[1])
         if self.method == "parts":  # The text is one part.
             return Material(f"{passages}\n\n{message}", sources, found.share, earlier[1])
-        holds, context = self._judge.holds_the_answer(found, passages, question, earlier)
+        with self.reporter.waiting("reading the passages"):
+            holds, context = self._judge.holds_the_answer(found, passages, question, earlier)
         if not holds:
             return Material(None, sources, found.share, earlier[1], is_unrelated=is_unrelated(found))
         return Material(f"{passages}\n\n{message}", sources, found.share, context)
@@ -126,11 +132,9 @@ class Answerer:
             return material.answer
         batch = RunningBatch(self.runner, self.tokenizer, origin=material.context)
         (row,) = batch.add([self._request(material, max_new_tokens)])
-        pieces = []
-        for piece in require_sound(batch.run()):
-            pieces.append(piece)
-            yield piece.text
-        return self._finished(material, question, row, pieces)
+        pieces = yield from written(batch, self.reporter)
+        with self.reporter.waiting("finding the sources"):
+            return self._finished(material, question, row, pieces)
 
     def _request(self, material: Material, max_new_tokens: int) -> Request:
         request = Request.to_answer(material.message or "", self.tokenizer, self.arguments, max_new_tokens)
@@ -140,6 +144,22 @@ class Answerer:
         outcome = Outcome.of(pieces)
         answer = replace(material.answer, text=outcome.text, is_cut=outcome.finish_reason == "length")
         return self.checked(answer, material, question, row.exchange())
+
+
+def written(batch: RunningBatch, reporter: Reporter) -> Generator[str, None, list[Piece]]:
+    """The text of a batch's one row, as it comes. Until it begins, the model reads and perhaps reasons."""
+    coming = require_sound(batch.run())
+    pieces = []
+    with reporter.waiting("reading the question"):
+        for piece in coming:
+            pieces.append(piece)
+            if piece.text:
+                break
+    yield "".join(piece.text for piece in pieces)
+    for piece in coming:
+        pieces.append(piece)
+        yield piece.text
+    return pieces
 
 
 def _last_said(messages: Sequence[Message]) -> list[str]:

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from ...search.selection import Source
 from ...sources.attribution import Supported
 
-NOT_FOUND = "I could not find the answer in the text."
+NOT_FOUND = "I could not find the answer in the passages that the search gave."
+_FEW_RANGES = 4  # That an answer cites, and one more for each `_LONG` characters of it.
+_LONG = 1000
+_GAP = 40  # Characters between two cited lines that make one range.
 
 
 @dataclass(frozen=True)
 class CitedLine:
-    """`text[start:end]` is a sentence or a line that the answer's `sentences`, by their numbers, drew on.
+    """`text[start:end]` is a run of sentences or lines that the answer's `sentences`, by their numbers, drew on.
 
     `words` are those of its words that they repeat.
     """
@@ -42,7 +45,7 @@ class Answer:
 
     def supported_by(self, supported: Sequence[Supported], texts: Sequence[Source]) -> Answer:
         """`texts` are the places of those that the supports count in."""
-        citations = cited_lines(supported, texts)
+        citations = cited_lines(supported, texts)[: _FEW_RANGES + len(self.text) // _LONG]
 
         def drawn(source: Source) -> float:
             return sum(line.score for line in citations if source.start <= line.start < source.end)
@@ -57,20 +60,26 @@ class Answer:
 
 def cited_lines(supported: Sequence[Supported], texts: Sequence[Source]) -> tuple[CitedLine, ...]:
     """Best first. A line's score is its share of all that the answer drew."""
-    lines: dict[int, CitedLine] = {}
-    for number, (_, supports) in enumerate(supported):
-        for support in supports:
-            offset = texts[support.text].start
-            line = lines.get(offset + support.start) or CitedLine(
-                offset + support.start, offset + support.end, 0, (), ()
-            )
-            lines[line.start] = replace(
-                line,
-                score=line.score + support.score / len(supported),
-                sentences=(*line.sentences, number),
-                words=tuple(dict.fromkeys((*line.words, *support.words))),
-            )
-    return tuple(sorted(lines.values(), key=lambda line: -line.score))
+    lines = [
+        (support.text, CitedLine(support.start, support.end, support.score / len(supported), (number,), support.words))
+        for number, (_, supports) in enumerate(supported)
+        for support in supports
+    ]
+    ranges: list[tuple[int, CitedLine]] = []
+    for text, line in sorted(lines, key=lambda each: (each[0], each[1].start)):
+        if ranges and ranges[-1][0] == text and line.start <= ranges[-1][1].end + _GAP:
+            line = _joined(ranges.pop()[1], line)
+        ranges.append((text, line))
+    placed = (
+        replace(line, start=texts[text].start + line.start, end=texts[text].start + line.end) for text, line in ranges
+    )
+    return tuple(sorted(placed, key=lambda line: -line.score))
+
+
+def _joined(earlier: CitedLine, later: CitedLine) -> CitedLine:
+    sentences = tuple(sorted({*earlier.sentences, *later.sentences}))
+    words = tuple(dict.fromkeys((*earlier.words, *later.words)))
+    return CitedLine(earlier.start, max(earlier.end, later.end), earlier.score + later.score, sentences, words)
 
 
 class AnswerStream:

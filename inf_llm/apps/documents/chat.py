@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -31,7 +32,8 @@ from .answers import NOT_FOUND, Answer
 from .conversation import Conversation, Pieces
 from .document import Document, export_index, restore_index
 from .library import Librarian, Library
-from .places import Entry, Files, Place, describe
+from .places import Entry, Files, Place, describe, describe_best
+from .ranker import Ranker
 from .reporting import Reporter
 from .whole import WholeReader
 
@@ -54,7 +56,10 @@ class ChatSession:
         chunk_size: int,
         reporter: Reporter,
         arguments: Arguments | None = None,
+        ranker: Callable[[], Ranker | None] = lambda: None,
     ) -> None:
+        """The `ranker` is asked for once there are files."""
+        self._ranker = functools.cache(ranker)
         self._reporter = reporter
         self._model = model
         self._tokenizer = tokenizer
@@ -88,7 +93,7 @@ class ChatSession:
     def read(self, files: Sequence[TextFile], keep: bool, skim: bool | None = None) -> None:
         """A file that the chat already has takes its old version's place."""
         is_old = _is_any_of(files)
-        librarian = Librarian(self._model, self._tokenizer, self._reporter, keep, skim)
+        librarian = Librarian(self._model, self._tokenizer, self._reporter, keep, skim, self._ranker())
         self.library = librarian.index(files, self.library and librarian.without(self.library, is_old))
         self._detach(is_old)
 
@@ -98,8 +103,9 @@ class ChatSession:
         self._add_attached(len(self.conversation.messages), Files.for_a_prompt(files))
 
     def forget(self, is_gone: Callable[[Entry], bool]) -> None:
-        librarian = Librarian(self._model, self._tokenizer, self._reporter, keep=False)
-        self.library = self.library and librarian.without(self.library, is_gone)
+        if self.library:
+            librarian = Librarian(self._model, self._tokenizer, self._reporter, keep=False, ranker=self._ranker())
+            self.library = librarian.without(self.library, is_gone)
         self._detach(is_gone)
 
     def _detach(self, is_gone: Callable[[Entry], bool]) -> None:
@@ -136,7 +142,8 @@ class ChatSession:
             if len(conversation.messages) > before:
                 self._basis = text, consulted
                 self.sources.append([])
-        self._cite()
+        with self._reporter.waiting("finding the sources"):
+            self._cite()
 
     def go_on(self, options: Replying) -> Pieces:
         yield from self.conversation.go_on(options.max_new_tokens, options.picker)
@@ -151,7 +158,12 @@ class ChatSession:
         if answerer is None or answerer.finder is not document.finder or answerer.method != options.method:
             answerer = document.answerer(self._arguments, options.source_chars, options.method, self._reporter)
         self._answerer = answerer
-        return answerer, answerer.material(text, (conversation.messages, conversation.context))
+        files = self.library.files
+
+        def show(passages: Sequence[Source]) -> None:
+            self._reporter.note(describe_best(files.places(passages), text))
+
+        return answerer, answerer.material(text, (conversation.messages, conversation.context), show)
 
     def _cite(self) -> None:
         """The last reply's sources: lines of the documents, or of the files that went whole, or the chat's own."""
@@ -245,7 +257,7 @@ class ChatSession:
             }
             if "document" in fields:
                 index = restore_index(self._model, self._tokenizer, (fields["document"], unnest("document", tensors)))
-                document = Document(self._model, self._tokenizer, index)
+                document = Document(self._model, self._tokenizer, index, self._ranker())
                 library = Library(document, self._restored(document.text, fields["files"]))
             try:
                 context = restore_context(self.conversation.runner, fields["context"], unnest("context", tensors))

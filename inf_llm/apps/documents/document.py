@@ -28,6 +28,7 @@ from .answers import Answer, AnswerStream
 from .finding import Finder
 from .indexer import Indexer, check_text, index_words
 from .limits import MAX_SOURCE_CHARS, check_questions
+from .ranker import Ranker
 from .reporting import LOGGED, Reporter
 
 logger = logging.getLogger("inf_llm")
@@ -36,11 +37,14 @@ logger = logging.getLogger("inf_llm")
 class Document:
     """Made by `read` or `load`. The model is left as it was. If it is patched, its settings hold."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: TextIndex) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: TextIndex, ranker: Ranker | None = None
+    ) -> None:
         self._model = model
         self._tokenizer = with_backend(tokenizer)
         settings = patch_settings(model)
-        self.finder = Finder(index, ModelFinder(model, self._tokenizer), settings.search if settings else None)
+        reader = None if index.is_skimmed else ModelFinder(model, self._tokenizer)
+        self.finder = Finder(index, reader, settings.search if settings else None, ranker)
 
     @property
     def index(self) -> TextIndex:
@@ -59,11 +63,12 @@ class Document:
         *,
         progress: Progress | None = None,
         skim: bool | None = None,
+        ranker: Ranker | None = None,
     ) -> Document:
         """Index `text`. The first read with a model also finds its retrieval heads, and caches them.
 
-        With `skim`, only its words are indexed now, and the heads read what each question's words lead to. By default
-        it is skimmed if a prompt of its length would be.
+        With `skim`, only its words are indexed. By default it is skimmed if a prompt of its length would be. A `ranker`
+        puts each question's best matches in order, by their meaning.
         """
         if not isinstance(skim, bool | None):
             raise ValueError(f"skim must be true or false, not {skim!r}")
@@ -74,8 +79,8 @@ class Document:
         tokens = index.num_blocks * BLOCK_SIZE
         if skim or (skim is None and would_skim(model, tokens, LOGGED)):
             progress(tokens, tokens)
-            return cls(model, tokenizer, index)
-        return cls(model, tokenizer, Indexer(model, tokenizer).read(index, progress))
+            return cls(model, tokenizer, index, ranker)
+        return cls(model, tokenizer, Indexer(model, tokenizer).read(index, progress), ranker)
 
     def find(
         self, questions: str | Sequence[str], *, max_source_chars: int = MAX_SOURCE_CHARS
@@ -132,12 +137,14 @@ class Document:
         save_tensors(path, DOCUMENT, (fields | {"model": Fingerprint.of(self._model, self._tokenizer).fields}, tensors))
 
     @classmethod
-    def load(cls, path: StrPath, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Document:
+    def load(
+        cls, path: StrPath, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, ranker: Ranker | None = None
+    ) -> Document:
         """Refuses a file that was made with another model."""
         tokenizer = with_backend(tokenizer)
         with loading_tensors(path, DOCUMENT) as (fields, tensors):
             Fingerprint.of(model, tokenizer).require_same(fields["model"])
-            return cls(model, tokenizer, restore_index(model, tokenizer, (fields, tensors)))
+            return cls(model, tokenizer, restore_index(model, tokenizer, (fields, tensors)), ranker)
 
 
 def would_skim(model: PreTrainedModel, tokens: int, reporter: Reporter) -> bool:

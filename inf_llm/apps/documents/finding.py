@@ -11,19 +11,23 @@ from functools import partial
 import numpy as np
 
 from ...search.index import TextIndex
+from ...search.meaning import by_meaning
 from ...search.passages import Measure, choose_passages, trimmed
-from ...search.queries import Query, Wording, queries_for
+from ...search.queries import Wording, queries_for
 from ...search.ranking import Ranking
-from ...search.reading import Reader, reading_samples, with_heads
+from ...search.reading import Reader
 from ...search.selection import Source
 from ...search.tables import Headers
 from ...search.terms import terms_of
 from ...search.words import CLEAR, Mask, Match, Scores
+from .code import Code
 from .intent import is_about_order, leans_on_the_last_turn, names_in
 from .names import Names
+from .ranker import Ranker
 
 _WORD = re.compile(r"\S")
 _PAGE = 3000  # Characters.
+_HEAD = 400  # Characters.
 _TIE_BREAK = 1e-3
 _STRONG = 0.5  # Of the best block's score.
 
@@ -44,17 +48,28 @@ class Found:
 
 
 class Finder:
-    """Its `index` gains the keys of the samples that it reads, if the text is skimmed.
+    """Words find passages, and so do heads if it has a `reader`. A `ranker` puts the best matches in order."""
 
-    With no `reader`, words alone count.
-    """
-
-    def __init__(self, index: TextIndex, reader: Reader | None = None, user_search: str | None = None) -> None:
+    def __init__(
+        self,
+        index: TextIndex,
+        reader: Reader | None = None,
+        user_search: str | None = None,
+        ranker: Ranker | None = None,
+    ) -> None:
         self.index = index
         self.names: Names | None = None
+        self._code: Code | None = None
+        self._ranker = ranker
         self.gaps: Sequence[int] = ()  # For each file, how many things of it could not be read.
         self._reader = reader
         self._user_search = user_search
+
+    def name_files(self, names: Sequence[str], gaps: Sequence[int]) -> None:
+        """One for each of the index's joined texts."""
+        self.names = Names(self.index, names)
+        self._code = Code(self.index.text, self.index.breaks, names)
+        self.gaps = gaps
 
     def scope(self, question: str) -> list[range]:
         """The files that it names, or else all."""
@@ -76,12 +91,20 @@ class Finder:
         hidden = self._outside(scope)
         asked = Wording(question)
         queries = queries_for([asked], list(map(Wording, earlier)), partial(self._match, hidden))
-        scores = self._scores(queries, hidden)
-        if is_about_order(question):
-            self._add_the_ends(scores)
-        passages = choose_passages(self.index, scores, size, measure)
+        scores = Ranking(self.index, queries, hidden, self._reader, self._user_search).scores(self.index.samples)
         clarity = next(query.match.clarity for query in queries if query.wording is asked)
         is_follow_up = leans_on_the_last_turn(question) and queries[0].match.clarity > clarity
+        definitions = self._code.named_in(question, self._files_for(question)) if self._code else []
+        self._favour(definitions, scores)
+        if self._ranker and not self._user_search:
+            meant = queries[0].wording.text if is_follow_up else question
+            scores = by_meaning(self.index, scores, clarity, partial(self._similarities, self._ranker, meant))
+        if is_about_order(question):
+            self._add_the_ends(scores)
+        heads = [definition[:_HEAD] for definition in definitions]  # Of one that is too long to be shown whole.
+        if definitions:  # They stand out, so little else is worth the model's time.
+            size = min(size, sum(map(len, definitions)) + size // 2)
+        passages = choose_passages(self.index, scores, size, measure, [*heads, *definitions])
         is_about_a_cell = clarity < CLEAR and self._names_a_cell(question, passages)
         is_about_a_place = hidden.any() or is_about_order(question) or is_about_a_cell
         is_telling = not (is_about_a_place or self._user_search or is_follow_up)
@@ -89,7 +112,23 @@ class Finder:
         return Found(passages, share, clarity, is_telling, unknown)
 
     def heading(self, passage: Source) -> str:
-        return f"[{self.names.short[bisect_right(self.index.breaks, passage.start) - 1]}]\n" if self.names else ""
+        """Its file, and the class or function in which it starts."""
+        if not (self.names and self._code):
+            return ""
+        name = self.names.short[bisect_right(self.index.breaks, passage.start) - 1]
+        within = self._code.within(passage.start)
+        return f"[{name}, in {within}]\n" if within else f"[{name}]\n"
+
+    def _favour(self, definitions: Sequence[range], scores: Scores) -> None:
+        """A definition's lines seldom repeat its name, but are all about it."""
+        for definition in definitions:
+            first, stop = np.searchsorted(self.index.edges, [definition.start, definition.stop])
+            scores[first:stop] += _STRONG
+
+    def _similarities(self, ranker: Ranker, question: str, parts: Sequence[range]) -> Scores:
+        middles = (Source(part[len(part) // 2], part.stop, 0) if part else Source(0, 0, 0) for part in parts)
+        texts = [self.index.text[part.start : part.stop] for part in parts]
+        return ranker.similarities(question, [self.heading(at) + text for at, text in zip(middles, texts, strict=True)])
 
     def _files_for(self, question: str) -> Sequence[int]:
         return (self.names.named_in(question) if self.names else []) or range(len(self.index.breaks) - 1)
@@ -126,15 +165,6 @@ class Finder:
     def _match(self, hidden: Mask, wording: Wording) -> Match:
         match = self.index.words.match(wording.text, hidden)
         return self.names.added_to(match, wording.text) if self.names else match
-
-    def _scores(self, queries: Sequence[Query], hidden: Mask) -> Scores:
-        if self._reader and not self._user_search:
-            self.index = with_heads(self.index, self._reader)
-        ranking = Ranking(self.index, queries, hidden, self._reader, self._user_search)
-        if self._reader:
-            for index in reading_samples(self.index, ranking.shortlist, self._reader.keys):
-                self.index = index
-        return ranking.scores(self.index.samples)
 
     def _add_the_ends(self, scores: Scores) -> None:
         """Of the best file, and of its strong matches. Which end is the newest, the model must tell."""

@@ -19,9 +19,10 @@ from ...storage.tensor_file import loading_tensors, save_tensors
 from ..readers.text_files import TextFile
 from . import index_cache
 from .document import Document, export_index, restore_index, would_skim
+from .finding import Finder
 from .indexer import Indexer, check_text, index_words
-from .names import Names
 from .places import Entry, Files
+from .ranker import Ranker
 from .reporting import Reporter, spoken_duration
 
 _LONG_READ = 5000  # Tokens.
@@ -33,8 +34,22 @@ class Library:
     files: Files
 
     def __post_init__(self) -> None:
-        self.document.finder.names = Names(self.document.index, [entry.name for entry in self.files.entries])
-        self.document.finder.gaps = [len(entry.gaps) for entry in self.files.entries]
+        _name_files(self.document.finder, self.files)
+
+
+def skimmed(
+    tokenizer: PreTrainedTokenizerBase, files: Sequence[TextFile], ranker: Ranker | None
+) -> tuple[Finder, Files]:
+    """For finding passages before there is a model."""
+    index = TextIndex.join([index_words(tokenizer, file.text) for file in files])
+    finder = Finder(index, ranker=ranker)
+    places = Files(index.text, list(map(Entry.of, files)))
+    _name_files(finder, places)
+    return finder, places
+
+
+def _name_files(finder: Finder, files: Files) -> None:
+    finder.name_files([entry.name for entry in files.entries], [len(entry.gaps) for entry in files.entries])
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,7 @@ class Librarian:
     reporter: Reporter
     keep: bool
     skim: bool | None = None
+    ranker: Ranker | None = None
 
     def index(self, files: Sequence[TextFile], onto: Library | None = None) -> Library:
         """They join those that it already has."""
@@ -68,7 +84,7 @@ class Librarian:
 
     def _library(self, parts: Mapping[Entry, TextIndex]) -> Library:
         index = TextIndex.join(list(parts.values()))
-        return Library(Document(self.model, self.tokenizer, index), Files(index.text, list(parts)))
+        return Library(Document(self.model, self.tokenizer, index, self.ranker), Files(index.text, list(parts)))
 
     def _read(self, files: Sequence[TextFile], parts: Sequence[TextIndex], indexer: Indexer) -> list[TextIndex]:
         indexes = [self._stored(file, indexer) for file in files]

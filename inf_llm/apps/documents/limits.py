@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 MAX_SOURCE_CHARS = 5000  # By default.
+COMMANDS_SOURCE_CHARS = 4000  # Someone is waiting, and each thousand costs a large model seconds.
+RANKER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_QUESTION_CHARS = 4000
 
 

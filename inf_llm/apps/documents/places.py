@@ -12,17 +12,20 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ...search.selection import Source
+from ...search.terms import terms_of
 from ...sources.citations import Citation
 from ...storage.json_files import Json
 from ..readers.extract import Section
 from ..readers.text_files import TextFile
 from .answers import Answer, CitedLine
+from .code import Code
 from .finding import share_read
 
 Place = Json  # As `inf-llm ask --json` prints it.
 
 _WHERE = ("page", "slide", "sheet", "row", "message", "cell", "part")
 _LINE_END = re.compile(r"\r\n?|\n")
+_BEST_SHOWN = 4
 _LONGEST_LINE = 400  # Characters that are shown.
 
 
@@ -116,6 +119,7 @@ class Files:
                 yield {
                     "file": file.name,
                     **self._where(file, offset, start),
+                    **({"within": within} if (within := self._code.within(start)) else {}),
                     "start": start - offset,
                     "end": start - offset + len(text),
                     "score": source.score,
@@ -131,6 +135,10 @@ class Files:
             row = int(where["row"]) + lines
             return {**where, "row": row, "line": row}
         return {**where, "line": lines + 1}
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        return Code(self.text, self._offsets, [entry.name for entry in self.entries])
 
     @functools.cached_property
     def _offsets(self) -> list[int]:
@@ -151,11 +159,26 @@ def describe(places: Sequence[Place]) -> str:
         where = ", ".join(f"{name} {place[name]}".removeprefix("part ") for name in _WHERE if name in place)
         page = f" ({where})" if where else ""
         text = "\n      ".join(_shortened(place["text"], place.get("words", ())).splitlines())
-        lines.append(f"  {place['file']}{page}:{place['line']}: {text}")
+        more = len(_LINE_END.findall(place["text"]))
+        span = f"{place['line']}-{place['line'] + more}" if more else place["line"]
+        within = f" (in {place['within']})" if "within" in place else ""
+        lines.append(f"  {place['file']}{page}:{span}{within}: {text}")
         if numbers := ", ".join(str(number + 1) for number in place.get("sentences", ())):
             words = f"; matching {', '.join(place['words'])}" if place["words"] else ""
             lines.append(f"    (for sentence {numbers}{words})")
     return "\n".join(lines)
+
+
+def describe_best(passages: Sequence[Place], question: str) -> str:
+    """One line of each of the best few: that which shares most with the question."""
+    asked = set(terms_of(question))
+    shown = []
+    for place in sorted(passages, key=lambda each: -each["score"])[:_BEST_SHOWN]:
+        lines = list(enumerate(_LINE_END.split(place["text"])))
+        offset, line = max(lines, key=lambda each: len(asked.intersection(terms_of(each[1]))))
+        moved = {name: place[name] + offset for name in ("line", "row") if name in place}
+        shown.append(place | moved | {"text": line.strip()[: _LONGEST_LINE // 2]})
+    return f"Best lines:\n{describe(shown)}"
 
 
 def _shortened(text: str, words: Sequence[str]) -> str:

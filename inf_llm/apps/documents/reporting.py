@@ -12,10 +12,11 @@ from ...display.progress import Progress, unwatched
 
 @dataclass(frozen=True)
 class Reporter:
-    """How a front end shows a remark, and the progress of a long read."""
+    """How a front end shows a remark and the progress of a long read. `waiting` is for work of no known length."""
 
     note: Callable[[str], None]
     progress: Callable[[], AbstractContextManager[Progress]]
+    waiting: Callable[[str], AbstractContextManager[object]] = nullcontext
 
 
 LOGGED = Reporter(logging.getLogger("inf_llm").warning, lambda: nullcontext(unwatched))

@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 import pytest
-from reference_search import paragraphs
 
 from inf_llm import Document
 from inf_llm.apps.documents.answers import Answer
@@ -31,7 +30,7 @@ SOURCES = {
     "a.java": "public class Gate {\n  static List<A> open(int a,\n      int b) throws E {\n    HERE;\n  }\n}\nAFTER\n",
     "a.cs": "class Gate\n{\n    public void open()\n    {\n        HERE;\n    }\n}\nAFTER\n",
     "a.cpp": "class Gate {\npublic:\n  int *open() const {\n#ifdef A\n    HERE;\n#endif\n  }\n};\nint AFTER;\n",
-    "a.rs": "impl<T> Latch for Gate<T> {\n    pub(crate) fn open(&self) {\n        HERE\n    }\n}\nconst AFTER: u8 = 1;\n",
+    "a.rs": "impl<T> Latch for Gate<T> {\n    pub(crate) fn open(&self) {\n        HERE\n    }\n}\nlet AFTER = 1;\n",
     "a.kt": "data class Gate(val a: Int) {\r\n    fun open() {\r\n        HERE\r\n    }\r\n}\r\nval AFTER = 1\r\n",
 }
 GO = "// Open lets one in.\nfunc (g *Gate) Open(a int) (bool, error) {\n\tHERE\n}\n\nvar AFTER = 1\n"
@@ -67,23 +66,22 @@ def test_a_name_leads_to_its_definition_whole(tokenizer, question):
 
 def test_only_the_places_that_stand_out_are_kept():
     index = TextIndex("a" * 3000, range(0, 3001, 10), [0, 3000])
-    scores = by_meaning(index, np.ones(300, "f"), 0, lambda parts: np.float32([1500 in part for part in parts]))
-    assert scores.argmax() in range(140, 160)
-    assert (scores > 0).sum() < 60
+    scores = by_meaning(index, np.float32([0, 1, 0] * 100), 0, lambda parts: np.float32([15 in each for each in parts]))
+    assert 0 < (scores > 0).sum() < 9
 
 
 @pytest.fixture
 def code(tmp_path):
     (tmp_path / "code").mkdir()
-    decoys = "".join(f'def step_{n}(user):\n    """Ask what the user types in box {n}."""\n\n\n' for n in range(60))
-    wanted = 'def prompt(user):\n    """Ask the user for a password, and keep the input invisible."""\n\n\n'
+    decoys = "".join(f'def step_{n}(user):\n    """Read what is typed in the {n}th box."""\n\n\n' for n in range(60))
+    wanted = 'def prompt(user):\n    """Ask for a password, and keep the input invisible."""\n\n\n'
     (tmp_path / "code/boxes.py").write_text(decoys[:2000] + "\n\n\n" + wanted + decoys[2000:])
     return tmp_path / "code"
 
 
 def test_the_ranker_finds_what_is_put_in_other_words(real, ranker, code):
     text = (code / "boxes.py").read_text()
-    question = "How do I hide a secret that the user types?"
+    question = "How do I hide a typed secret?"
     found = [
         Document.read(*real, text, skim=True, ranker=each).find(question, max_source_chars=500)
         for each in (None, ranker)
@@ -102,12 +100,12 @@ def test_the_best_lines_come_before_the_model_loads_and_no_head_is_calibrated(mo
     assert any(place.get("within") for place in json.loads(capsys.readouterr().out)["passages"])
     monkeypatch.setattr(models, "load_model", load_model)
     assert main(words) == 2
-    assert '(in prompt): """Ask the user for a password' in capsys.readouterr().err
+    assert '(in prompt): """Ask for a password' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("method", ["document", "attention"])
 def test_each_of_several_answers_streams(model_dir, tmp_path, monkeypatch, says_yes, method):
-    (tmp_path / "a.txt").write_text("".join(paragraphs(2, 0)))
+    (tmp_path / "a.txt").write_text("Ada keeps bees.")
     said = []
     monkeypatch.setattr(ask, "say", lambda text="", end="\n": said.append((text, end)))
     words = ["ask", str(tmp_path / "a.txt"), "One?", "Two?", "--model", model_dir, "--method", method]

@@ -126,7 +126,7 @@ class _Asker:
     def _show_the_best(self, files: Files, question: str, passages: Sequence[Source]) -> None:
         from ..apps.documents.places import describe_best
 
-        note(describe_best(files.places(passages), question))
+        note(describe_best(files, passages, question))
 
     def _say_the_question(self, question: str) -> None:
         if len(self.questions) > 1 and not self.args.json:

@@ -161,7 +161,7 @@ class ChatSession:
         files = self.library.files
 
         def show(passages: Sequence[Source]) -> None:
-            self._reporter.note(describe_best(files.places(passages), text))
+            self._reporter.note(describe_best(files, passages, text))
 
         return answerer, answerer.material(text, (conversation.messages, conversation.context), show)
 

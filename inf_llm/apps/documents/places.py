@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ...search.selection import Source
+from ...search.sentences import sentences_in
 from ...search.terms import terms_of
 from ...sources.citations import Citation
 from ...storage.json_files import Json
@@ -169,16 +170,16 @@ def describe(places: Sequence[Place]) -> str:
     return "\n".join(lines)
 
 
-def describe_best(passages: Sequence[Place], question: str) -> str:
-    """One line of each of the best few: that which shares most with the question."""
+def describe_best(files: Files, passages: Sequence[Source], question: str) -> str:
+    """One sentence or line of each of the best few passages: that which shares most with the question."""
     asked = set(terms_of(question))
     shown = []
-    for place in sorted(passages, key=lambda each: -each["score"])[:_BEST_SHOWN]:
-        lines = list(enumerate(_LINE_END.split(place["text"])))
-        offset, line = max(lines, key=lambda each: len(asked.intersection(terms_of(each[1]))))
-        moved = {name: place[name] + offset for name in ("line", "row") if name in place}
-        shown.append(place | moved | {"text": line.strip()[: _LONGEST_LINE // 2]})
-    return f"Best lines:\n{describe(shown)}"
+    for passage in sorted(passages, key=lambda each: -each.score)[:_BEST_SHOWN]:
+        text = files.text[passage.start : passage.end]
+        shared = {line: len(asked.intersection(terms_of(text[line.start : line.stop]))) for line in sentences_in(text)}
+        line = max(shared, key=shared.__getitem__)
+        shown.append(Source(passage.start + line.start, passage.start + line.stop, passage.score))
+    return f"Best lines:\n{describe(files.places(shown))}"
 
 
 def _shortened(text: str, words: Sequence[str]) -> str:

@@ -75,13 +75,13 @@ def code(tmp_path):
     (tmp_path / "code").mkdir()
     decoys = "".join(f'def step_{n}(user):\n    """Read what is typed in the {n}th box."""\n\n\n' for n in range(60))
     wanted = 'def prompt(user):\n    """Ask for a password, and keep the input invisible."""\n\n\n'
-    (tmp_path / "code/boxes.py").write_text(decoys[:2000] + "\n\n\n" + wanted + decoys[2000:])
+    (tmp_path / "code/boxes.py").write_text(decoys.replace("def step_30(", wanted + "def step_30("))
     return tmp_path / "code"
 
 
 def test_the_ranker_finds_what_is_put_in_other_words(real, ranker, code):
     text = (code / "boxes.py").read_text()
-    question = "How do I hide a typed secret?"
+    question = "How do I hide typed secrets?"
     found = [
         Document.read(*real, text, skim=True, ranker=each).find(question, max_source_chars=500)
         for each in (None, ranker)
@@ -108,9 +108,18 @@ def test_each_of_several_answers_streams(model_dir, tmp_path, monkeypatch, says_
     (tmp_path / "a.txt").write_text("Ada keeps bees.")
     said = []
     monkeypatch.setattr(ask, "say", lambda text="", end="\n": said.append((text, end)))
-    words = ["ask", str(tmp_path / "a.txt"), "One?", "Two?", "--model", model_dir, "--method", method]
+    words = [
+        "ask",
+        str(tmp_path / "a.txt"),
+        "Who keeps bees?",
+        "What does Ada keep?",
+        "--model",
+        model_dir,
+        "--method",
+        method,
+    ]
     assert main([*words, "--max-new-tokens", "12"]) == 0
-    second = said.index(("> Two?", "\n"))
+    second = said.index(("> What does Ada keep?", "\n"))
     assert min(sum(not end for _, end in part) for part in (said[:second], said[second:])) > 3
 
 

@@ -46,6 +46,7 @@ setup(
         "triton; sys_platform == 'linux'",
         "pathspec>=0.12",
         "PyStemmer>=2.2",
+        "scipy>=1.15",
         "tabulate>=0.9",
         "webencodings>=0.5",
         "xxhash>=3",

@@ -7,8 +7,9 @@ arms:
   original: {label: Llama 3, config: llama-3-origin}
   infinite-lm: {label: LM-Infinite, config: llama-3-infinite-lm}
   stream-llm: {label: StreamingLLM, config: llama-3-stream-llm}
-  paper: {label: InfLLM, config: llama-3-paper}
-  default: {label: inf_llm, config: llama-3}
+  # The paper's sizes come to 8,320 tokens, which the default must fit into 8,192 positions. So both get 6,272.
+  paper: {label: InfLLM, config: llama-3-paper, model: {topk: 16}}
+  default: {label: inf_llm, config: llama-3, model: {memory: full}}
 
 tasks:
   passkey: {label: R.PK}

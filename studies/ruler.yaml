@@ -1,17 +1,19 @@
-# RULER's 13 designs at 8K tokens, with a quarter of them in sight. On two cores it takes an hour for each `limit`.
+# RULER's 13 designs at 4K tokens, with a quarter of them in sight. On two cores it takes several hours.
 #   inf-llm study studies/ruler.yaml && inf-llm report studies/ruler.yaml
 # The last two tasks need a file each: SQuAD's and HotpotQA's development sets, or others (see docs/evaluation.md).
-model: {path: ibm-granite/granite-4.0-350m}
+model: {path: ibm-granite/granite-4.0-350m, dtype: float32}
+out: studies/results/ruler
 baseline: full
 
 arms:
   full: {label: Full attention, model: {type: origin, onednn: true}}
-  default: {label: inf_llm, model: {budget: 2112}}
-  cut: {label: Middle cut out, model: {type: origin, onednn: true}, max_len: 2112, truncation: middle}
-  paper: {label: InfLLM, model: {budget: 2112, lookup: paper}}
+  default: {label: inf_llm, model: {budget: 1024}}
+  cut: {label: Middle cut out, model: {type: origin, onednn: true}, max_len: 1024, truncation: middle}
+  paper: {label: InfLLM, model: {budget: 1024, lookup: paper}}
 
-lengths: [8192]
-limit: 1
+lengths: [4096]
+limit: 2
+questions: 5
 tasks:
   probe_passkey: {label: Pass key}
   probe_single: {label: One fact}

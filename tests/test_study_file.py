@@ -192,7 +192,7 @@ def test_the_interval_of_four_records_is_jeffreys(right, low, high):
 
 def test_the_interval_of_a_difference_uses_the_pairs():
     scores = [0.1, 0.9] * 200
-    value, low, high = estimate_difference([[score + 0.05 for score in scores]], [scores])
+    value, low, high = estimate_difference([[0.14, 0.96] * 200], [scores])
     assert value == 5
     assert 4 < low < high < 6
 

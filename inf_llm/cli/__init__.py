@@ -18,7 +18,7 @@ COMMANDS = {
     "study": "run the arms and tasks that a YAML file names",
     "grade": "grade a folder of predictions, without a model",
     "report": "set graded runs side by side, in tables and figures",
-    "explain": "show what the model sees of a long prompt",
+    "explain": "show what the model sees of a long prompt, or open a record of a run",
     "ask": "answer questions from long files, with sources",
     "chat": "chat in the terminal",
     "cache": "list or clear the indexes that ask and chat have kept, or a folder of pieces",

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_names,
         default=(),
         metavar="A,B",
-        help="tasks, or longbench, infinitebench, probes (default: all in --data)",
+        help="tasks, or longbench, infinitebench, ruler, probes (default: all in --data)",
     )
     add("--data", type=Path, metavar="PATH", help="a file, folder or zip (default: the hub)")
     add("--e", action="store_true", help="LongBench-E, graded by length")
@@ -73,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("probes and perplexity").add_argument
     add("--lengths", type=_lengths, default=Choices.lengths, metavar="N,N", help="in tokens (default: 4096,16384)")
     add("--haystack", type=Path, metavar="FILE", help="your own text, instead of generated filler")
+    add("--questions", type=count, metavar="N", default=1, help="to ask of each text (default: %(default)s)")
     add("--seed", type=int, default=0)
     add_piece_arguments(parser)
     add_sharding_arguments(parser)

@@ -12,13 +12,16 @@ from ..chat_format.messages import Message, check_messages
 from ..display.progress import ProgressBar
 from ..storage.json_files import Json, json_line, parse_records, require_valid
 from ..system.extras import require
-from .options import add_model_arguments, run_config
+from . import open_record
+from .options import add_model_arguments, at_least, run_config
 from .terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="the prompt, with its question; - for standard input")
+    add("file", metavar="FILE", help="the prompt with its question, - for standard input, or the folder of a run")
+    add("--task", metavar="NAME", help="of the run (default: its only one)")
+    add("--record", type=at_least(1), metavar="N", help="of that task, as a report numbers them (default: 1)")
     add("--evidence", action="append", default=[], metavar="TEXT", help="say whether this was seen; may be repeated")
     add("--plot", type=Path, metavar="FILE", help="also draw it, as .pdf, .svg or .png")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -31,8 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    as_text = args.text or (sys.stdout.isatty() and not args.json)
+    if _is_a_run(args):
+        open_record.run(args, as_text)
+        return
     config = run_config(args)
     prompt, tools = _read_prompt(args)
+    if not tools:  # A template spells those in its own way.
+        open_record.require_evidence(args.evidence, prompt if isinstance(prompt, str) else _all_text(prompt))
     if args.plot:
         require("matplotlib", "eval")
         if args.plot.suffix.lower() not in (".pdf", ".svg", ".png"):
@@ -52,12 +61,27 @@ def run(args: argparse.Namespace) -> None:
             tools=tools,
         )
     view = searcher.explain(context, args.evidence)
-    if args.text or (sys.stdout.isatty() and not args.json):
+    if as_text:
         say(str(view))
     else:
         print(json_line(asdict(context.explain()) | asdict(view)), end="")
     if args.plot:
         context.explain().plot(args.plot)
+
+
+def _is_a_run(args: argparse.Namespace) -> bool:
+    path = Path(args.file)
+    is_a_run = any(path.glob("manifest.json")) or any(path.glob("*/manifest.json"))
+    if not is_a_run and (args.task or args.record):
+        raise ValueError(f"--task and --record are for the folder of a run, and {path} has no manifest.json")
+    of_a_prompt = [args.plot, args.messages, args.no_chat, args.model, args.config, args.overrides, args.chat_template]
+    if is_a_run and any([*of_a_prompt, args.chat_template_kwargs]):
+        raise ValueError("a run is explained with its own model and settings, and takes no --plot")
+    return is_a_run
+
+
+def _all_text(messages: list[Message]) -> str:
+    return "\n".join(str(value) for message in messages for value in message.values())
 
 
 def _read_prompt(args: argparse.Namespace) -> tuple[str | list[Message], list[Json]]:

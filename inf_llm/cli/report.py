@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> None:
     report = _of_a_study(first, args) if first.suffix.lower() in (".yaml", ".yml") else _of_folders(args)
     require_groups(report.runs)
     reject_unknown(dict(args.label), [*report.runs, *tasks_of(report.runs)], "run or task")
-    table = tables.csv(report)
     texts = {
         "report.md": tables.markdown(report),
-        "report.csv": table if table.isascii() else "\ufeff" + table,  # Excel needs the mark.
+        "report.csv": _for_excel(tables.csv(report)),
+        "records.csv": _for_excel(tables.records_csv(report)),
         "report.tex": tables.latex(report),
     }
     if report.differing_settings():
@@ -46,6 +46,10 @@ def run(args: argparse.Namespace) -> None:
         write_text(args.out / name, text)
     for path in [*(args.out / name for name in texts), *draw_all(report, args.out)]:
         note(f"wrote {path}")
+
+
+def _for_excel(table: str) -> str:
+    return table if table.isascii() else "\ufeff" + table
 
 
 def _of_a_study(path: Path, args: argparse.Namespace) -> Report:

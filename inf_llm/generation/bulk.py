@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +14,7 @@ from ..display.progress import Progress, unwatched, within
 from ..hf.patching.runner import Runner
 from ..settings.limits import CHUNK_SIZE
 from ..sources.citations import Citation
+from .context import Context
 from .request import Piece, Request
 from .running_batch import RunningBatch
 
@@ -28,6 +29,7 @@ class Outcome:
     sources: tuple[Citation, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    tokens: int = 0
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> Outcome:
@@ -38,6 +40,7 @@ class Outcome:
             sources=pieces[-1].sources,
             reasoning="".join(piece.reasoning for piece in pieces),
             tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+            tokens=sum(piece.token is not None for piece in pieces),
         )
 
 
@@ -50,6 +53,7 @@ class Bulk:
     tokenizer: PreTrainedTokenizerBase
     batch_size: int
     chunk_size: int = CHUNK_SIZE
+    origin: Context | None = None  # The contexts of all requests go on from it.
 
     def run(self, requests: Sequence[Request | ValueError], progress: Progress = unwatched) -> Outcomes:
         """As each ends. A batch always has the earliest open request, so they end nearly in order.
@@ -70,6 +74,22 @@ class Bulk:
             own = {number: valid[number] for number in numbers}
             yield from self._run_with_retries(own, within(progress, done, total))
             done += sum(lengths[number] for number in numbers)
+
+    def run_after(
+        self, shared: Sequence[int], requests: Sequence[Request | ValueError], progress: Progress
+    ) -> Outcomes:
+        """As `run`, for prompts that start with the `shared` ids, or with a part of them. Those are read once."""
+        if not shared:
+            return self.run(requests, progress)
+        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size)
+        try:
+            (row,) = batch.add([Request.to_read(shared, is_background=True)])
+            list(batch.run(progress))
+        except (ValueError, MemoryError, torch.OutOfMemoryError):
+            return self.run(requests, progress)  # Then each fails for itself.
+        text = row.context()
+        rest = [each.after(text.start_for(each.prompt)) if isinstance(each, Request) else each for each in requests]
+        return replace(self, origin=batch.origin).run(rest, within(progress, len(shared), len(shared)))
 
     def texts(self, requests: Sequence[Request], what: str, progress: Progress = unwatched) -> list[str]:
         """In order. A request that fails raises, as `what` and its number."""
@@ -104,7 +124,7 @@ class Bulk:
 
     def _run_together(self, requests: Mapping[int, Request], progress: Progress) -> Outcomes:
         numbers = list(requests)
-        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size)
+        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size, self.origin)
         batch.add(list(requests.values()))
         pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         for piece in batch.run(progress):

@@ -34,7 +34,7 @@ Tensors = Mapping[str, Tensor]
 
 # The settings that give stored keys their meaning. The others may change between saving and loading.
 _BINDING = "type lookup n_init n_local block_size topk repr_topk base distance_scale block_dtype".split()
-_BINDING += ["reread", "memory"]
+_BINDING += ["reread", "memory", "yarn"]
 
 
 class OtherSettingsError(ValueError):
@@ -223,7 +223,7 @@ def _from_version_2(fields: Json, tensors: Tensors, config: AttentionConfig) -> 
 
 def _require_same_settings(fields: Json, store: Store) -> None:
     current = _settings(store)
-    stored = {"memory": "full", **fields["settings"]}
+    stored = {"memory": "full", "yarn": None, **fields["settings"]}
     if {stored["memory"], current["memory"]} <= {"auto", "full"}:  # What the one lacks, it reads again.
         stored["memory"] = current["memory"]
     # Only a stored view depends on how much is read again.

@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, PreTrainedTokenizerBase, TopPLogitsWarper
 
+from ..chat_format.reply_formats import ReasoningFormat
+from ..chat_format.reply_parser import PROMPT_TAIL
+from ..hf.text.tokens import decode, encode_raw
 from ..kernels.pages import to_device
 
 Picker = Callable[[Tensor, Sequence[int]], Tensor]  # (logits [vocabulary], the reply so far) -> an id, on their device
@@ -100,6 +103,19 @@ class ThinkingBudget:
     tokens: int
     opening: Sequence[int]
     closing: Sequence[int]
+
+    @classmethod
+    def of(
+        cls,
+        picker: Picker,
+        tokens: int,
+        tokenizer: PreTrainedTokenizerBase,
+        form: ReasoningFormat,
+        prompt: Sequence[int],
+    ) -> ThinkingBudget:
+        is_open = decode(tokenizer, prompt[-PROMPT_TAIL:]).rstrip().endswith(form.open)
+        opening, closing = (encode_raw(tokenizer, text, None) for text in (form.open, form.close))
+        return cls(picker, tokens, [] if is_open else opening, closing)
 
     def __call__(self, logits: Tensor, reply: Sequence[int]) -> Tensor:
         budget = max(self.tokens, len(self.opening))

@@ -213,6 +213,11 @@ class ContextManager:
         return self.found if drawn is None else drawn_on(drawn, self.asked or self.num_tokens, self.store.config)
 
     @property
+    def read_by(self) -> str:
+        """How its latest token was read, in a word or two."""
+        return self.way.describe(self)
+
+    @property
     def share_in_view(self) -> float:
         """Of the row's tokens, about how many the latest one could see."""
         return 1.0 if self.way.is_exact else self.way.in_sight(self) / self.num_tokens

@@ -42,6 +42,11 @@ class Way(ABC):
         """Give the row a cache that has room. The tokens `here` are none, and only say how far the call has come."""
         return row.catch_up(reading)
 
+    def describe(self, row: ContextManager) -> str:
+        if self.is_exact:
+            return "exact"
+        return "lookup" if self.config.retrieves else "window"
+
     def in_sight(self, row: ContextManager) -> int:
         """About how many tokens the latest one could see."""
         return min(self.config.budget, row.num_tokens - 1)

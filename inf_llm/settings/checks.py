@@ -36,7 +36,7 @@ _MINIMUM = {
     "index_bits": 0,
 }
 _MAX_PINNED = 0.75
-_POSITIVE = ("base", "distance_scale")
+_POSITIVE = ("base", "distance_scale", "yarn")
 _SWITCHES = ("fattn", "graphs", "offload", "pin_memory", "onednn")
 
 # thunlp/InfLLM passes its whole `model:` section to patch_hf, these keys included.

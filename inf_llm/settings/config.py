@@ -45,6 +45,7 @@ class AttentionConfig:
     repr_topk: int = 4
     base: float | None = None
     distance_scale: float = 1.0
+    yarn: float | None = None
     exact_window: int = 0
     viewless_window: int = 0
 

@@ -19,7 +19,7 @@ _SIZES_OF_A_BUDGET = ("budget", "n_local", "topk")
 def fit(settings: Settings, window: int) -> AttentionConfig:
     """Complete checked settings with defaults for a model trained on `window` tokens."""
     given = dict(settings)
-    window = int(window / given.get("distance_scale", 1.0))
+    window = int(window * given.get("yarn", 1.0) / given.get("distance_scale", 1.0))
     budget = given.pop("budget", None)
     _fill_method(given)
     _fill_windows(given, settings, window)

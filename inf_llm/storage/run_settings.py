@@ -12,7 +12,7 @@ from .json_files import Json
 # Stored as "search". 2 and 4 changed how passages are found and read, 3 the mass lookup, and 5 both.
 _METHOD_VERSION = 5
 # What a run that does not name these was made with.
-ATTENTION_BEFORE: Json = {"reread": 0, "memory": "full", "search": None}
+ATTENTION_BEFORE: Json = {"reread": 0, "memory": "full", "search": None, "yarn": None}
 _SOURCE_CHARS_BEFORE = 5000
 
 

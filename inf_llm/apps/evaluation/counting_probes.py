@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import random
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from ...hf.heads.filler import ADJECTIVES, NOUNS
 from .haystacks import TokenCounter
 
 Draft = tuple[str, list[str]]  # A text, and the words that are asked for.
@@ -15,6 +14,7 @@ Draft = tuple[str, list[str]]  # A text, and the words that are asked for.
 COMMON_QUESTION = "Ten entries of this list come up far more often than the rest. Which ten?"
 FREQUENT_QUESTION = "Leaving the dots aside, which three words does this coded text use most often?"
 
+_SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstv" for vowel in "aeiou"]
 _COMMON = 10
 _LONG_LIST = 4096  # Tokens. A shorter list has fewer repeats.
 _WORDS_FOR_EACH_KIND = 50
@@ -22,15 +22,14 @@ _LEAST_FREQUENT = 64  # Words, so that the ranks that are asked for have distinc
 
 
 def common_words(rng: random.Random, room: int, count_tokens: TokenCounter) -> Draft:
-    """A numbered list, in which ten entries come 30 times and the others 3."""
+    """A numbered list of distinct words, in which ten entries come 30 times and the others 3."""
     often, seldom = (30, 3) if room >= _LONG_LIST else (6, 1)
-    words = [*NOUNS, *ADJECTIVES]
-    rng.shuffle(words)
-    common, rest = words[:_COMMON], words[_COMMON:]
+    numbers = rng.sample(range(len(_SYLLABLES) ** 4), _COMMON + room)
+    common = list(map(_made_up, numbers[:_COMMON]))
     seed = rng.random()
 
     def draft(kinds: int) -> Draft:
-        entries = common * often + [_nth_entry(rest, n) for n in range(kinds)] * seldom
+        entries = common * often + list(map(_made_up, numbers[_COMMON:][:kinds])) * seldom
         random.Random(seed).shuffle(entries)
         return "\n".join(f"{number}. {entry}" for number, entry in enumerate(entries, 1)), common
 
@@ -53,10 +52,9 @@ def frequent_words(rng: random.Random, room: int, count_tokens: TokenCounter) ->
     return _largest(draft, _LEAST_FREQUENT, room, count_tokens)
 
 
-def _nth_entry(words: Sequence[str], n: int) -> str:
-    """Each word, then each pair of words, and so on."""
-    n, last = divmod(n, len(words))
-    return f"{_nth_entry(words, n - 1)}-{words[last]}" if n else words[last]
+def _made_up(number: int) -> str:
+    """All are equally long, so none holds another."""
+    return "".join(_SYLLABLES[number // len(_SYLLABLES) ** place % len(_SYLLABLES)] for place in range(4))
 
 
 def _largest(draft: Callable[[int], Draft], least: int, room: int, count_tokens: TokenCounter) -> Draft:

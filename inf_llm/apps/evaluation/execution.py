@@ -8,7 +8,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ... import __version__
 from ...display.progress import Progress, unwatched
-from ...hf.text.chat_template import check_arguments, fix_date
+from ...hf.text.chat_template import check_arguments
 from ...pieces.store import PieceStore
 from ...run_config import RunConfig
 from ...storage.files import locked
@@ -26,13 +26,12 @@ from ...system.machine import describe_device, peak_memory, reset_peak_memory
 from ..loading.models import describe_run, describe_weights, load_stock_model, patch_for
 from ..runs.run_folder import RunFolder
 from ..runs.shard import Shard
+from .opening import recipe_of
 from .plan import Arm, Assignment
-from .predictors import Predictor
+from .predictors import DATE, Predictor
 from .samples import Sample
 
 logger = logging.getLogger("inf_llm")
-
-_DATE = date(2025, 1, 1)  # For chat templates that would write today's.
 
 
 @dataclass
@@ -79,7 +78,7 @@ class Evaluation:
             "method": arm.method,
             "max_source_chars": source_chars,
             "e": any(work.e_split for work in assignments),
-            "date": _DATE.isoformat(),
+            "date": DATE.isoformat(),
         }
         self._settings["search"] = stored.method_version(self._settings, self._longest_row)
         if self._pending():
@@ -126,7 +125,6 @@ class Evaluation:
     def _predictor(self) -> Predictor:
         worker = self._worker
         patch_for(self._arm.run, worker.model, worker.tokenizer, worker.pieces)
-        fix_date(worker.tokenizer, _DATE)
         return Predictor(worker.model, worker.tokenizer, self._arm, worker.batch_size)
 
     def _within_limit(self, work: Assignment) -> Assignment:
@@ -149,7 +147,10 @@ class Evaluation:
             predictions.repair()
             task_started = time.monotonic()
             for position, fields in predictor.predict(self._within_limit(work), samples, meter.update):
-                line = samples[position].line(fields) | {"index": indices[position], "prompts": work.template_set}
+                line = samples[position].line(fields, work.task) | {
+                    "index": indices[position],
+                    "prompts": work.template_set,
+                }
                 predictions.add(indices[position], line)
                 process["task_seconds"][name] = round(time.monotonic() - task_started, 2)
                 process["seconds"] = round(time.monotonic() - started, 1)
@@ -171,6 +172,7 @@ class Evaluation:
             "device": describe_device(worker.model.device),
             "versions": {"inf_llm": __version__, "python": platform.python_version(), **versions},
             "task_seconds": {},
+            "recipe": recipe_of(self._arm, self._assignments),
         }
 
 

@@ -1,7 +1,8 @@
-"""How far a mean of scores can be trusted.
+"""How far a mean of scores can be trusted, by SciPy's methods.
 
-This is a Bayesian bootstrap, with half a record more at each end of the scale. For scores of 0 and 1 it gives the
-Jeffreys interval. A plain bootstrap would claim certainty whenever a few records all score alike.
+Answers that are right or wrong get a Bayesian bootstrap, with half a record more at each end of the scale. For one task
+that is the Jeffreys interval. A plain bootstrap would claim certainty whenever a few records all score alike. Finer
+scores get the plain one, since a record at an end of the scale would swamp their small differences.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _DRAWS = 4000
+
+Draws = NDArray[np.float64]
 
 
 class Estimate(NamedTuple):
@@ -32,9 +35,11 @@ class Estimate(NamedTuple):
 
     @property
     def margins(self) -> tuple[float, float]:
-        """Below and above the value."""
-        if self.value is None or self.low is None or self.high is None:
+        """Below and above the value. With no interval, it might lie anywhere on the scale."""
+        if self.value is None:
             return 0, 0
+        if self.low is None or self.high is None:
+            return self.value, 100 - self.value
         return self.value - self.low, self.high - self.value
 
 
@@ -46,7 +51,7 @@ def estimate(*tasks: Sequence[float], least: float = 0) -> Estimate:
     if min(map(len, tasks)) < 2:
         return Estimate(value)
     rng = np.random.default_rng(0)
-    means = np.mean([_draws(scores, least, rng) for scores in tasks], 0)
+    means = np.mean([_draws(scores, least, 0.5 / len(tasks), rng) for scores in tasks], 0)
     low, high = np.percentile(100 * means, [2.5, 97.5]).round(2).tolist()
     return Estimate(value, min(low, value), max(high, value))
 
@@ -57,7 +62,13 @@ def estimate_difference(own: Sequence[Sequence[float]], other: Sequence[Sequence
     return estimate(*(np.subtract(*pair).tolist() for pair in pairs), least=-1)
 
 
-def _draws(scores: Sequence[float], least: float, rng: np.random.Generator) -> NDArray[np.float64]:
+def _draws(scores: Sequence[float], least: float, prior: float, rng: np.random.Generator) -> Draws:
+    """Of one task's mean. `prior` is its share of the half record."""
+    from scipy import stats
+
     values, counts = np.unique(scores, return_counts=True)
-    draws: NDArray[np.float64] = rng.dirichlet([*counts, 0.5, 0.5], _DRAWS) @ np.array([*values, least, 1])
-    return draws
+    if np.isin(values, (-1, 0, 1)).all():
+        weights = stats.dirichlet([*counts, prior, prior]).rvs(_DRAWS, rng)
+        return np.asarray(weights @ np.array([*values, least, 1]))
+    resampled = stats.bootstrap((scores,), np.mean, n_resamples=_DRAWS, batch=100, method="percentile", rng=rng)
+    return np.asarray(resampled.bootstrap_distribution)

@@ -71,10 +71,6 @@ def code_similarity(prediction: str, reference: str) -> float:
     return round(100 * difflib.SequenceMatcher(None, line, reference).ratio()) / 100
 
 
-def exact(prediction: str, reference: str) -> float:
-    return float(english_words(prediction) == english_words(reference))
-
-
 def contains(prediction: str, reference: str) -> float:
     return float(reference.lower() in prediction.lower())
 

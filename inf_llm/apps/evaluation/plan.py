@@ -17,12 +17,14 @@ from .data_sets import is_saved
 from .haystacks import TokenCounter, sentences_of, take_tokens
 from .probes import Probe
 from .question_files import QuestionFile
+from .ruler import ruler_records
 from .samples import FIELDS, Sample, to_sample
 from .sources import load_records, tasks_in
 from .tasks import LONGBENCH_E, QUESTION_PROBES, SUITES, TASKS, Task, require_metric
 from .templates import find_template, require_slots, slots_in
+from .whole_texts import text_questions
 
-GENERATED = ("probes", "perplexity")
+GENERATED = ("probes", "perplexity", "questions")
 METHODS = ("attention", "document", "bm25")
 _RESERVED = ("result", "manifest")
 _MAX_LENGTH = 2**24
@@ -45,9 +47,10 @@ class Choices:
     lengths: Sequence[int] = (4096, 16384)
     haystack: Path | None = None
     seed: int = 0
+    questions: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("limit", "max_new_tokens"):
+        for name in ("limit", "max_new_tokens", "questions"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), 1)
         for length in self.lengths:
@@ -67,7 +70,11 @@ class Assignment:
     template: str
     template_set: str
     samples: list[Sample]
-    e_split: bool
+    choices: Choices
+
+    @property
+    def e_split(self) -> bool:
+        return self.choices.e
 
     def describe(self) -> Json:
         """For the manifest: all that decides this task's predictions and their score."""
@@ -114,7 +121,8 @@ def choose_tasks(choices: Choices) -> list[Task]:
     tasks = [_task(name, choices) for name in task_names(choices)]
     if choices.e and (outside := [task.name for task in tasks if task.name not in LONGBENCH_E]):
         raise ValueError(f"{outside[0]} is not in LongBench-E, which has {', '.join(LONGBENCH_E)}")
-    if _is_one_file(choices.data) and sum(map(_reads_data, tasks)) > 1:
+    kinds = {"ruler" if task.suite == "ruler" else task.name for task in tasks if _reads_data(task)}
+    if _is_one_file(choices.data) and len(kinds) > 1:
         raise ValueError(f"{choices.data} is one file, so it can serve one task; pass its folder")
     return tasks
 
@@ -137,7 +145,7 @@ def _tasks_in_data(choices: Choices) -> list[str]:
 
 
 def _reads_data(task: Task) -> bool:
-    return task.suite not in GENERATED or task.name in QUESTION_PROBES
+    return task.suite not in GENERATED or task.name in (*QUESTION_PROBES, "text_qa")
 
 
 def _is_one_file(data: Path | None) -> bool:
@@ -150,10 +158,13 @@ def assign(task: Task, choices: Choices, count_tokens: TokenCounter) -> Assignme
     if task.suite in GENERATED:
         samples = _generate(task, choices, count_tokens)
         require_slots(slots, samples[0].slots, task.name)
+    elif task.suite == "ruler":
+        records = ruler_records(choices.data, task, choices.lengths, choices.limit)
+        samples = [to_sample(record, task, slots, choices.fields) for record in records]
     else:
         records = load_records(choices.data, task, choices.e)
         samples = [to_sample(record, task, slots, choices.fields) for record in records][: choices.limit]
-    return Assignment(task, template, template_set, samples, choices.e)
+    return Assignment(task, template, template_set, samples, choices)
 
 
 def _template(task: Task, choices: Choices) -> tuple[str, str]:
@@ -189,12 +200,18 @@ def _task(name: str, choices: Choices) -> Task:
 
 
 def _generate(task: Task, choices: Choices, count_tokens: TokenCounter) -> list[Sample]:
+    if task.suite == "questions":
+        if choices.data is None:
+            raise ValueError(f"{task.name} needs texts with their questions as its data")
+        return text_questions(
+            choices.data, choices.lengths, choices.limit, choices.questions, count_tokens, choices.seed
+        )
     haystack = read_text(choices.haystack) if choices.haystack else None
     if haystack is not None and not haystack.strip():
         raise ValueError(f"{choices.haystack} is empty")
     if task.suite == "probes":
         probe = Probe(task.name, count_tokens, haystack, _questions_for(task, choices.data))
-        return probe.samples(choices.lengths, choices.limit or 5, choices.seed)
+        return probe.samples(choices.lengths, choices.limit or 5, choices.seed, choices.questions)
     length = max(choices.lengths)
     if haystack is None:
         haystack = " ".join(take_tokens(sentences_of(None, random.Random(choices.seed)), length + 64, count_tokens))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -27,7 +27,6 @@ _SCORE = "score, with its 95% interval"
 _SIZES = ["n_init", "n_local", "topk", "block_size", "exc_block_size", "reread", "shortlist", "max_len", "exact_window"]
 _SIZES += ["piece_size", "piece_lead"]
 _NUDGE = 0.02  # Of the axis, between lines that would otherwise hide each other.
-_TIE_GAP = 1.0  # Points by which a tied score is drawn lower, for the same reason.
 _MOST_MAPS_ACROSS = 6
 
 
@@ -169,7 +168,7 @@ def _has_lengths(graded: Graded) -> bool:
 
 
 def _unit_of_length(graded: Graded) -> str:
-    if graded.task.suite in ("probes", "ruler") or not _has_lengths(graded):
+    if graded.task.suite in ("probes", "ruler", "questions") or not _has_lengths(graded):
         return "tokens"
     return "characters" if graded.task.name in CHINESE else "words"
 
@@ -178,18 +177,14 @@ def _draw_series(axes: Axes, series: Series, labels: Sequence[str]) -> None:
     """A line's place among the `labels` gives it the same style in every panel."""
     ticks = sorted({x for points in series.values() for x in points})
     nudge = max(ticks[-1] / ticks[0], 2) ** _NUDGE
-    drawn: Counter[tuple[int, float]] = Counter()
     for label, points in series.items():
         if not points:
             continue
         number = labels.index(label)
         places = sorted(points)
-        values = [(x, points[x].value or 0) for x in places]
-        heights = [value - _TIE_GAP * drawn[x, value] for x, value in values]
-        drawn.update(values)
         axes.errorbar(
             [x * nudge ** (number - (len(labels) - 1) / 2) for x in places],
-            heights,
+            [points[x].value or 0 for x in places],
             yerr=list(zip(*(points[x].margins for x in places), strict=True)),
             label=label,
             capsize=2,

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import functools
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
+from itertools import groupby
 from statistics import fmean
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ...attention.steps import closing_length
+from ...chat_format.dialect import dialect_of
 from ...chat_format.prompts import common_start, encode_chat
-from ...display.progress import Progress, unwatched
-from ...generation.bulk import Bulk, Outcome
+from ...chat_format.reply_parser import PROMPT_TAIL
+from ...display.progress import Progress, unwatched, within
+from ...generation.bulk import Bulk, Outcome, Outcomes
 from ...generation.context import Context
+from ...generation.pickers import Picker, ThinkingBudget, greedy
 from ...generation.request import Request
 from ...generation.searcher import GreedySearch
 from ...hf.patching.runner import Runner
-from ...hf.text.chat_template import Arguments
-from ...hf.text.tokens import encode_text, opening_ids
+from ...hf.text.chat_template import Arguments, fix_date, without_thinking
+from ...hf.text.tokens import decode, encode_text, opening_ids
 from ...run_config import RunConfig
 from ...search.selection import Source
+from ...sources.view_text import ViewText
 from ...storage.json_files import Json
 from ..documents.document import Document
 from ..documents.finding import Finder, quote
@@ -33,7 +41,9 @@ from .samples import Sample
 
 Predictions = Iterator[tuple[int, Json]]
 
+DATE = date(2025, 1, 1)  # For chat templates that would write today's.
 _LOSS_BUCKETS = 32
+_REASONING = 1024  # Tokens that a model may think for, before the task's own limit begins to count.
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,9 @@ class Predictor:
     tokenizer: PreTrainedTokenizerBase
     arm: Arm
     batch_size: int
+
+    def __post_init__(self) -> None:
+        fix_date(self.tokenizer, DATE)
 
     def predict(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
         if work.task.suite == "perplexity":
@@ -61,7 +74,8 @@ class Predictor:
                 for sample, sources in zip(group, found, strict=True)
             ]
             for i, fields in self._generate(work, shortened, unwatched):
-                yield first + i, fields | {"sources": [[source.start, source.end] for source in found[i]]}
+                sources = [[source.start, source.end] for source in found[i]]
+                yield first + i, fields | {"sources": sources, "read_by": self.arm.method}
             progress(sum(sizes[: first + len(group)]), sum(sizes))
 
     def _find(self, work: Assignment, sample: Sample) -> Sequence[Source]:
@@ -81,27 +95,65 @@ class Predictor:
         count_tokens = functools.cache(lambda passage: len(encode_text(self.tokenizer, passage)))
         return finder.find(question, room, measure=count_tokens).passages if room > 0 else ()
 
-    def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
-        evidence_seen: dict[int, float] = {}
+    def explain(self, work: Assignment, sample: Sample, evidence: Sequence[str], progress: Progress) -> ViewText:
+        """What the last token of its prompt sees. Evidence that was cut from the prompt counts as unseen."""
+        request, _ = make_request(self.tokenizer, self.arm.run, work, sample)
+        if not isinstance(request, Request):
+            raise request
+        searcher = GreedySearch(self.model, self.tokenizer)
+        context = searcher.prefill(input_ids=request.prompt, chunk_size=self.arm.run.chunk_size, progress=progress)
+        seen = context.explain().has_seen(self.tokenizer, context.tokens, evidence)
+        return replace(searcher.explain(context), evidence=seen)
 
-        def note_evidence(number: int, context: Context) -> None:
-            evidence = samples[number].evidence
-            seen = context.explain().has_seen(self.tokenizer, context.tokens, evidence)
-            evidence_seen[number] = fmean(seen[quotation] for quotation in evidence)
+    def _generate(self, work: Assignment, samples: Sequence[Sample], progress: Progress) -> Predictions:
+        notes: dict[int, Json] = {}
+
+        def note(number: int, context: Context) -> None:
+            notes[number] = {"read_by": context.history.read_by}
+            if evidence := samples[number].evidence:
+                seen = context.explain().has_seen(self.tokenizer, context.tokens, evidence)
+                notes[number]["evidence_seen"] = fmean(seen[quotation] for quotation in evidence)
 
         requests, cuts = [], []
         for number, sample in enumerate(samples):
             request, cut = make_request(self.tokenizer, self.arm.run, work, sample)
-            if isinstance(request, Request) and sample.evidence:
-                request = replace(request, on_prompt=partial(note_evidence, number))
-            requests.append(request)
+            requests.append(
+                replace(request, on_prompt=partial(note, number)) if isinstance(request, Request) else request
+            )
             cuts.append(cut)
+        for number, outcome in self._outcomes(work, samples, requests, progress):
+            yield number, _fields(requests[number], self._within(work, outcome), cuts[number]) | notes.get(number, {})
+
+    def _outcomes(
+        self, work: Assignment, samples: Sequence[Sample], requests: Sequence[Request | ValueError], progress: Progress
+    ) -> Outcomes:
+        """A text that several records ask about is read once."""
+        counts = Counter(sample.slots["context"] for sample in work.samples)
+        texts = [sample.slots["context"] if counts[sample.slots["context"]] > 1 else "" for sample in samples]
+        sizes = [len(request.prompt) if isinstance(request, Request) else 0 for request in requests]
         bulk = Bulk(Runner(self.model), self.tokenizer, self.batch_size, self.arm.run.chunk_size)
-        for number, outcome in bulk.run(requests, progress):
-            fields = _fields(requests[number], outcome, cuts[number])
-            if number in evidence_seen:
-                fields["evidence_seen"] = evidence_seen[number]
-            yield number, fields
+        for text, group in groupby(range(len(samples)), texts.__getitem__):
+            numbers = list(group)
+            own = [requests[number] for number in numbers]
+            told = within(progress, sum(sizes[: numbers[0]]), sum(sizes))
+            shared = self._shared_start(work, samples[numbers[0]]) if text else ()
+            yield from ((numbers[place], outcome) for place, outcome in bulk.run_after(shared, own, told))
+
+    def _shared_start(self, work: Assignment, sample: Sample) -> Sequence[int]:
+        """It does not depend on which of the text's records are still to be run."""
+        asked = (replace(sample, slots=sample.slots | {"input": letter}) for letter in "A1")
+        first, second = (make_request(self.tokenizer, self.arm.run, work, each)[0] for each in asked)
+        if not (isinstance(first, Request) and isinstance(second, Request)):
+            return ()
+        count = common_start(first.prompt, second.prompt) - closing_length(Runner(self.model).config)
+        return first.prompt[: max(count, 0)]
+
+    def _within(self, work: Assignment, outcome: Outcome) -> Outcome:
+        """The task's limit is on the answer, which may have used room that was meant for reasoning."""
+        ids = encode_text(self.tokenizer, outcome.text)
+        if outcome.tokens <= work.task.max_new_tokens or len(ids) <= work.task.max_new_tokens:
+            return outcome
+        return replace(outcome, text=decode(self.tokenizer, ids[: work.task.max_new_tokens]), finish_reason="length")
 
     def _perplexity(self, samples: Sequence[Sample], progress: Progress) -> Predictions:
         searcher = GreedySearch(self.model, self.tokenizer)
@@ -137,9 +189,22 @@ def encode_sample(
     tokenizer: PreTrainedTokenizerBase, work: Assignment, slots: dict[str, str], arguments: Arguments
 ) -> list[int]:
     text = work.template.format_map(slots)
-    if work.task.chat:
-        return encode_chat(tokenizer, [{"role": "user", "content": text}], arguments=arguments)
-    return opening_ids(tokenizer) + encode_text(tokenizer, text)
+    begun = slots.get("answer_prefix", "") if work.task.suite == "ruler" else ""
+    if not work.task.chat:
+        return opening_ids(tokenizer) + encode_text(tokenizer, text + begun)
+    arguments = without_thinking(tokenizer, arguments) if begun else arguments
+    return encode_chat(tokenizer, [{"role": "user", "content": text}], arguments=arguments) + encode_text(
+        tokenizer, begun
+    )
+
+
+def _room_to_reason(tokenizer: PreTrainedTokenizerBase, run: RunConfig, ids: Sequence[int]) -> tuple[Picker, int]:
+    """A picker that ends the reasoning in time, and the tokens that it may take. None, if the prompt has ended it."""
+    reasoning = dialect_of(tokenizer).reasoning
+    if reasoning is None or reasoning.close in decode(tokenizer, ids[-PROMPT_TAIL:]):
+        return greedy, 0
+    budget = ThinkingBudget.of(greedy, min(_REASONING, (run.max_len or 4 * _REASONING) // 4), tokenizer, reasoning, ids)
+    return budget, budget.tokens + len(budget.closing)
 
 
 def make_request(
@@ -159,11 +224,12 @@ def make_request(
         before = common_start(whole, frame)
         after = common_start(whole[::-1], frame[::-1])
         spare = max(before, len(frame) - after), max(after, len(frame) - before)
-        ids = fit_prompt(whole, run, work.task.max_new_tokens, spare)
+        picker, room = _room_to_reason(tokenizer, run, whole) if work.task.chat else (greedy, 0)
+        ids = fit_prompt(whole, run, work.task.max_new_tokens + room, spare)
     except ValueError as error:
         return error.with_traceback(None), 0
     make = Request.to_reply if work.task.chat else Request.to_continue
-    request = replace(make(array("i", ids), work.task.max_new_tokens, context), stands_alone=True)
+    request = replace(make(array("i", ids), work.task.max_new_tokens + room, context), stands_alone=True, picker=picker)
     if work.task.name == "samsum":  # As the official harness does, or the model would invent further dialogues.
         request = replace(request, stop_tokens=encode_text(tokenizer, "\n")[-1:], min_new_tokens=1)
     unread = (len(context) - len(kept)) * (len(whole) - len(frame)) // max(len(kept), 1)

@@ -21,6 +21,7 @@ _COUNTING = {
     "probe_common_words": (common_words, COMMON_QUESTION),
     "probe_frequent_words": (frequent_words, FREQUENT_QUESTION),
 }
+_WITH_ONE_ANSWER = ("probe_passkey", *_COUNTING)
 
 Maker = Callable[[random.Random], str]
 
@@ -29,7 +30,8 @@ Maker = Callable[[random.Random], str]
 class _Puzzle:
     """The first of `needles` goes at the sample's depth. With `in_order`, the others come after it.
 
-    They lie in its own `filler` if it has one. `evidence` defaults to a needle for each answer.
+    They lie in its own `filler` if it has one. `evidence` defaults to a needle for each answer. `names` are what
+    they speak of.
     """
 
     needles: list[str]
@@ -38,6 +40,12 @@ class _Puzzle:
     in_order: bool = False
     filler: Iterator[str] | None = None
     evidence: Sequence[str] = ()
+    names: Sequence[str] = ()
+
+    def sample(self, context: str, length: int, depth: float) -> Sample:
+        labels = {"answers": self.answers, "all_classes": None, "length": length, "depth": round(depth, 4)}
+        evidence = self.evidence or self.needles[: len(self.answers)]
+        return Sample({"context": context, "input": self.question}, labels, evidence)
 
 
 @dataclass(frozen=True)
@@ -49,31 +57,53 @@ class Probe:
     haystack: str | None = None
     questions: QuestionFile | None = None
 
-    def samples(self, lengths: Sequence[int], per_length: int, seed: int) -> list[Sample]:
-        """For each length, prompts of about that many tokens, with the fact at evenly spaced depths."""
+    def samples(self, lengths: Sequence[int], per_length: int, seed: int, per_text: int = 1) -> list[Sample]:
+        """For each length, texts of about that many tokens. Each has `per_text` facts, at evenly spaced depths.
+
+        Where the question names no fact, each gets a text of its own.
+        """
+        if self.task in _WITH_ONE_ANSWER:
+            per_length, per_text = per_length * per_text, 1
+        count = per_length * per_text
         samples = []
         for length in lengths:
             for i in range(per_length):
                 rng = random.Random(f"{seed}/{self.task}/{length}/{i}")
-                depth = i / (per_length - 1) if per_length > 1 else 0.5
-                samples.append(
-                    self._to_count(rng, length) if self.task in _COUNTING else self._to_find(rng, length, depth)
+                depths = [place / (count - 1) if count > 1 else 0.5 for place in range(i, count, per_length)]
+                samples += (
+                    [self._to_count(rng, length)] if self.task in _COUNTING else self._to_find(rng, length, depths)
                 )
         return samples
 
-    def _to_find(self, rng: random.Random, length: int, depth: float) -> Sample:
-        puzzle = _question(self.questions, rng) if self.questions else _PUZZLES[self.task](rng)
-        room = self._room(length, " ".join([*puzzle.needles, puzzle.question]))
-        sentences = take_tokens(puzzle.filler or sentences_of(self.haystack, rng), room, self.count_tokens)
-        earliest = depth if puzzle.in_order else 0
-        others = sorted(rng.uniform(earliest, 1) for _ in puzzle.needles[1:])
-        places = [(round(at * len(sentences)), order) for order, at in enumerate([depth, *others])]
+    def _to_find(self, rng: random.Random, length: int, depths: Sequence[float]) -> list[Sample]:
+        puzzles = self._puzzles(rng, len(depths))
+        needles = list(dict.fromkeys(needle for puzzle in puzzles for needle in puzzle.needles))
+        room = self._room(length, " ".join([*needles, puzzles[0].question]))
+        filler = puzzles[0].filler or sentences_of(self.haystack, rng)
+        if puzzles[0].filler:  # It must not answer the other questions.
+            names = [name for puzzle in puzzles[1:] for name in puzzle.names]
+            filler = (sentence for sentence in filler if not any(name in sentence for name in names))
+        sentences = take_tokens(filler, room, self.count_tokens)
+        placed: dict[str, float] = {}
+        for puzzle, depth in zip(puzzles, depths, strict=True):
+            others = sorted(rng.uniform(depth if puzzle.in_order else 0, 1) for _ in puzzle.needles[1:])
+            placed |= zip(puzzle.needles, [depth, *others], strict=True)
+        places = [(round(placed[needle] * len(sentences)), order) for order, needle in enumerate(needles)]
         for place, order in sorted(places, reverse=True):
-            sentences.insert(place, puzzle.needles[order])
+            sentences.insert(place, needles[order])
         context = ("" if self.questions else " ").join(sentences).rstrip()
-        labels = {"answers": puzzle.answers, "all_classes": None, "length": length, "depth": round(depth, 4)}
-        evidence = puzzle.evidence or puzzle.needles[: len(puzzle.answers)]
-        return Sample({"context": context, "input": puzzle.question}, labels, evidence)
+        return [puzzle.sample(context, length, depth) for puzzle, depth in zip(puzzles, depths, strict=True)]
+
+    def _puzzles(self, rng: random.Random, count: int) -> list[_Puzzle]:
+        """No two speak of the same thing."""
+        puzzles: list[_Puzzle] = []
+        for _ in range(100 * count):
+            puzzle = _question(self.questions, rng) if self.questions else _PUZZLES[self.task](rng)
+            if all(set(puzzle.names).isdisjoint(earlier.names) for earlier in puzzles):
+                puzzles.append(puzzle)
+            if len(puzzles) == count:
+                return puzzles
+        raise ValueError(f"{self.task} has too few facts for {count} questions about one text")
 
     def _to_count(self, rng: random.Random, length: int) -> Sample:
         draft, question = _COUNTING[self.task]
@@ -125,20 +155,20 @@ def _keyed(rng: random.Random, keys: int) -> _Puzzle:
     labels = _labels(rng, keys)
     name = next(iter(labels))
     needles = [_label(*each) for each in labels.items()]
-    return _Puzzle(needles, f"What number does the label on the {name} read?", [labels[name]])
+    return _Puzzle(needles, f"What number does the label on the {name} read?", [labels[name]], names=list(labels))
 
 
 def _multiquery(rng: random.Random) -> _Puzzle:
     labels = _labels(rng, 4)
     *first, last = labels
     question = f"What numbers do the labels on the {', the '.join(first)} and the {last} read?"
-    return _Puzzle([_label(*each) for each in labels.items()], question, list(labels.values()))
+    return _Puzzle([_label(*each) for each in labels.items()], question, list(labels.values()), names=list(labels))
 
 
 def _coded(rng: random.Random) -> _Puzzle:
     name = _thing(rng)
     code = _uuid(rng)
-    return _Puzzle([_label(name, code)], f"What code does the label on the {name} read?", [code])
+    return _Puzzle([_label(name, code)], f"What code does the label on the {name} read?", [code], names=[name])
 
 
 def _among_needles(rng: random.Random, make_name: Maker, make_value: Maker) -> _Puzzle:
@@ -146,21 +176,25 @@ def _among_needles(rng: random.Random, make_name: Maker, make_value: Maker) -> _
     name = make_name(rng)
     value = make_value(rng)
     others = (_label(other, make_value(rng)) for _ in count() if (other := make_name(rng)) != name)
-    return _Puzzle([_label(name, value)], f"What does the label on the {name} read?", [value], filler=others)
+    return _Puzzle(
+        [_label(name, value)], f"What does the label on the {name} read?", [value], filler=others, names=[name]
+    )
 
 
 def _multivalue(rng: random.Random) -> _Puzzle:
     name = _thing(rng)
     values = [_number(rng) for _ in range(4)]
     needles = [f"One label on the {name} reads {value}." for value in values]
-    return _Puzzle(needles, f"List the numbers on all four labels of the {name}.", values)
+    return _Puzzle(needles, f"List the numbers on all four labels of the {name}.", values, names=[name])
 
 
 def _variables(rng: random.Random) -> _Puzzle:
     names = ["".join(rng.sample(string.ascii_uppercase, 5)) for _ in range(5)]
     value = _number(rng, 5)
     needles = [f"Let {name} = {source}." for source, name in pairwise([value, *names])]
-    return _Puzzle(needles, f"List all five variables that end up equal to {value}.", names, in_order=True)
+    return _Puzzle(
+        needles, f"List all five variables that end up equal to {value}.", names, in_order=True, names=[value, *names]
+    )
 
 
 def _question(file: QuestionFile, rng: random.Random) -> _Puzzle:
@@ -171,7 +205,9 @@ def _question(file: QuestionFile, rng: random.Random) -> _Puzzle:
         raise ValueError("the file of questions has no other paragraphs to put around a question's own")
     filler = chain.from_iterable(rng.sample(others, len(others)) for _ in count())
     needles = [f"{each}\n\n" for each in question.paragraphs]
-    return _Puzzle(needles, question.text, question.answers, filler=filler, evidence=question.paragraphs)
+    return _Puzzle(
+        needles, question.text, question.answers, filler=filler, evidence=question.paragraphs, names=question.paragraphs
+    )
 
 
 _PUZZLES: dict[str, Callable[[random.Random], _Puzzle]] = {

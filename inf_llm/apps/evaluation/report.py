@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
+from ...storage.json_files import Json
 from ...storage.run_settings import ATTENTION_BEFORE
 from .grading import ANSWER_FIELDS, Graded
 from .intervals import Estimate, estimate_difference
@@ -32,6 +33,18 @@ class Line(NamedTuple):
         shares = [line.get("evidence_seen") for line in self.graded.lines]
         known = [share for share in shares if isinstance(share, int | float)]
         return round(100 * fmean(known), 1) if known else None
+
+
+class Disagreement(NamedTuple):
+    """Record `number` of a task, counted from 1, in one run and in the baseline."""
+
+    task: str
+    number: int
+    run: str
+    score: float
+    base_score: float
+    line: Json
+    base_line: Json
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,19 @@ class Report:
                 yield from self._lines(
                     f"{task} {group}", {run: own[group] for run, own in groups.items() if group in own}
                 )
+
+    def disagreements(self) -> Iterator[Disagreement]:
+        """The records on which a run and the baseline score differently."""
+        for task in tasks_of(self.runs):
+            results = self.results_of(task)
+            base = results.pop(self.baseline, None)
+            for run, graded in results.items() if base and not base.is_perplexity else ():
+                assert base
+                for place, (score, other) in enumerate(zip(graded.scores, base.scores, strict=True)):
+                    line = graded.lines[place]
+                    if score != other:
+                        number = (line.get("index", place) if "prompts" in line else place) + 1
+                        yield Disagreement(task, number, run, score, other, line, base.lines[place])
 
     def differing_settings(self) -> dict[str, dict[str, str]]:
         """For each setting that is not the same in all runs, each run's value."""

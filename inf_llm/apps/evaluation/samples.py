@@ -14,9 +14,10 @@ from .templates import require_slots
 FIELDS = ("context", "input", "answers", "all_classes", "length", "evidence", "_id")  # That a record may rename.
 
 _LONGEST_KEPT = 200  # Characters of a field that goes on into the prediction's line.
+_LONGEST_QUESTION = 1000
 # Grading reads these, so a record's own field of such a name moves aside.
 _OF_A_PREDICTION = """pred response prediction finish_reason token_length truncated error sources reasoning_content
-    evidence_seen index prompts loss ground_truth label answer outputs depth""".split()
+    evidence_seen index prompts loss ground_truth label answer outputs depth score question read_by""".split()
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,11 @@ class Sample:
     evidence: Sequence[str] = ()
     extras: Json = field(default_factory=dict)
 
-    def line(self, prediction: Json) -> Json:
+    def line(self, prediction: Json, task: Task) -> Json:
         line = prediction | self.labels
+        if "pred" in line:
+            score = 0.0 if line.get("error") else task.score(line["pred"], line["answers"], line["all_classes"])
+            line |= {"score": round(score, 4), "question": self.slots["input"].strip()[-_LONGEST_QUESTION:]}
         for name, value in self.extras.items():
             line[f"input_{name}" if name in (*_OF_A_PREDICTION, *line) else name] = value
         return line
@@ -41,7 +45,9 @@ class Sample:
 
 def to_sample(record: Record, task: Task, slots: Sequence[str], renamed: Mapping[str, str]) -> Sample:
     """`slots` are those of its template. `renamed` has the record's names for our fields."""
-    convert = {"longbench_v2": _longbench_v2, "infinitebench": _infinitebench}.get(task.suite, _longbench)
+    convert = {"longbench_v2": _longbench_v2, "infinitebench": _infinitebench, "ruler": _ruler}.get(
+        task.suite, _longbench
+    )
     try:
         fields = record.fields | {ours: _field(record.fields, theirs) for ours, theirs in renamed.items()}
         if task.suite == "custom" and "input" not in slots:
@@ -117,6 +123,20 @@ def _infinitebench(fields: Json, task: Task) -> Sample:
     return Sample(
         slots, {"answers": answers, "all_classes": None, "length": len(context.split()), "_id": fields.get("id")}
     )
+
+
+def _ruler(fields: Json, task: Task) -> Sample:
+    """Its own scripts write the question as the prompt's last line, and kvpress keeps it apart."""
+    if "context" in fields:
+        context, question = _text(fields, "context"), _text(fields, "question")
+    else:
+        whole = _text(fields, "input")
+        cut = whole.rstrip().rfind("\n") + 1
+        context, question = whole[:cut], whole[cut:]
+    prefix = "" if fields.get("answer_prefix") is None else _text(fields, "answer_prefix")
+    answers = as_answers(_field(fields, "answer" if "answer" in fields else "outputs"))
+    labels = {"answers": answers, "all_classes": None, "length": as_length(fields.get("length", len(context.split())))}
+    return Sample({"context": context, "input": question, "answer_prefix": prefix}, labels)
 
 
 def as_length(value: object) -> int:

@@ -26,7 +26,7 @@ def load_records(data: Path | None, task: Task, e_split: bool) -> list[Record]:
         return _not_empty(saved_records(saved, _stem(task, e_split)), saved)
     if path.is_dir() or path.suffix.lower() == ".zip":
         wanted = _file_names(task, e_split)
-        found = [name for name in list_files(path) if PurePosixPath(name).name in wanted]
+        found = [name for name in list_files(path) if _name_of(name) in wanted]
         depth = min((name.count("/") for name in found), default=0)
         found = [name for name in found if name.count("/") == depth]
         if len(found) != 1:
@@ -56,7 +56,7 @@ def _not_empty(records: list[Record], path: Path) -> list[Record]:
 
 def tasks_in(data: Path, tasks: list[Task], e_split: bool) -> list[str]:
     """The names of the tasks that have a file in `data`."""
-    names = {PurePosixPath(name).name for name in list_files(data)}
+    names = {_name_of(name) for name in list_files(data)}
     names |= {f"{path.name}.jsonl" for path in (data, *data.glob("*/")) if is_saved(path)}
     return [task.name for task in tasks if names.intersection(_file_names(task, e_split))]
 
@@ -71,6 +71,16 @@ def list_files(path: Path) -> list[str]:
             return archive.namelist()
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is not a whole zip file") from error
+
+
+def _name_of(file: str) -> str:
+    """RULER gives each task a folder."""
+    path = PurePosixPath(file)
+    return (
+        f"{path.parent.name}.jsonl"
+        if path.name in ("validation.jsonl", "test.jsonl") and path.parent.name
+        else path.name
+    )
 
 
 def _stem(task: Task, e_split: bool) -> str:

@@ -27,6 +27,7 @@ _TASK_KEYS: dict[str, type] = {
     "lengths": list,
     "haystack": str,
     "seed": int,
+    "questions": int,
 }
 _ARM_KEYS: dict[str, type] = {"config": str, "method": str, "max_source_chars": int, **dict.fromkeys(RUN_KEYS, object)}
 _TOP_KEYS: dict[str, type] = {

@@ -10,10 +10,16 @@ from .intervals import Estimate, estimate, estimate_difference
 from .report import Report, Runs, tasks_of
 
 _MOST_TASK_COLUMNS = 7  # With more, the table would not fit a page's width.
+_MOST_RECORDS = 40
+_LONGEST_CELL = 60  # Characters.
 
 
 def scores_table(runs: Runs) -> str:
     """Markdown: a row for each task and each of its groups, and a column for each run."""
+    return as_markdown(_score_rows(runs))
+
+
+def _score_rows(runs: Runs) -> list[list[str]]:
     rows = [["task", *runs]]
     for task in tasks_of(runs):
         results = [own.get(task) for own in runs.values()]
@@ -22,7 +28,7 @@ def scores_table(runs: Runs) -> str:
         for name in dict.fromkeys(name for own in groups for name in own):
             rows.append([f"{task} {name}", *(own[name].estimate.written() if name in own else "-" for own in groups)])
     prompts = (", ".join(sorted({graded.prompts for graded in own.values()})) for own in runs.values())
-    return as_markdown([*rows, ["prompts", *prompts]])
+    return [*rows, ["prompts", *prompts]]
 
 
 def markdown(report: Report) -> str:
@@ -31,12 +37,63 @@ def markdown(report: Report) -> str:
     for line in report.lines():
         scores = [len(line.graded.scores), line.graded.estimate.written(), line.difference.written(sign="+")]
         rows.append([line.task, line.run, *scores, line.evidence_seen, *line.graded.cost])
-    tables = [scores_table(report.runs), as_markdown(rows)]
+    tables = [_overview(report), as_markdown(rows)]
+    headings, *differing = _disagreement_rows(report)
+    if differing:
+        shown = [[str(cell)[:_LONGEST_CELL] for cell in row] for row in differing[:_MOST_RECORDS]]
+        more = [[f"and {len(differing) - len(shown):,} more, in records.csv"]] if len(differing) > len(shown) else []
+        tables.append(as_markdown([headings, *shown, *([*row, *[""] * (len(headings) - 1)] for row in more)]))
     if report.differing_settings():
         tables.append(as_markdown(_settings_rows(report)))
     if report.notes:
         tables.append(as_markdown([["note"], *([note] for note in report.notes)]))
     return "\n".join(tables)
+
+
+def _overview(report: Report) -> str:
+    """As `scores_table`, with labels, the mean and the model."""
+    header, *rows = _score_rows(report.runs)
+    summary = [
+        [
+            heading,
+            *(column[run].written("+" * (heading == "Difference")) if run in column else "" for run in report.runs),
+        ]
+        for heading, column in _summary(report).items()
+    ]
+    models = [["model", *(_model_of(results) for results in report.runs.values())]]
+    labelled = [[report.label(row[0]), *row[1:]] for row in rows]
+    return as_markdown([list(map(report.label, header)), *labelled[:-1], *summary, labelled[-1], *models])
+
+
+def _model_of(results: Mapping[str, Graded]) -> str:
+    return str(next(iter(results.values())).config.get("model", "unknown"))
+
+
+def records_csv(report: Report) -> str:
+    return as_csv(_disagreement_rows(report))
+
+
+def _disagreement_rows(report: Report) -> list[list[object]]:
+    rows: list[list[object]] = [
+        [
+            "task",
+            "record",
+            "run",
+            "against the baseline",
+            "score",
+            "baseline's",
+            "question",
+            "reply",
+            "baseline's reply",
+        ]
+    ]
+    for each in report.disagreements():
+        scores = [round(100 * score, 1) for score in (each.score, each.base_score)]
+        texts = [each.line.get("question", ""), each.line.get("pred", ""), each.base_line.get("pred", "")]
+        rows.append(
+            [each.task, each.number, each.run, "wins" if each.score > each.base_score else "loses", *scores, *texts]
+        )
+    return rows
 
 
 def csv(report: Report) -> str:
@@ -79,6 +136,15 @@ def _task_cells(results: Mapping[str, Graded]) -> dict[str, Latex]:
 
 
 def _summary_cells(report: Report) -> dict[str, dict[str, Latex]]:
+    return {
+        heading: {run: _cell(each, sign="+") for run, each in column.items()}
+        if heading == "Difference"
+        else _cells(column)
+        for heading, column in _summary(report).items()
+    }
+
+
+def _summary(report: Report) -> dict[str, dict[str, Estimate]]:
     """Of the tasks that every run has. Perplexity is on another scale."""
     everywhere = [task for task in tasks_of(report.runs) if len(report.results_of(task)) == len(report.runs)]
     scores = {
@@ -89,10 +155,9 @@ def _summary_cells(report: Report) -> dict[str, dict[str, Latex]]:
     if not count:
         return {}
     heading = "Mean" if count == len(tasks_of(report.runs)) else f"Mean of {count}"
-    summary = {heading: _cells({run: estimate(*own) for run, own in scores.items()})}
+    summary = {heading: {run: estimate(*own) for run, own in scores.items()}}
     if (base := scores.pop(report.baseline, None)) and scores:
-        differences = {run: _cell(estimate_difference(own, base), sign="+") for run, own in scores.items()}
-        summary["Difference"] = differences
+        summary["Difference"] = {run: estimate_difference(own, base) for run, own in scores.items()}
     return summary
 
 
@@ -122,4 +187,6 @@ def _score_cell(graded: Graded | None) -> str:
     for flag, word in (("truncated", "cut"), ("error", "failed")):
         if graded.count(flag):
             notes.append(f"{graded.count(flag)} {word}")
+    if stopped := sum(line.get("finish_reason") == "length" for line in graded.lines):
+        notes.append(f"{stopped} at the token limit")
     return f"{graded.estimate.written()} ({', '.join(notes)})"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat
@@ -13,6 +15,8 @@ from . import longbench_metrics as long
 
 Metric = Callable[[str, Sequence[str]], float]
 
+_TOKEN = re.compile(r"""(?<!\w)[-+]?\.?\d+(?:[.,:]\d+)*(?!\w)|\w+|[^\w\s.,;:!?'"“”‘’`*()\[\]。-]""")
+
 
 def _best(metric: Callable[[str, str], float]) -> Metric:
     return lambda prediction, answers: max(metric(prediction, answer) for answer in answers)
@@ -20,6 +24,17 @@ def _best(metric: Callable[[str, str], float]) -> Metric:
 
 def _recall(prediction: str, answers: Sequence[str]) -> float:
     return sum(long.contains(prediction, answer) for answer in answers) / len(answers)
+
+
+def _exact(prediction: str, answer: str) -> float:
+    return float(_tokens_of(prediction) == _tokens_of(answer))
+
+
+def _tokens_of(text: str) -> list[str]:
+    """Case, the marks of a sentence and a leading article do not count, unless they are all that it has."""
+    text = unicodedata.normalize("NFKC", text).replace("−", "-").casefold()
+    tokens: list[str] = _TOKEN.findall(text) or text.split()
+    return tokens[1:] if len(tokens) > 1 and tokens[0] in ("a", "an", "the") else tokens
 
 
 _METRICS: dict[str, Metric] = {
@@ -30,7 +45,7 @@ _METRICS: dict[str, Metric] = {
     "count": _best(long.count),
     "retrieval": _best(long.retrieval),
     "code": _best(long.code_similarity),
-    "exact": _best(long.exact),
+    "exact": _best(_exact),
     "contains": _best(long.contains),
     "choice-v2": _best(long.choice_v2),
     "recall": _recall,
@@ -159,13 +174,22 @@ _ALL = (
     Task("probe_frequent_words", "probes", "recall", 50),
     Task("probe_qa", "probes", "contains", 32),
     Task("probe_multihop_qa", "probes", "contains", 32),
+    Task("text_qa", "questions", "f1", 32),
+    *(Task(f"niah_{kind}_{number}", "ruler", "recall", 128) for kind in ("single", "multikey") for number in (1, 2, 3)),
+    Task("niah_multivalue", "ruler", "recall", 128),
+    Task("niah_multiquery", "ruler", "recall", 128),
+    Task("vt", "ruler", "recall", 30),
+    Task("cwe", "ruler", "recall", 120),
+    Task("fwe", "ruler", "recall", 50),
+    Task("qa_1", "ruler", "contains", 32),
+    Task("qa_2", "ruler", "contains", 32),
     Task("perplexity", "perplexity", "perplexity", 0, chat=False),
 )
 TASKS = {task.name: task for task in _ALL}
 QUESTION_PROBES = ("probe_qa", "probe_multihop_qa")  # Each needs a file of the user's, so no suite has them.
 SUITES = {
     suite: [task.name for task in _ALL if task.suite == suite and task.name not in QUESTION_PROBES]
-    for suite in ("longbench", "infinitebench", "probes")
+    for suite in ("longbench", "infinitebench", "probes", "ruler")
 }
 CHINESE = ("multifieldqa_zh", "dureader", "vcsum", "lsht", "passage_retrieval_zh")  # Their `length` counts characters.
 LONGBENCH_E = (

@@ -27,6 +27,8 @@ _V2_SLOTS = {"$DOC$": "{context}", "$Q$": "{input}"} | {f"$C_{letter}$": f"{{OPT
 
 def find_template(task: Task, prompts: str | None) -> tuple[str, str]:
     """The template, and the name of its set. `prompts` is None, "official" or a JSON file."""
+    if task.suite == "ruler":  # Its records hold their whole prompts.
+        return "{context}{input}", "official"
     if prompts is None or task.suite not in _OFFICIAL:
         return read_json(Path(__file__).with_name("templates.json")).get(task.name, "{context}"), OWN
     path = _download(_OFFICIAL[task.suite]) if prompts == "official" else Path(prompts)

@@ -15,13 +15,13 @@ from ...chat_format.dialect import dialect_of
 from ...chat_format.histories import plainer, with_one_system_message
 from ...chat_format.messages import Message
 from ...chat_format.prompts import encode_rendered, end_token_ids, render_shielded
-from ...chat_format.reply_parser import PROMPT_TAIL, require_call_format
+from ...chat_format.reply_parser import require_call_format
 from ...generation.guided import GuidedPicker, grammar_for
 from ...generation.pickers import Picker, Sampler, ThinkingBudget, models_own_sampling
 from ...generation.request import Request
 from ...generation.running_batch import check_ids
 from ...hf.text.chat_template import Arguments
-from ...hf.text.tokens import decode, encode_raw
+from ...hf.text.tokens import encode_raw
 from ...storage.json_files import Json
 from ..loading.truncation import has_more_tokens
 from .engine import Engine
@@ -100,11 +100,9 @@ class Intake:
             return picker
         unheeded = body.hints.items() - self._heeded(body.hints).items()
         budget = 0 if unheeded & _NO_THINKING else body.thinking_budget
-        if budget is None:
-            return picker
-        is_open = decode(self._tokenizer, request.prompt[-PROMPT_TAIL:]).rstrip().endswith(reasoning.open)
-        opening, closing = (encode_raw(self._tokenizer, text, None) for text in (reasoning.open, reasoning.close))
-        return ThinkingBudget(picker, budget, [] if is_open else opening, closing)
+        return (
+            picker if budget is None else ThinkingBudget.of(picker, budget, self._tokenizer, reasoning, request.prompt)
+        )
 
     def _prompts(self, body: Chat | Completion) -> Iterator[list[int]]:
         prompts = [] if isinstance(body, Chat) else body.prompts

@@ -51,6 +51,9 @@ def fit_settings(model_config: PreTrainedConfig, settings: Settings) -> Attentio
     config = model_config.get_text_config(decoder=True)
     if settings.get("type") == "origin" and (limit := frequency_switch(config)):
         raise ValueError(f"type=origin does not support rope whose frequencies change past {limit} tokens")
+    kinds = {parameters.get("rope_type", "default") for parameters in rope_parameters(config)}
+    if settings.get("yarn") and (kinds != {"default"} or settings["yarn"] < 1):
+        raise ValueError("yarn must be at least 1, and is for a model whose own rope is not scaled")
     return fit(settings, trained_window(config))
 
 
@@ -87,8 +90,8 @@ def dissect(model: nn.Module, decoder: PreTrainedModel, config: AttentionConfig,
     plain = _record(decoder, PROBE_POSITION, rotate=False)
     distant = _record(decoder, 2**20 + PROBE_POSITION, rotate=False)
     stock = Frequencies(rotary)
-    scaling = (config.base, config.distance_scale)
-    wanted = stock if scaling == (None, 1) else Frequencies(rotary, *scaling)
+    scaling = (config.base, config.distance_scale, config.yarn)
+    wanted = stock if scaling == (None, 1, None) else Frequencies(rotary, *scaling)
     windows = _sliding_windows(decoder.config)
     indices = [call.layer for call in plain]
     if not plain or indices != sorted({*indices}) or not windows.keys() <= {*indices}:

@@ -24,16 +24,25 @@ Layout = tuple[bool, bool, int]  # Interleaved pairs, trailing channels, directi
 class Frequencies:
     """A rotary embedding's frequencies by layer type, computed afresh: casting a model rounds its own."""
 
-    def __init__(self, rotary: nn.Module | None, base: float | None = None, distance_scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        rotary: nn.Module | None,
+        base: float | None = None,
+        distance_scale: float = 1.0,
+        yarn: float | None = None,
+    ) -> None:
         self._distance_scale = distance_scale
         self._ropes = dict[tuple[str, int, Layout], Rope]()
         self._rotary: object = SimpleNamespace(inv_freq=torch.zeros(0, dtype=torch.float32, device="cpu"))
         if rotary is None:
             return
         config: PreTrainedConfig = copy.deepcopy(rotary.config)
-        if base is not None:
-            for parameters in rope_parameters(config):
+        for parameters in rope_parameters(config):
+            if base is not None:
                 parameters["rope_theta"] = base
+            if yarn is not None:
+                window = config.max_position_embeddings
+                parameters |= {"rope_type": "yarn", "factor": float(yarn), "original_max_position_embeddings": window}
         with torch.device("cpu"):
             self._rotary = type(rotary)(config)
 

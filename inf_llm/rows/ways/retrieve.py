@@ -129,6 +129,11 @@ class Retrieve(Way):
         steps = prompt_steps(len(ids) - cache.num_tokens, config)
         yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, reading.chunk_size)
 
+    def describe(self, row: ContextManager) -> str:
+        if not self.stores_text:
+            return self.config.memory
+        return "view and lookup" if row.view else "lookup"
+
     def in_sight(self, row: ContextManager) -> int:
         if not row.view:
             return super().in_sight(row)

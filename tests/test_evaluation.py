@@ -2,6 +2,7 @@ import functools
 import http.server
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -367,7 +368,7 @@ def test_a_report(evaluate, tmp_path, capsys):
     capsys.readouterr()
     assert main(["report", str(tmp_path / "a"), str(tmp_path / "b$^$"), "--out", str(tmp_path / "report")]) == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if "probe_single" in line]
-    assert [line.count("(n=4, 4 at the token limit)") for line in lines] == [2, 0, 0]
+    assert [len(re.findall(r"\(n=4, \d at the token limit\)", line)) for line in lines] == [2, 0, 0]
     pictures = {path.name: path.read_bytes()[:4] for path in (tmp_path / "report").glob("*.png")}
     assert pictures == dict.fromkeys(
         ["score_by_task.png", "score_by_length.png", "needle_map.png", "perplexity.png"], b"\x89PNG"

@@ -18,8 +18,6 @@ logger = logging.getLogger("inf_llm")
 
 _NATIVE = "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native"
 _FLAGS = ("-O2", _NATIVE, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC")
-# Apple's compiler brings no OpenMP library, but it can call the one that PyTorch has loaded.
-_WAYS_TO_THREAD = (("-fopenmp",), ("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"), ())
 _NO_MEMORY = 2  # As in heads.h.
 
 
@@ -44,7 +42,7 @@ def compiled(source: str, **sizes: int) -> Callable[[bytes], int] | None:
 def build(source: str, **sizes: int) -> Build:
     command = [*compiler_command(), *_FLAGS, *(f"-D{name}={size}" for name, size in sizes.items())]
     problem = ""
-    for threading in _WAYS_TO_THREAD:
+    for threading in _ways_to_thread():
         try:
             return Build(_load([*command, *threading], source), has_threads=bool(threading))
         except subprocess.CalledProcessError as error:
@@ -52,6 +50,13 @@ def build(source: str, **sizes: int) -> Build:
         except (OSError, AttributeError) as error:
             problem = str(error)
     return Build(None, problem=problem)
+
+
+def _ways_to_thread() -> list[tuple[str, ...]]:
+    """On macOS a second OpenMP library aborts the process, so none is linked. The one that PyTorch loaded is called."""
+    if platform.system() == "Darwin":
+        return [("-Xclang", "-fopenmp", "-undefined", "dynamic_lookup"), ()]
+    return [("-fopenmp",), ()]
 
 
 def compiler_command() -> list[str]:

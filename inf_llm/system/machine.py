@@ -9,11 +9,15 @@ import platform
 import re
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
 import torch
+
+_imagined_card: ContextVar[tuple[int, int] | None] = ContextVar("imagined_card", default=None)
 
 
 def describe_device(device: torch.device) -> str:
@@ -61,7 +65,7 @@ def _gpus_in_use() -> range:
 
 @functools.cache
 def total_host_memory() -> int:
-    """RAM, within the limits of the container and of the process's address space."""
+    """RAM, within the limits of the container or job, and of the process's address space."""
     return min(filter(None, (psutil.virtual_memory().total, _group_limit(), _address_limit())))
 
 
@@ -72,9 +76,25 @@ def free_host_memory() -> int:
     return max(min([psutil.virtual_memory().available, *left]), 0)
 
 
-def _group_limit() -> int | None:
-    path = Path("/sys/fs/cgroup/memory.max")
-    return int(limit) if path.exists() and (limit := path.read_text().strip()).isdigit() else None
+def _group_limit(root: Path = Path("/")) -> int | None:
+    """The lowest limit of the process's control group and of those above it, in either version of cgroups."""
+    limits = []
+    for path in _limit_files(root):
+        with suppress(OSError, ValueError):  # There is no such group in a container, or it says "max".
+            limits.append(int(path.read_text()))
+    return min(limits, default=None)
+
+
+def _limit_files(root: Path) -> Iterator[Path]:
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for each in (group, *group.parents):
+            if not controllers:
+                yield root / "sys/fs/cgroup" / each / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield root / "sys/fs/cgroup/memory" / each / "memory.limit_in_bytes"
 
 
 def _address_limit() -> int | None:
@@ -98,8 +118,20 @@ def forget(tensor: torch.Tensor) -> None:
 
 def device_memory(device: torch.device) -> tuple[int, int]:
     """A GPU's free and total bytes. What PyTorch holds idle counts as free."""
+    if imagined := _imagined_card.get():
+        return imagined
     free, total = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
+
+
+@contextmanager
+def as_if_on_a_card(free: int, total: int) -> Iterator[None]:
+    """For planning: meanwhile, every GPU is said to have this much memory."""
+    token = _imagined_card.set((free, total))
+    try:
+        yield
+    finally:
+        _imagined_card.reset(token)
 
 
 def free_disk_space(folder: str) -> int:

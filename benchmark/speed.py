@@ -29,7 +29,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from inf_llm import cache_stats, patch_hf, patch_settings, quantize
+from inf_llm import PieceStore, cache_stats, patch_hf, patch_settings, quantize
 from inf_llm.apps.loading.models import load_stock_model, load_tokenizer
 from inf_llm.apps.loading.placement import resolve_device
 from inf_llm.hf.heads import calibration
@@ -169,6 +169,10 @@ def measure(args: argparse.Namespace, run: RunConfig, system: str, length: int, 
         figures["decode_ms_in_a_later_call"] = timed(model, ids).step_ms
         patch_hf(model, tokenizer=tokenizer, **{**run.settings, "graphs": False})
         figures["decode_ms_without_graphs"] = timed(model, ids).step_ms
+    if system != "stock" and args.edit:
+        patch_hf(model, tokenizer=tokenizer, pieces=PieceStore(), **run.settings)
+        figures["first_token_s_with_an_empty_store"] = round(timed(model, ids, steps=1).first_token_s, 2)
+        figures["first_token_s_after_an_edit"] = round(timed(model, ids[:, 5:], steps=1).first_token_s, 2)
     write_record(args.out, run, model.device, figures)
 
 
@@ -178,6 +182,7 @@ def main() -> None:
     parser.add_argument("--stock-up-to", type=int, default=16384, help="the longest context for the stock model")
     parser.add_argument("--batch-sizes", type=numbers, default="8", help="beyond 1, at --batch-lengths")
     parser.add_argument("--batch-lengths", "--batch-length", type=numbers, default="4096")
+    parser.add_argument("--edit", action="store_true", help="also time the prompt again, without its first words")
     parser.add_argument("--random-llama", type=int, metavar="LAYERS", help="a Llama-3-8B shape; downloads nothing")
     add_model_arguments(parser, "speed")
     args = parser.parse_args()

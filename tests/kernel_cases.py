@@ -72,7 +72,7 @@ def check_attention(backend, device, dtype, head_dim, group, page_size, stored, 
         gaps = Gaps(lengths, [1, 300, 77][: len(rows)], 2000)
         far = attention_case(*shape, extra, [(1, length) for length in lengths], skip=0, gaps=gaps)
         expected = TORCH.attend_far(*far, near)
-        assert_close(backend.attend_far(*far, near), expected)
+        assert_close(backend.attend_far(*far, near).float(), expected)
 
 
 def check_choice(backend, device, dtype, head_dim, group, page_size, stored, extra, shortlist, tokens, count):

@@ -214,13 +214,13 @@ def test_a_model_that_fits_one_gpu_is_not_spread(gpu, model_dir, monkeypatch, fr
 @pytest.mark.parametrize(
     ("gpu_name", "total", "expected"),
     [
-        ("cuda", 2**20, ("cuda:0", None)),
+        ("cuda", 2**20, ("cuda:0", "int4")),
         ("cuda", 2**18, ("cuda:0", "int4")),
         ("mps", 2**20, ("mps", None)),
         ("mps", 2**18, ("cpu", "int4")),
     ],
 )
-def test_off_the_cpu_weights_are_quantized_only_if_they_do_not_fit(
+def test_weights_are_quantized_as_asked_unless_that_would_cost_apples_gpu(
     gpu, model_dir, monkeypatch, gpu_name, total, expected
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu_name == "cuda")
@@ -323,18 +323,21 @@ def test_only_what_does_not_fit_goes_to_the_host(gpu, room):
     assert all(has_tag(plane, "pinned") for plane in slabs)
     assert all(map(has_tag, layer.pages.planes))
     assert bool(slabs) == (estimate.host > 900 * 20) == (room < 2**30)
-    assert estimate.device == min(estimate.total - 900 * 20, max(room, (900 + 18 + 72) * (64 + 32)))
+    index_and_frames = (900 + 18 + 72) * (64 + 32) + 18 * 4096
+    assert estimate.device == min(estimate.total - 900 * 20, max(room, index_and_frames))
     with gpu:  # The pool shrinks, on the device.
         cache.layers[0].state.rows.clear()
 
 
-def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer):
-    gpu.memory = 2**27 + 300 * 4864, 2**30  # Room for 300 pages.
+def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_free(gpu, tokenizer, monkeypatch):
     searcher = GreedySearch(on_gpu(gpu), tokenizer)
     with gpu:
         start = searcher.prefill("A")
-        pool, long = start.history.store.pools[0], searcher.prefill(input_ids=random_ids(3000), context=start)
-        assert pool.resident == 16 + 300 - 18
+        pool = start.history.store.pools[0]
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**27 + 316 * 4864 - pool._held_on(CUDA), 2**30))
+        long = searcher.prefill(input_ids=random_ids(3000), context=start)
+        assert pool.resident is not None
+        assert 315 * 4864 < pool._held_on(CUDA) <= 316 * 4864
         actual = searcher.score(["and more"], context=long)
         del long
         assert (pool.resident, pool.layers[0].overflow) == (None, None)
@@ -343,7 +346,7 @@ def test_the_device_fills_before_the_host_is_used_and_serves_again_when_it_is_fr
     assert_same(actual, plain.score(["and more"], context=long))
 
 
-def test_offloaded_blocks_are_waited_for_at_most_twice_in_a_layer(gpu):
+def test_without_triton_offloaded_blocks_are_waited_for_once_in_a_layer(gpu):
     model, cache, waited = on_gpu(gpu, offload=True), DynamicCache(), []
     with gpu:
         ids = torch.tensor([random_ids(664)]).to(CUDA)
@@ -351,7 +354,7 @@ def test_offloaded_blocks_are_waited_for_at_most_twice_in_a_layer(gpu):
             gpu.waits.clear()
             model(piece, **cache_kwarg(model, cache))
             waited.append(len(gpu.waits))
-    assert set(waited[-32:]) <= {2, 3, 4}
+    assert set(waited[-32:]) == {2}
 
 
 def test_stored_files_cross_between_devices(gpu, tokenizer, tmp_path):

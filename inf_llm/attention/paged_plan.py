@@ -113,7 +113,7 @@ def _wave(real: list[Span], selections: Sequence[Tensor | None], width: int, inp
     gaps = Gaps([span.front for span in members], widths, config.reach) if any(widths) else None
     room = tables.shape[-1] * config.block_size - first.skip
     spans = inputs.spans([span.size for span in members], list(lengths), first.skip, room, gaps, first.is_scratch)
-    return Wave(members, len(real), lengths, spans, tables, columns, label)
+    return Wave(members, len(real), lengths, spans, tables, columns, label, None if counts else slots)
 
 
 def _fill_in_selections(tables: Tensor, spans: Sequence[Span], selections: Sequence[Tensor | None], count: int) -> None:

@@ -12,7 +12,8 @@ from typing import NoReturn
 
 import torch
 
-from ..cache.footprint import Footprint, footprint, page_bytes
+from ..cache.allocators import HOST
+from ..cache.footprint import Footprint, admitted_on, footprint, kept_clear, page_bytes
 from ..cache.pool import Pool
 from ..kernels.attention import Geometry
 from ..kernels.ranks import ALONE, Ranks
@@ -21,7 +22,6 @@ from ..system.machine import device_memory, total_host_memory
 
 CHECKPOINTS = 3  # Of a recurrent state, the latest included.
 _HOST_SHARE = 4  # One part in this many of the machine's memory, by default. The rest is for weights and other rows.
-_DEVICE_SHARE = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Layout:
 
     `layers` and `devices` cover the layers that attend, which have these `indices` among the model's. `recurrent` has
     the shape and place of each state of the others. A row may have at most `limit` tokens. The `ranks` run each pass
-    together.
+    together. The weights take `weight_bytes` of the GPUs.
     """
 
     model_id: int
@@ -42,6 +42,7 @@ class Layout:
     needs_positions: bool = False
     limit: int | None = None
     ranks: Ranks = ALONE
+    weight_bytes: int = 0
 
     @property
     def last_to_store(self) -> int:
@@ -105,11 +106,17 @@ class Store:
 
     @functools.cached_property
     def memory_limit(self) -> int:
-        """In bytes, for one row. The default goes by what the machine has, and never by what is free just now."""
+        """In bytes, for one row. The default goes by what the machine has, and never by what is free just now.
+
+        On GPUs it is what they hold beside the weights, since a row that mostly overflows is slow.
+        """
         if self.config.memory_limit is not None:
             return int(self.config.memory_limit * 2**30)
-        gpus = (device for device in set(self.layout.devices) if device.type == "cuda")
-        return total_host_memory() // _HOST_SHARE + sum(device_memory(gpu)[1] for gpu in gpus) // _DEVICE_SHARE
+        devices = set(self.layout.devices)
+        cards = [device_memory(device)[1] for device in devices if device.type == "cuda"]
+        on_cards = max(sum(total - kept_clear(total) for total in cards) - self.layout.weight_bytes, 0)
+        uses_the_host = len(cards) < len(devices) or self.config.offload or not on_cards
+        return on_cards + (total_host_memory() // _HOST_SHARE if uses_the_host else 0)
 
     @functools.cached_property
     def too_long_to_store(self) -> int:
@@ -136,10 +143,14 @@ class Store:
         return sizes
 
     def still_needed(self, sizes: Footprint) -> Footprint:
-        """On a GPU, free slots are memory that we already hold."""
+        """On a GPU, free slots are memory that we already hold, and other rows' pages can make way for an index."""
         needed = Counter(sizes)
         for pool in self.pools:
             for layer in pool.layers.values():
                 if layer.device.type == "cuda" and layer.overflow is None:
                     needed[layer.device] -= len(pool.slots.free) * layer.page_bytes
+        for device in {device for device in self.layout.devices if device.type == "cuda" and needed[device] > 0}:
+            movable = sum(pool.movable_bytes(device) for pool in self.pools)
+            moved = min(max(needed[device] - admitted_on(device), 0), movable)
+            needed.update({device: -moved, HOST: moved})
         return needed

@@ -16,6 +16,8 @@ from .allocators import HOST
 Footprint = Mapping[torch.device | str, int]  # Bytes by device, or by folder.
 GiveUp = Callable[[int], bool]  # Frees so many bytes of what caches keep, if they have that many.
 
+_MOST_ACTIVATIONS = 2 * 2**30  # A chunk of an 8B model has under 1 GiB, with the copy of 128K keys that SDPA is given.
+
 
 @dataclass(frozen=True)
 class MemoryEstimate:
@@ -61,10 +63,11 @@ def storage_dtype(config: AttentionConfig, dtype: torch.dtype) -> torch.dtype:
     return dtype if config.block_dtype is None else getattr(torch, config.block_dtype)
 
 
-def frames_needed(config: AttentionConfig) -> int:
-    """For one row: its cached blocks, and its sinks, window and step, each of which may straddle a page."""
+def frames_needed(config: AttentionConfig, rows: int = 1) -> int:
+    """For the cached blocks, and for each row's sinks, window and step, each of which may straddle a page."""
     cached = 2 * config.topk if config.max_cached_block is None else max(config.max_cached_block, config.topk)
-    return cached + (config.n_init + config.n_local + config.exc_block_size) // config.block_size + 4
+    nearby = (config.n_init + config.n_local + config.exc_block_size) // config.block_size + 4
+    return cached + nearby + (rows - 1) * max(nearby, config.topk)
 
 
 def page_bytes(layer: Geometry, config: AttentionConfig, device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
@@ -93,6 +96,7 @@ def footprint(
     """The cache of rows with these lengths, and of `spare` tokens more in every layer."""
     sizes: Counter[torch.device | str] = Counter()
     movable: Counter[torch.device] = Counter()
+    frames: Counter[torch.device] = Counter()  # They stay on the device, whatever moves.
     for geometry, config, device in layers:
         stored, index = page_bytes(geometry, config, device, dtype)
         size = config.block_size
@@ -100,15 +104,18 @@ def footprint(
         home = HOST if is_offloaded(config, device) else device
         sizes[config.offload_dir if config.offload_dir and config.retrieves else home] += tokens * stored // size
         sizes[device] += tokens * index // size
+        framed = min(sum(-(-length // size) for length in lengths), frames_needed(config, len(lengths))) * stored
         if is_offloaded(config, device):
-            sizes[device] += sum(min(-(-length // size), frames_needed(config)) for length in lengths) * stored
+            sizes[device] += framed
         if may_overflow(config, device):
             movable[device] += tokens * stored // size
+            frames[device] += framed
         if config.topk and config.lookup == "paper":
             sizes[device] += tokens // size * geometry.heads * geometry.head_dim * dtype.itemsize
     for device, size in movable.items():
-        moved = min(size, max(sizes[device] - device_room(device), 0))
-        sizes.update({device: -moved, HOST: moved})
+        if (excess := sizes[device] - device_room(device)) > 0:
+            moved = min(size, excess + frames[device])
+            sizes.update({device: frames[device] - moved, HOST: moved})
     return sizes
 
 
@@ -118,9 +125,20 @@ def _held(length: int, config: AttentionConfig) -> int:
 
 
 def device_room(device: torch.device) -> int:
-    """The bytes that pages may still take. An eighth of a GPU is left for activations and lookups."""
+    """The bytes that pages may still take, before they overflow."""
     free, total = device_memory(device)
-    return free - total // 8
+    return free - kept_clear(total)
+
+
+def kept_clear(total: int) -> int:
+    """Of a GPU's memory, for activations, lookups and the copy that a layer's pages need to grow."""
+    return total // 8
+
+
+def admitted_on(device: torch.device) -> int:
+    """The most that a cache may take of a GPU when it has nowhere else to go. Activations still have room."""
+    free, total = device_memory(device)
+    return max(free - min(total // 16, _MOST_ACTIVATIONS), 0)
 
 
 def require_room(needed: Callable[[], Footprint], remedy: str, give_up: GiveUp | None = None) -> None:
@@ -136,7 +154,7 @@ def require_room(needed: Callable[[], Footprint], remedy: str, give_up: GiveUp |
 def _free(where: torch.device | str) -> int:
     if isinstance(where, str):
         return free_disk_space(where)
-    return device_memory(where)[0] if where.type == "cuda" else free_host_memory()
+    return admitted_on(where) if where.type == "cuda" else free_host_memory()
 
 
 def _name(where: torch.device | str) -> str:

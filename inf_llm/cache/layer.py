@@ -61,6 +61,7 @@ class PagedLayer:
         bits = index_bits(config, device)
         folder = config.offload_dir if config.retrieves else None
         self._outside = in_folder(folder) if folder else in_memory(HOST, config.pin_memory and device.type == "cuda")
+        self.reads_the_host = device == HOST or (config.pin_memory and not folder and device.type == "cuda")
         allocate = self._outside if folder and not is_offloaded(config, device) else in_memory(device)
         self.pages = Pages(shape, storage_dtype(config, dtype), allocate, geometry.is_latent)
         self.index = CompactKeys(shape, bits, in_memory(device)) if bits else None
@@ -69,6 +70,10 @@ class PagedLayer:
         self._digests += [self.index] if self.index else []
         self.overflow: Overflow | None = None
         self.sink_logits: Tensor | None = None  # The model's, for the call at hand.
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(plane.nbytes for held in (self.pages, *self._digests) for plane in held.planes)
 
     def shared_with(self, place: int, geometry: Geometry) -> PagedLayer:
         """These pages as a later layer sees them, until the pool changes."""
@@ -84,6 +89,7 @@ class PagedLayer:
         else:
             self.overflow = self.overflow or Overflow(self.pages, resident, self.config, self._outside)
             self.overflow.cover(capacity)
+            self.overflow.keep_only(resident)
         for digest in self._digests:
             digest.resize(capacity, in_use)
 
@@ -110,10 +116,13 @@ class PagedLayer:
             for digest in self._digests:
                 digest.write(filled, keys)
 
-    def fetch(self, table: Tensor, label: object = None) -> Tensor:
-        """Where the slots [E, G or 1, P] lie in `pages`, until the next fetch or write. A label names the slots."""
+    def fetch(self, table: Tensor, label: object = None, known: Sequence[Sequence[int]] | None = None) -> Tensor:
+        """Where the slots [E, G or 1, P] lie in `pages`, until the next fetch or write.
+
+        A label names the slots. If they are `known` as lists too, the host need not wait for the device.
+        """
         table = table.to(self.device)
-        return self.overflow.fetch(table, label) if self.overflow else table
+        return self.overflow.fetch(table, label, known) if self.overflow else table
 
     def keys(self, slots: Sequence[int]) -> Tensor:
         """The keys in these pages, fp32 [G, P * S, D]."""

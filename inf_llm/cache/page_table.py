@@ -121,7 +121,8 @@ def extend(tables: Sequence[PageTable], counts: Sequence[int], upcoming: int = 0
     shared = [table for table in mid_page if pool.slots.users[table.slots[-1]] > 1]
     missing = sum(table.pages_for(table.length + count) - len(table.slots) for table, count in growing)
     later = upcoming // size if pool.config.keeps_blocks else 0
-    pool.reserve(len(shared) + missing + later, len(tables))
+    with_a_window = sum(table.length >= pool.config.n_local for table in tables)
+    pool.reserve(len(shared) + missing + later, max(with_a_window, 1))
     if shared:
         originals = [table.slots[-1] for table in shared]
         copies = pool.slots.take(len(shared))

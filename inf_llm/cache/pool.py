@@ -18,6 +18,9 @@ from .layer import PagedLayer
 from .slots import SLAB, Slots
 
 _WORTH_SHRINKING = 16 * SLAB
+_SPARE_WHEN_FULL = (
+    32  # A pool that overflows grows by one part in this many, since a spare page's index pushes others out.
+)
 _KEPT_SHARE = 1 / 16  # Of a GPU's memory.
 
 
@@ -49,8 +52,12 @@ class Pool:
         self.is_indexed = config.looks_per_token
         self.is_split = any(geometry.ranks.count > 1 for geometry in geometries.values())
         self._page_bytes: Counter[torch.device] = Counter()
+        self._index_bytes: Counter[torch.device] = Counter()  # That part of a page which never overflows.
         for number, geometry in geometries.items():
-            self._page_bytes[devices[number]] += sum(page_bytes(geometry, config, devices[number], dtype))
+            stored, index = page_bytes(geometry, config, devices[number], dtype)
+            self._page_bytes[devices[number]] += stored + index
+            self._index_bytes[devices[number]] += index
+        self._rows = 1  # The most that frames have been counted for.
         self.wants_graphs = config.graphs is not False and any(device.type == "cuda" for device in devices)
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -99,16 +106,38 @@ class Pool:
         """Make room for `count` more pages. Only this and `release` move a layer's tensors."""
         old = self.slots.capacity
         missing = count - len(self.slots.free)
-        if missing <= 0:
+        needs_frames = self._may_overflow and self.resident is not None and rows > self._rows
+        if missing <= 0 and not needs_frames:
             return
-        capacity = old + max(missing, old // 4)
-        if self._may_overflow and self.resident is None:
-            fits = old + min(device_room(device) // size for device, size in self._page_bytes.items())
-            if old + missing > fits:
-                self.resident = max(fits - rows * frames_needed(self.config), old)
-            else:
-                capacity = min(capacity, fits)
+        capacity = old + max(missing, old // 4) if missing > 0 else old
+        if self._may_overflow:
+            capacity = self._share_out_the_device(old + max(missing, 0), capacity, rows)
         self._resize(capacity)
+
+    def movable_bytes(self, device: torch.device) -> int:
+        """What its pages take there, and could give up to the host."""
+        if not (self._may_overflow and self.layers):
+            return 0
+        pages = (self.resident or self.slots.capacity - len(self.slots.free)) - 1
+        return pages * (self._page_bytes[device] - self._index_bytes[device])
+
+    def _share_out_the_device(self, needed: int, wanted: int, rows: int) -> int:
+        """Decide how many pages stay resident, and return the capacity. Every page's index needs the device."""
+        rooms = {device: device_room(device) + self._held_on(device) for device in self._page_bytes}
+        whole = min(rooms[device] // size for device, size in self._page_bytes.items())
+        if self.resident is None and needed <= whole:
+            return min(wanted, whole)
+        self._rows = max(rows, self._rows if self.resident else 1)
+        frames = frames_needed(self.config, self._rows)
+        capacity = min(wanted, needed + needed // _SPARE_WHEN_FULL)
+        capacity += -capacity % SLAB
+        stored = self._page_bytes - self._index_bytes
+        fitting = min((rooms[device] - capacity * self._index_bytes[device]) // stored[device] for device in rooms)
+        self.resident = max(min(fitting - frames, self.resident or capacity), 1)
+        return capacity
+
+    def _held_on(self, device: torch.device) -> int:
+        return sum(layer.device_bytes for layer in self.layers.values() if layer.device == device)
 
     @contextmanager
     def expecting(self, count: int) -> Iterator[None]:

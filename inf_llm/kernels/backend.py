@@ -14,7 +14,7 @@ from torch import Tensor
 from . import choice, choice_c, spans, spans_c
 from .attention import Geometry
 from .choice import Choice, Stored
-from .pages import Blocks, Pages, Spans, to_device
+from .pages import Blocks, Pages, Scattered, Spans, to_device
 from .rope import Rope
 from .spans import Partial
 
@@ -23,10 +23,13 @@ logger = logging.getLogger("inf_llm")
 
 @dataclass(frozen=True)
 class Backend:
+    """One that can `collect` pages reads those on the host by itself."""
+
     attend_spans: Callable[[Tensor, Tensor, Spans, Pages, Geometry, Tensor | None], Tensor]
     attend_near: Callable[[Tensor, Tensor, Spans, Pages, Geometry], Partial]
     choose_blocks: Callable[[Tensor, Tensor, Tensor, Blocks, Stored], Choice]
     attend_far: Callable[[Tensor, Tensor, Spans, Pages, Geometry, Partial], Tensor]
+    collect: Callable[[Tensor, Scattered], tuple[Tensor, Pages]] | None = None
 
 
 TORCH = Backend(spans.attend_spans, spans.attend_near, choice.choose_blocks, spans.attend_far)
@@ -64,10 +67,14 @@ def _triton(device: torch.device, head_dim: int) -> Backend:
         raise ValueError(f"heads of size {head_dim} are larger than 256")
     if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
         raise ValueError("they need an NVIDIA GPU of compute capability 8.0 or more")
-    from . import choice_triton, spans_triton
+    from . import choice_triton, overflow_triton, spans_triton
 
     return Backend(
-        spans_triton.attend_spans, spans_triton.attend_near, choice_triton.choose_blocks, spans_triton.attend_far
+        spans_triton.attend_spans,
+        spans_triton.attend_near,
+        choice_triton.choose_blocks,
+        spans_triton.attend_far,
+        overflow_triton.collect,
     )
 
 

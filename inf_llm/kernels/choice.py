@@ -6,8 +6,6 @@ All stored keys are taken to lie at one far position. A block's mass is log sum 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -41,59 +39,48 @@ class Choice(NamedTuple):
     scores: Tensor
 
 
-@dataclass(frozen=True)
-class Chooser:
-    """The method, around the two routines that read stored pages. Each takes scaled queries [T, G, GROUP, D].
+@torch.no_grad()
+def choose_blocks(q: Tensor, near: Tensor, earlier: Tensor, blocks: Blocks, stored: Stored) -> Choice:
+    """Un-rotated q [T, H, D]. `near` [T, H] is the mass of what each query sees anyway.
 
-    `estimates` is given each token's slots [T, N] and `near` [T, G, GROUP], and gives [T, G, N]. `masses` is given
-    slots [T, G, M], and gives [T, G, GROUP, M]. For a negative slot the result is undefined.
+    `earlier` [T, N] has the scores that earlier layers gave, added up.
     """
+    geometry = stored.geometry
+    q = geometry.rope.rotate_to(q.float(), stored.distance) * geometry.scale
+    q = q.unflatten(1, (geometry.kv_heads, -1))
+    at_once = max(tile_elements(q.device) // 4 // (geometry.kv_heads * earlier.shape[1]), 1)
+    tiles = (x.split(at_once) for x in (q, near.view(q.shape[:3]), earlier, blocks.tokens.to(q.device)))
+    with torch.autocast(q.device.type, enabled=False):
+        parts = [_choose(blocks, stored, *tile) for tile in zip(*tiles, strict=True)]
+    return Choice(*map(torch.cat, zip(*parts, strict=True)))
 
-    estimates: Callable[[Tensor, Tensor, Tensor, Moments], Tensor]
-    masses: Callable[[Tensor, Tensor, Pages | CompactKeys, float | None], Tensor]
 
-    @torch.no_grad()
-    def __call__(self, q: Tensor, near: Tensor, earlier: Tensor, blocks: Blocks, stored: Stored) -> Choice:
-        """Un-rotated q [T, H, D]. `near` [T, H] is the mass of what each query sees anyway.
+def _choose(blocks: Blocks, stored: Stored, q: Tensor, near: Tensor, earlier: Tensor, tokens: Tensor) -> Choice:
+    """For scaled queries [T, G, GROUP, D]."""
+    rows, counts, takes, watched = tokens[:, :, None, None].unbind(1)
+    slots = blocks.slots.to(q.device)[rows[:, 0, 0]]
+    width = slots.shape[1]
+    listed = torch.arange(width, device=q.device).expand(*q.shape[:2], -1)
+    if blocks.shortlist < width:
+        far = slots.masked_fill(listed[:, 0] >= counts[:, 0], -1)
+        listed = _shortlist(estimates(q, far, near, stored.moments), earlier, far >= 0, blocks)
+    in_window = (counts + torch.arange(blocks.most_watched, device=q.device)).expand(*listed.shape[:2], -1)
+    numbers = torch.cat([listed, in_window], -1).clamp_max(width - 1)
+    is_wanted = torch.cat([listed < counts, in_window < watched], -1)
+    measured = slots[:, None].take_along_dim(numbers, -1).masked_fill(~is_wanted, -1)
 
-        `earlier` [T, N] has the scores that earlier layers gave, added up.
-        """
-        geometry = stored.geometry
-        q = geometry.rope.rotate_to(q.float(), stored.distance) * geometry.scale
-        q = q.unflatten(1, (geometry.kv_heads, -1))
-        at_once = max(tile_elements(q.device) // 4 // (geometry.kv_heads * earlier.shape[1]), 1)
-        tiles = (x.split(at_once) for x in (q, near.view(q.shape[:3]), earlier, blocks.tokens.to(q.device)))
-        with torch.autocast(q.device.type, enabled=False):
-            parts = [self._choose(blocks, stored, *tile) for tile in zip(*tiles, strict=True)]
-        return Choice(*map(torch.cat, zip(*parts, strict=True)))
+    mass = masses(q, measured, stored.keys, stored.geometry.softcap)
+    mass = mass.masked_fill(measured[:, :, None] < 0, _HIDDEN)
+    candidates = slice(listed.shape[-1])
+    total = mass[..., candidates].logsumexp(-1).logaddexp(near)
+    scores = (mass - total[..., None]).clamp_max(0).exp().square().sum(2)
+    by_block = scores.new_zeros(*scores.shape[:2], width).scatter_add_(2, numbers, scores).sum(1)
 
-    def _choose(
-        self, blocks: Blocks, stored: Stored, q: Tensor, near: Tensor, earlier: Tensor, tokens: Tensor
-    ) -> Choice:
-        rows, counts, takes, watched = tokens[:, :, None, None].unbind(1)
-        slots = blocks.slots.to(q.device)[rows[:, 0, 0]]
-        width = slots.shape[1]
-        listed = torch.arange(width, device=q.device).expand(*q.shape[:2], -1)
-        if blocks.shortlist < width:
-            far = slots.masked_fill(listed[:, 0] >= counts[:, 0], -1)
-            listed = _shortlist(self.estimates(q, far, near, stored.moments), earlier, far >= 0, blocks)
-        in_window = (counts + torch.arange(blocks.most_watched, device=q.device)).expand(*listed.shape[:2], -1)
-        numbers = torch.cat([listed, in_window], -1).clamp_max(width - 1)
-        is_wanted = torch.cat([listed < counts, in_window < watched], -1)
-        measured = slots[:, None].take_along_dim(numbers, -1).masked_fill(~is_wanted, -1)
-
-        masses = self.masses(q, measured, stored.keys, stored.geometry.softcap)
-        masses = masses.masked_fill(measured[:, :, None] < 0, _HIDDEN)
-        candidates = slice(listed.shape[-1])
-        total = masses[..., candidates].logsumexp(-1).logaddexp(near)
-        scores = (masses - total[..., None]).clamp_max(0).exp().square().sum(2)
-        by_block = scores.new_zeros(*scores.shape[:2], width).scatter_add_(2, numbers, scores).sum(1)
-
-        ranks = rank_key(scores[..., candidates], _RANK_BITS).masked_fill(measured[..., candidates] < 0, _NEVER)
-        is_spare = torch.arange(blocks.most_taken, device=q.device) >= takes
-        # The shortlist is in the text's order. Its length stands for no block.
-        places = highest(ranks, blocks.most_taken).masked_fill(is_spare, listed.shape[-1]).sort().values
-        return Choice(measured.gather(-1, places.clamp_max(listed.shape[-1] - 1)).masked_fill(is_spare, 0), by_block)
+    ranks = rank_key(scores[..., candidates], _RANK_BITS).masked_fill(measured[..., candidates] < 0, _NEVER)
+    is_spare = torch.arange(blocks.most_taken, device=q.device) >= takes
+    # The shortlist is in the text's order. Its length stands for no block.
+    places = highest(ranks, blocks.most_taken).masked_fill(is_spare, listed.shape[-1]).sort().values
+    return Choice(measured.gather(-1, places.clamp_max(listed.shape[-1] - 1)).masked_fill(is_spare, 0), by_block)
 
 
 def _shortlist(estimates: Tensor, earlier: Tensor, is_far: Tensor, blocks: Blocks) -> Tensor:
@@ -111,6 +98,7 @@ def _shortlist(estimates: Tensor, earlier: Tensor, is_far: Tensor, blocks: Block
 def estimates(q: Tensor, slots: Tensor, near: Tensor, moments: Moments) -> Tensor:
     """The best logit to expect of a block, over `near`, for the head to which it matters most.
 
+    For each token's slots [T, N] -> [T, G, N].
     The largest of S normal draws lies about sqrt(2 log S) deviations above their mean.
     """
     parts = []
@@ -123,15 +111,13 @@ def estimates(q: Tensor, slots: Tensor, near: Tensor, moments: Moments) -> Tenso
 
 
 def masses(q: Tensor, slots: Tensor, source: Pages | CompactKeys, softcap: float | None) -> Tensor:
+    """For slots [T, G, M] -> [T, G, GROUP, M]. For a negative slot the result is undefined."""
     parts = []
     at_once = max(tile_elements(q.device) // (slots[0].numel() * source.page_size * q.shape[3]), 1)
     for own, listed in zip(q.split(at_once), slots.clamp_min(0).split(at_once), strict=True):
         z = cap(own @ source.keys(source.address(listed), torch.float32).mT, softcap)
         parts.append(z.unflatten(-1, (-1, source.page_size)).logsumexp(-1))
     return torch.cat(parts)
-
-
-choose_blocks = Chooser(estimates, masses)
 
 
 def highest(ranks: Tensor, count: int) -> Tensor:

@@ -16,7 +16,7 @@ _CALL = Call("choice.c")
 
 
 def choose_blocks(q: Tensor, near: Tensor, earlier: Tensor, blocks: Blocks, stored: Stored) -> Choice:
-    """As a `Chooser` does."""
+    """As its twin in choice.py does."""
     source, moments, geometry, distance = stored
     heads, capacity, size, _ = source.planes[0].shape
     keys, dtype = source.planes[0], source.planes[0].dtype

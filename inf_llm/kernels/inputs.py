@@ -23,16 +23,17 @@ class Gaps(NamedTuple):
 
 
 class Inputs:
-    """With `buffers`, sizes are rounded up and every tensor keeps its address.
+    """With `buffers`, sizes are rounded up, rows to at least `least_rows`, and every tensor keeps its address.
 
     Two passes with equal `keys` then run the same operators on the same memory, so one can be replayed for the other.
     """
 
-    def __init__(self, device: torch.device, buffers: Buffers | None = None) -> None:
+    def __init__(self, device: torch.device, buffers: Buffers | None = None, least_rows: int = 1) -> None:
         self.device = device
         self.is_padded = buffers is not None
         self.keys: list[object] = []
         self._buffers = buffers
+        self._least_rows = least_rows
         self._spans: list[Spans] = []
 
     def add(self, numbers: Sequence[object] | Tensor) -> Tensor:
@@ -46,7 +47,7 @@ class Inputs:
         return self._buffers[key].copy_(x)
 
     def rows(self, count: int) -> int:
-        return 1 << (count - 1).bit_length() if self.is_padded else count
+        return 1 << (max(count, self._least_rows) - 1).bit_length() if self.is_padded else count
 
     def width(self, count: int, multiple: int) -> int:
         return count + -count % multiple if self.is_padded else count

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,6 +126,12 @@ class Pages(Planes):
         values = self.planes[self._kinds - 1 :: self._kinds]
         return [keys[0], values[0], *keys[1:], *values[1:]]
 
+    def like(self, capacity: int) -> Pages:
+        """Other pages of this kind, which hold nothing yet."""
+        twin = copy.copy(self)
+        twin.planes = [self._allocate((len(x), capacity, *x.shape[2:]), x.dtype) for x in self.planes]
+        return twin
+
     def encode(self, k: Tensor, v: Tensor) -> list[Tensor]:
         """What each plane holds for these tokens."""
         stored = (k, v)[: self._kinds]
@@ -142,6 +150,18 @@ class Pages(Planes):
 
     def values(self, address: Tensor, dtype: torch.dtype) -> Tensor:
         return _decode([gather(plane, address) for plane in self.operands[1::2]], dtype)
+
+
+class Scattered(NamedTuple):
+    """Pages of which some lie on the host. `frames` [G, slots] has each one's place in `pages`, or -1 for those.
+
+    `slabs` [planes, N] has the addresses of the host's tensors [G, slab_size, S, D], which hold slot after slot.
+    """
+
+    pages: Pages
+    frames: Tensor
+    slabs: Tensor
+    slab_size: int
 
 
 def gather(plane: Tensor, address: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from .pages import tile_elements
+
 GROUP = 64  # Inputs that share a scale. With one for a whole token, its few huge channels would round the rest away.
 TILE = 16  # Outputs whose weights lie side by side.
-_WEIGHTS_AT_ONCE = 2**18  # As floats, they stay in a processor's cache.
 
 
 class Packed(NamedTuple):
@@ -44,7 +45,7 @@ def pack(weight: Tensor, bits: int) -> Packed:
     groups = -(-inputs // GROUP)
     integers = weight.new_empty((tiles, groups, 2 * bits, TILE, 4), dtype=torch.int8)
     factors = weight.new_empty((tiles, groups, 8 // bits, TILE), dtype=torch.bfloat16)
-    for some in _some_tiles(tiles, inputs):
+    for some in _some_tiles(tiles, inputs, weight.device):
         rows = weight[some.start * TILE : some.stop * TILE].float()
         if len(rows) % TILE or inputs % GROUP:
             rows = pad(rows, (0, -inputs % GROUP, 0, -len(rows) % TILE))
@@ -75,12 +76,13 @@ def rounded(x: Tensor) -> Tensor:
 def product(x: Tensor, weight: Packed) -> Tensor:
     """[T, inputs] -> [T, outputs]. Only a few rows are ever held as floats."""
     numbers = torch.arange(weight.outputs, device=x.device)
-    parts = (numbers[some.start * TILE : some.stop * TILE] for some in _some_tiles(len(weight.integers), weight.inputs))
+    tiles = _some_tiles(len(weight.integers), weight.inputs, x.device)
+    parts = (numbers[some.start * TILE : some.stop * TILE] for some in tiles)
     return torch.cat([linear(x, rows_of(weight, part).to(x.dtype)) for part in parts], 1)
 
 
-def _some_tiles(tiles: int, inputs: int) -> list[slice]:
-    count = max(_WEIGHTS_AT_ONCE // (TILE * inputs), 1)
+def _some_tiles(tiles: int, inputs: int, device: torch.device) -> list[slice]:
+    count = max(tile_elements(device) // 4 // (TILE * inputs), 1)
     return [slice(first, first + count) for first in range(0, tiles, count)]
 
 

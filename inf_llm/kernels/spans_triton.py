@@ -10,14 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import spans as on_sdpa
 from .attention import Geometry
 from .pages import Pages, Spans
 from .spans import Partial
 
-_KEYS_PER_SPLIT = 512  # A decoding step has too few queries to fill a GPU, so its keys are split.
+LEAST_PROGRAMS = 132  # An H100's multiprocessors. A decoding step has too few queries for them, so its keys are split.
+_FEWEST_KEYS_PER_SPLIT = 64
+_MOST_KEYS_PER_SPLIT = 512
 _FEW_SPANS = 64
 _PREFILL_TILES = {  # By architecture and head size: (queries, keys).
-    80: {64: (128, 32), 128: (64, 32), 256: (32, 16)},
+    80: {64: (128, 32), 128: (128, 32), 256: (32, 16)},
     90: {64: (128, 64), 128: (128, 32), 256: (64, 16)},
 }
 LAUNCH_OPTIONS = {"num_stages": 2, "enable_fp_fusion": True}
@@ -140,6 +143,48 @@ def attention_kernel(
     tl.store(lse + o_out, b_peak + tl.log(b_total), mask=m_q)
 
 
+@triton.jit(do_not_specialize=["splits"])
+def join_kernel(
+    parts: tl.tensor,  # [splits, tokens, H, D]
+    parts_lse: tl.tensor,  # [splits, tokens, H]
+    near: tl.tensor,  # [tokens, H, D], if HAS_NEAR
+    near_lse: tl.tensor,
+    out: tl.tensor,  # [tokens, H, D]
+    lse: tl.tensor,
+    splits: tl.tensor,
+    D: tl.constexpr,
+    HAS_NEAR: tl.constexpr,
+    TILE_D: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+) -> None:
+    """Makes one softmax of several. A program serves some channels of one query and head."""
+    i_q = tl.program_id(0).to(tl.int64)
+    o_d = tl.program_id(1) * TILE_D + tl.arange(0, TILE_D)
+    m_d = o_d < D
+    if HAS_NEAR:
+        peak = tl.load(near_lse + i_q)
+        total = tl.full([], 1.0, tl.float32)
+        b_out = tl.load(near + i_q * D + o_d, mask=m_d, other=0.0)
+    else:
+        peak = tl.full([], -1e30, tl.float32)
+        total = tl.full([], 0.0, tl.float32)
+        b_out = tl.zeros([TILE_D], tl.float32)
+    for i_first in range(0, splits, TILE_SPLITS):
+        o_split = i_first + tl.arange(0, TILE_SPLITS)
+        m_split = o_split < splits
+        o_part = o_split.to(tl.int64) * tl.num_programs(0) + i_q
+        b_lse = tl.load(parts_lse + o_part, mask=m_split, other=float("-inf"))
+        b_part = tl.load(parts + o_part[:, None] * D + o_d[None, :], mask=m_split[:, None] & m_d[None, :], other=0.0)
+        higher = tl.maximum(peak, tl.max(b_lse, 0))
+        fade = tl.exp(peak - higher)
+        b_weight = tl.exp(b_lse - higher)
+        total = total * fade + tl.sum(b_weight, 0)
+        b_out = b_out * fade + tl.sum(b_weight[:, None] * b_part.to(tl.float32), 0)
+        peak = higher
+    tl.store(out + i_q * D + o_d, (b_out / total).to(out.dtype.element_ty), mask=m_d)
+    tl.store(lse + i_q, peak + tl.log(total), mask=tl.program_id(1) == 0)
+
+
 def dot_type(dtype: torch.dtype) -> tl.dtype:
     """Triton's interpreter miscomputes in bf16, so it gets fp32."""
     if dtype == torch.bfloat16 and not triton.knobs.runtime.interpret:
@@ -154,7 +199,7 @@ def tile_channels(head_dim: int) -> int:
 def attention_options(
     geometry: Geometry, page_size: int, dtype: torch.dtype, scaled: bool, decoding: bool, arch: int
 ) -> dict[str, int]:
-    """Tiles that neither spill registers nor pass 99 KB of shared memory."""
+    """Tiles that spill next to no registers, and do not pass 99 KB of shared memory."""
     channels = tile_channels(geometry.head_dim)
     if decoding or dtype == torch.float32:
         tile_q = 16
@@ -178,40 +223,70 @@ def attention_options(
     }
 
 
+def join_options(queries: int, head_dim: int, has_near: bool) -> dict[str, int]:
+    """With few queries, a head's channels are shared out among programs."""
+    channels = 16 if queries < LEAST_PROGRAMS else tile_channels(head_dim)
+    tiles = {"TILE_D": channels, "TILE_SPLITS": 512 // channels, "num_warps": 1}
+    return {"D": head_dim, "HAS_NEAR": has_near, **tiles, **LAUNCH_OPTIONS}
+
+
 def attend_spans(
     q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, sink_logits: Tensor | None = None
 ) -> Tensor:
-    """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape."""
-    result = _launch(q, table, spans, pages, geometry)
-    return (result if sink_logits is None else result.with_sinks(sink_logits)).out.to(q.dtype)
+    """Un-rotated queries [sum(sizes), H, D] against their spans -> the same shape.
+
+    A prompt goes to SDPA, as in the stock model, unless it has logits to cap or sinks. A decoding step does not: SDPA
+    would need a rotated copy of all keys for each token, and under a graph a mask, which its flash kernel refuses.
+    """
+    if sink_logits is not None:
+        return attend_near(q, table, spans, pages, geometry).with_sinks(sink_logits).out.to(q.dtype)
+    if spans.most_queries > 1 and geometry.softcap is None:
+        return on_sdpa.attend_spans(q, table, spans, pages, geometry)
+    return _joined(_in_splits(q, table, spans, pages, geometry), None, q.dtype).out
 
 
 def attend_near(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Partial:
-    out, lse = _launch(q, table, spans, pages, geometry)
-    return Partial(out.float(), lse)
+    return _joined(_in_splits(q, table, spans, pages, geometry), None, torch.float32)
 
 
 def attend_far(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry, near: Partial) -> Tensor:
-    return near.joined(attend_near(q, table, spans, pages, geometry))
+    """In the queries' dtype, which saves the caller a kernel."""
+    return _joined(_in_splits(q, table, spans, pages, geometry), near, q.dtype).out
 
 
-def _launch(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Partial:
-    """With one split of the keys, the output has the queries' dtype."""
+def _in_splits(q: Tensor, table: Tensor, spans: Spans, pages: Pages, geometry: Geometry) -> Partial:
+    """Attention over each split of the keys: [splits, T, H, ...]."""
     pairs = spans.most_queries * geometry.heads // geometry.kv_heads
-    split_size = _KEYS_PER_SPLIT if pairs <= 16 and len(table) <= _FEW_SPANS else spans.longest
-    splits = triton.cdiv(spans.longest, split_size)
-    lse = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
-    out = q.new_empty((splits, *q.shape), dtype=q.dtype if splits == 1 else torch.float32)
+    is_decoding = pairs <= 16
     keys, values, *scales = pages.operands
     arch = 10 * torch.cuda.get_device_capability(q.device)[0] if q.is_cuda else 80
-    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), pairs <= 16, arch)
-    grid = len(table) * geometry.kv_heads, triton.cdiv(pairs, options["TILE_Q"]), splits
+    options = attention_options(geometry, pages.page_size, q.dtype, bool(scales), is_decoding, arch)
+    programs = len(table) * geometry.kv_heads
+    split_size = max(spans.longest, 1)
+    if is_decoding and len(table) <= _FEW_SPANS:
+        tiles = spans.longest // triton.cdiv(LEAST_PROGRAMS, programs) // options["TILE_K"]
+        split_size = min(max(tiles * options["TILE_K"], _FEWEST_KEYS_PER_SPLIT), _MOST_KEYS_PER_SPLIT)
+    splits = max(triton.cdiv(spans.longest, split_size), 1)
+
+    lse = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
+    out = q.new_empty((splits, *q.shape), dtype=torch.float32 if is_decoding else q.dtype)
+    grid = programs, triton.cdiv(pairs, options["TILE_Q"]), splits
     stored = keys, values, *(scales or (lse, lse)), *geometry.rope.tables(spans.reach, q)
     tensors = q.contiguous(), *stored, table, spans.extents.to(q.device), out, lse
     strides = table.expand(-1, geometry.kv_heads, -1).stride()[:2]
     numbers = len(q), pages.capacity, *strides, spans.skip, geometry.window or spans.reach, split_size
     with torch.cuda.device_of(q):
         attention_kernel[grid](*tensors, float(geometry.scale), float(geometry.softcap or 0), *numbers, **options)
-    if splits == 1:
-        return Partial(out[0], lse[0])
-    return Partial((out * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0))
+    return Partial(out, lse)
+
+
+def _joined(parts: Partial, near: Partial | None, dtype: torch.dtype) -> Partial:
+    splits, tokens, heads, head_dim = parts.out.shape
+    if splits == 1 and near is None:
+        return Partial(parts.out[0].to(dtype), parts.lse[0])
+    result = Partial(parts.out.new_empty(parts.out.shape[1:], dtype=dtype), parts.lse.new_empty((tokens, heads)))
+    options = join_options(tokens * heads, head_dim, near is not None)
+    grid = tokens * heads, triton.cdiv(head_dim, options["TILE_D"])
+    with torch.cuda.device_of(parts.out):
+        join_kernel[grid](*parts, *(near or parts), *result, splits, **options)
+    return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from ..kernels import quantized, quantized_c
 from ..kernels.quantized import Packed, pack, rows_of
 
+logger = logging.getLogger("inf_llm")
 Model = TypeVar("Model", bound=nn.Module)
 BITS = {"int8": 8, "int4": 4}
 _UNCHANGING = "a quantized weight cannot be changed; change the model before it is quantized"
@@ -139,12 +142,19 @@ _OWN_WAYS: dict[object, Callable[..., object]] = {
 }
 
 
+@functools.cache
 def _product_on(device: torch.device) -> Callable[[Tensor, Packed], Tensor]:
-    if device.type == "cuda":
+    if device.type != "cuda":
+        return quantized_c.product if device.type == "cpu" else quantized.product
+    try:
         from ..kernels import quantized_triton
 
-        return quantized_triton.product
-    return quantized_c.product if device.type == "cpu" else quantized.product
+        ones = torch.ones(1, 1, dtype=torch.float16, device=device)
+        quantized_triton.product(ones, pack(ones, 8))
+    except Exception as error:  # A missing package, a missing compiler and an old driver each raise their own.
+        logger.warning("quantized weights run on PyTorch's kernels, which is slow, since Triton's cannot: %s", error)
+        return quantized.product
+    return quantized_triton.product
 
 
 def quantize_weights(
@@ -152,14 +162,22 @@ def quantize_weights(
 ) -> Model:
     """In place, a matrix at a time; `let_go` is told of each that has been replaced. Other weights stay as they are."""
     for weight, holders in _matrices(model):
-        # A vocabulary's matrices lose much in 4 bits, and are a small part of a large model.
-        is_vocabulary = any(_is_vocabulary(model, holder) for holder in holders)
-        packed = pack(weight.detach().to(device), 8 if is_vocabulary else BITS[kind])
+        packed = pack(weight.detach().to(device), _bits(model, holders, kind))
         replacement = QuantizedWeight(packed, dtype, sample_of(weight))
         for holder in holders:
             holder._parameters["weight"] = replacement  # type: ignore[assignment]
         let_go(weight)
     return model
+
+
+def bits_of_matrices(model: nn.Module, kind: str) -> list[tuple[Tensor, int]]:
+    """What `quantize_weights` would make of each."""
+    return [(weight, _bits(model, holders, kind)) for weight, holders in _matrices(model)]
+
+
+def _bits(model: nn.Module, holders: Sequence[nn.Module], kind: str) -> int:
+    """A vocabulary's matrices lose much in 4 bits, and are a small part of a large model."""
+    return 8 if any(_is_vocabulary(model, holder) for holder in holders) else BITS[kind]
 
 
 def is_quantized(model: nn.Module) -> bool:

@@ -70,7 +70,7 @@ class Wave:
     """Spans that attend in one call. The first `count` are real, and any others are padding.
 
     They have `lengths` keys each, in the slots of `tables` [layers, E, G or 1, P]. `columns` are their queries' places
-    in the pass; None if they are all of them, in order.
+    in the pass; None if they are all of them, in order. The host may have `known` which slots those tables hold.
     """
 
     members: Sequence[Span]
@@ -80,9 +80,10 @@ class Wave:
     tables: Tensor
     columns: Tensor | None
     label: object
+    known: Sequence[Sequence[int]] | None
 
     def table_in(self, layer: PagedLayer) -> Tensor:
-        return layer.fetch(self.tables[layer.place], self.label)
+        return layer.fetch(self.tables[layer.place], self.label, self.known)
 
 
 class Lookup(ABC):

@@ -108,7 +108,7 @@ class _Choices:
             stored = Stored(layer.index or layer.pages, layer.moments, layer.geometry, layer.config.n_local)
             taken, scores = backend.choose_blocks(q, near, earlier, self._blocks, stored)
         self._scores += layer.geometry.ranks.sum(scores).to(self._scores.device)
-        self._taken[layer.place] = taken.to(self._taken.device)[self._lasts]
+        torch.index_select(taken.to(self._taken.device), 0, self._lasts, out=self._taken[layer.place])
         return taken
 
     def carried(self, row: int, earlier: Tensor | Sequence[Tensor] | None) -> Carried:
@@ -129,7 +129,7 @@ def _block_table(rows: Sequence[list[int]], least_width: int, inputs: Inputs) ->
 def _through_frames(
     backend: Backend, layer: PagedLayer, q: Tensor, taken: Tensor, choices: _Choices, near: Partial
 ) -> Tensor:
-    """As few tokens at a time as a decoding step has, so that their blocks fit the device's cache."""
+    """As few tokens at a time as a decoding step has, so that their blocks fit the device."""
     far: Spans = choices.far
     outputs = []
     for first in range(0, len(q), choices.rows):
@@ -138,5 +138,9 @@ def _through_frames(
         extents[:, 0] -= first
         spans = replace(far, sizes=far.sizes[own], lengths=far.lengths[own], extents=extents, memo={})
         seen = Partial(near.out[own], near.lse[own])
-        outputs.append(backend.attend_far(q[own], layer.fetch(taken[own]), spans, layer.pages, layer.geometry, seen))
+        if backend.collect and layer.overflow and layer.reads_the_host:
+            table, pages = backend.collect(taken[own], layer.overflow.scattered)
+        else:
+            table, pages = layer.fetch(taken[own]), layer.pages
+        outputs.append(backend.attend_far(q[own], table, spans, pages, layer.geometry, seen))
     return torch.cat(outputs)

@@ -42,6 +42,14 @@ class Way(ABC):
         """Give the row a cache that has room. The tokens `here` are none, and only say how far the call has come."""
         return row.catch_up(reading)
 
+    @property
+    def in_words(self) -> str:
+        """How a row is read this way, for someone who plans a run."""
+        if self.is_exact:
+            return "exactly, as the stock model reads it"
+        seen = "with lookups" if self.config.retrieves else "through a window"
+        return f"{seen}, within a budget of {self.config.budget:,} tokens"
+
     def describe(self, row: ContextManager) -> str:
         if self.is_exact:
             return "exact"

@@ -10,9 +10,19 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from inf_llm.kernels.attention import Geometry
-from inf_llm.kernels.choice_triton import estimate_kernel, estimate_options, mass_kernel, mass_options
+from inf_llm.kernels.choice_triton import (
+    SHORTLIST_OPTIONS,
+    estimate_kernel,
+    estimate_options,
+    mass_kernel,
+    mass_options,
+    shortlist_kernel,
+    take_kernel,
+    take_options,
+)
+from inf_llm.kernels.overflow_triton import collect_kernel, collect_options
 from inf_llm.kernels.quantized_triton import product_kernel, product_options
-from inf_llm.kernels.spans_triton import LAUNCH_OPTIONS, attention_kernel, attention_options
+from inf_llm.kernels.spans_triton import LAUNCH_OPTIONS, attention_kernel, attention_options, join_kernel, join_options
 
 NAMES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 # The tiles are tuned on Triton 3.9. A CUDA build of torch brings its own release, which may spill a few registers.
@@ -28,7 +38,7 @@ pytestmark = [
 ]
 
 
-def assert_compiles_well(kernel, types, options, arch, tmp_path):
+def assert_compiles_well(kernel, types, options, arch, tmp_path, may_spill=0):
     launch = {name: options.pop(name) for name in ("num_warps", *LAUNCH_OPTIONS) if name in options}
     signature = {name: "constexpr" if name in options else types.get(name, "i32") for name in kernel.arg_names}
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
@@ -37,7 +47,7 @@ def assert_compiles_well(kernel, types, options, arch, tmp_path):
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "kernel.cubin"]
     spilled = int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
     assert compiled.metadata.shared <= 99 * 1024
-    assert spilled <= MAX_SPILLED_BYTES
+    assert spilled <= MAX_SPILLED_BYTES + may_spill
     return compiled.asm["ptx"]
 
 
@@ -58,22 +68,38 @@ def test_attention(head_dim, dtype, int8, few_queries, arch, tmp_path):
     )
     types["out"] = "*fp32" if few_queries else NAMES[dtype]
     options = attention_options(geometry, 64, dtype, int8, few_queries, arch)
-    assert re.search(
-        r"mma\.sync|wgmma\.mma_async", assert_compiles_well(attention_kernel, types, options, arch, tmp_path)
-    )
+    # On sm_80 this tile is worth a small spill: one of half the height computes each logit twice.
+    may_spill = 96 if (arch, head_dim, options["TILE_Q"]) == (80, 128, 128) else 0
+    ptx = assert_compiles_well(attention_kernel, types, options, arch, tmp_path, may_spill)
+    assert re.search(r"mma\.sync|wgmma\.mma_async", ptx)
+
+
+def test_joining_and_collecting(head_dim, dtype, int8, arch, tmp_path):
+    types = dict.fromkeys(("parts", "parts_lse", "near", "near_lse", "lse"), "*fp32") | dict(out=NAMES[dtype])
+    assert_compiles_well(join_kernel, types, join_options(512 if int8 else 32, head_dim, not int8), arch, tmp_path)
+    types = dict.fromkeys(("plane", "out"), "*i8" if int8 else NAMES[dtype])
+    types |= dict.fromkeys(("frames", "slabs", "table"), "*i64")
+    ptx = assert_compiles_well(collect_kernel, types, collect_options(8, 64, 32 * head_dim), arch, tmp_path)
+    assert not re.search(r"ld\.global\.[bu](8|16|32) ", ptx)
 
 
 def test_products_with_integers(head_dim, dtype, int8, arch, tmp_path):
     """The cases stand in for few and many tokens, and both widths."""
-    types = dict(x=NAMES[dtype], out=NAMES[dtype], integers="*i8", factors="*bf16")
+    types = dict(x=NAMES[dtype], out=NAMES[dtype], words="*i32", factors="*bf16")
     options = product_options(8 if int8 or head_dim == 256 else 4, 1 if head_dim != 128 else 512)
     ptx = assert_compiles_well(product_kernel, types, options, arch, tmp_path)
     assert dtype == torch.float32 or re.search(r"mma\.sync|wgmma\.mma_async", ptx)
+    assert not re.search(r"ld\.global\.[bus]8 ", ptx)
 
 
 def test_choice(head_dim, dtype, int8, arch, tmp_path):
     common = dict(q="*fp32", slots="*i64", out="*fp32")
-    types = common | dict(near="*fp32", means="*bf16", variances="*bf16", reach="fp32")
+    types = dict.fromkeys(("cos", "sin", "near", "earlier", "turned", "scores", "masses"), "*fp32")
+    types |= dict.fromkeys(("slots", "tokens", "to_measure", "taken"), "*i64")
+    types |= dict.fromkeys(("ranks", "places", "numbers"), "*i32")
+    types |= dict(q=NAMES[dtype], means="*bf16", variances="*bf16", scale="fp32", reach="fp32")
+    assert_compiles_well(shortlist_kernel, types, dict(SHORTLIST_OPTIONS, G=8), arch, tmp_path)
+    assert_compiles_well(take_kernel, types, take_options(8, 4), arch, tmp_path)
     assert_compiles_well(estimate_kernel, types, estimate_options(8, 4, head_dim), arch, tmp_path)
     types = dict(keys="*i8", low="*fp32", step="*fp32") if int8 else dict(keys="*u8", low="*fp16", step="*fp16")
     options = mass_options((8, 4, head_dim), 64, 0 if int8 else 4, int8, head_dim == 256)

@@ -166,13 +166,19 @@ def _spread(run: RunConfig, device: str) -> dict[str, object]:
     return {} if device == "cpu" else {"device_map": device}
 
 
-def _stored_bytes(run: RunConfig) -> int:
-    """Before any quantization."""
+def without_weights(run: RunConfig) -> PreTrainedModel:
+    """The model's modules on the meta device, before any quantization."""
     config = _config_of(run)
     dtype = config.dtype if run.dtype in (None, "auto") else run.dtype
     with torch.device("meta"):
-        model = _model_class(config).from_config(config, dtype=dtype, trust_remote_code=run.trust_remote_code)
-    return sum(weight.nbytes for weight in model.parameters())
+        model: PreTrainedModel = _model_class(config).from_config(
+            config, dtype=dtype, trust_remote_code=run.trust_remote_code
+        )
+    return model.eval()
+
+
+def _stored_bytes(run: RunConfig) -> int:
+    return sum(weight.nbytes for weight in without_weights(run).parameters())
 
 
 def describe_run(run: RunConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:

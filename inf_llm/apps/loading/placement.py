@@ -29,8 +29,10 @@ class Placement:
     def of(cls, run: RunConfig, config: PreTrainedConfig, stored_bytes: Callable[[], int]) -> Placement:
         device = resolve_device(run)
         quantization = run.quantization
-        if quantization and device != "cpu":
-            device, quantization = _quantized_off_the_cpu(device, quantization, stored_bytes())
+        if quantization and device == "auto":
+            device = "cuda:0"
+        if quantization and device.startswith("mps"):
+            device, quantization = _quantized_on_a_mac(run, device, stored_bytes())
         if device == "auto" and stored_bytes() <= _ROOM_FOR_WEIGHTS * device_memory(torch.device("cuda:0"))[0]:
             device = "cuda:0"  # Spread over several GPUs it would be no quicker, and would lose its graphs.
         dtype = run.dtype or (_dtype_on_a_cpu(config, bool(quantization)) if device == "cpu" else "auto")
@@ -50,14 +52,10 @@ def resolve_device(run: RunConfig) -> str:
     return str(run.device)
 
 
-def _quantized_off_the_cpu(device: str, quantization: str, stored_bytes: int) -> tuple[str, str | None]:
-    """A GPU multiplies floats faster, so they stay if they fit. For Apple's we have no kernel, so the CPU steps in."""
-    if device.startswith("mps"):
-        fits = stored_bytes <= _ROOM_FOR_WEIGHTS * torch.mps.recommended_max_memory()
-        return (device, None) if fits else ("cpu", quantization)
-    one = "cuda:0" if device == "auto" else device
-    fits = stored_bytes <= _ROOM_FOR_WEIGHTS * device_memory(torch.device(one))[1]
-    return one, None if fits else quantization
+def _quantized_on_a_mac(run: RunConfig, device: str, stored_bytes: int) -> tuple[str, str | None]:
+    """We have no kernel for Apple's GPU. It is far quicker than the CPU, so floats stay there if they fit."""
+    fits = stored_bytes <= _ROOM_FOR_WEIGHTS * torch.mps.recommended_max_memory()
+    return (device, None) if fits else ("cpu", run.quantization)
 
 
 def _dtype_on_a_cpu(config: PreTrainedConfig, is_quantized: bool) -> str:

@@ -242,7 +242,7 @@ class DecoderCall:
         decoder = self._patch.decoder
         store = work.chunks[0].row.store
         rows = len(self._inputs)
-        inputs = graphs.inputs(store, self._inputs.device)
+        inputs = graphs.inputs(store, self._inputs.device, rows)
 
         def forward() -> ModelOutput:
             output = self._call(plan, piece)

@@ -6,6 +6,7 @@ import functools
 import logging
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -22,6 +23,10 @@ from ..model.identity import switches_of
 logger = logging.getLogger("inf_llm")
 Result = TypeVar("Result")
 
+# A batch that shrinks keeps its shape for a while, since a few rows of padding cost less than a new recording.
+_STEPS_TO_SHRINK = 64
+_CHEAP_ROWS = 8
+
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
@@ -30,8 +35,13 @@ class _Recording(NamedTuple):
 
 @dataclass
 class _Recordings:
-    """By the shape of a plan; None for one that has come only once. They hold while what they were `made_for` does."""
+    """By the shape of a plan; None for one that has come only once. They hold while what they were `made_for` does.
 
+    cuBLAS keeps a workspace for each stream, in the memory of the first graph that is recorded there. Another store's
+    graphs are freed at another time, so each store has a `stream` of its own.
+    """
+
+    stream: torch.cuda.Stream
     made_for: object = None
     by_shape: dict[object, _Recording | None] = field(default_factory=dict)
     buffers: Buffers = field(default_factory=dict)
@@ -47,6 +57,7 @@ class Graphs:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self._recent_rows: deque[int] = deque(maxlen=_STEPS_TO_SHRINK)
 
     def can_serve(self, store: Store) -> bool:
         if not store.wants_graphs:
@@ -56,10 +67,13 @@ class Graphs:
                 _reported[self._model] = obstacle
                 logger.warning("decoding runs without CUDA graphs: %s", obstacle)
             return False
-        return all(pool.resident is None for pool in store.pools)
+        return True
 
-    def inputs(self, store: Store, device: torch.device) -> Inputs:
-        return Inputs(device, _recordings.setdefault(store, _Recordings()).buffers)
+    def inputs(self, store: Store, device: torch.device, rows: int) -> Inputs:
+        self._recent_rows.append(min(rows, _CHEAP_ROWS))
+        if store not in _recordings:
+            _recordings[store] = _Recordings(torch.cuda.Stream(device))
+        return Inputs(device, _recordings[store].buffers, max(self._recent_rows))
 
     def run(self, store: Store, inputs: Inputs, kind: str, forward: Callable[[], Result]) -> Result:
         """`forward` must take all that varies from `inputs`. The result is valid until the store's next pass.
@@ -77,7 +91,7 @@ class Graphs:
                 return result
             try:
                 sibling = next(filter(None, recordings.values()), None)
-                recording = recordings[shape] or _record(forward, sibling, inputs.device)
+                recording = recordings[shape] or _record(forward, sibling, _recordings[store].stream)
             except RuntimeError as error:
                 _failures[self._model] = str(error).partition("\n")[0]
                 inputs.forget_results()
@@ -100,6 +114,8 @@ class Graphs:
             return "this lookup runs a row at a time"
         if len(set(store.layout.devices)) > 1 or placed & {"cpu", "disk"} or store.layout.ranks.count > 1:
             return "the model's weights are not on one device"
+        if any(pool.resident is not None for pool in store.pools):
+            return "some blocks lie in host memory, which also makes each step slower"
         if self._has_hooks:
             return "the model has hooks, which a replayed step would skip"
         return _failures.get(self._model)
@@ -134,20 +150,14 @@ class Graphs:
         return result
 
 
-def _record(forward: Callable[[], object], sibling: _Recording | None, device: torch.device) -> _Recording:
+def _record(forward: Callable[[], object], sibling: _Recording | None, stream: torch.cuda.Stream) -> _Recording:
     """It shares its memory with the `sibling`, since only one runs at a time."""
     graph = torch.cuda.CUDAGraph()
     memory = sibling.graph.pool() if sibling else None
     # If a capture fails at its end, torch stays on the capturing stream. The outer context leaves it.
     with (
         torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, pool=memory, stream=_capture_stream(device), capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"),
     ):
         result = forward()
     return _Recording(graph, result)
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch's own lies on the first device that it was used for, and would record nothing of another's work."""
-    return torch.cuda.Stream(device)

@@ -14,6 +14,7 @@ from transformers import DynamicCache, PreTrainedModel
 from ...attention.store import Layout, Store
 from ...display.progress import Progress
 from ...linears.faster import FasterLinears
+from ...linears.quantized import QuantizedWeight
 from ...pieces.store import PieceStore, Reuse
 from ...rows.finder import Finder
 from ...settings.config import AttentionConfig, Settings
@@ -54,6 +55,15 @@ TESTED_MODEL_TYPES = frozenset(
 )
 _FULL_ATTENTION = fit({"type": "origin"}, 8192)
 _MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
+
+
+def _bytes_on_a_gpu(weight: torch.Tensor) -> int:
+    """Of a weight that is split over processes, only this one's part counts."""
+    if not weight.is_cuda:
+        return 0
+    if isinstance(weight, QuantizedWeight):
+        return weight.packed.nbytes
+    return int(getattr(weight, "to_local", lambda: weight)().nbytes)
 
 
 def find_patch(model: nn.Module) -> Patch | None:
@@ -107,6 +117,7 @@ class Patch:
             raise ValueError("layers were added or removed while the model was patched; call patch_hf again")
         anatomy = self.anatomy
         devices = self._devices()
+        kinds = {device.type for device in devices}
         return Layout(
             model_id=id(self.decoder),
             layers=anatomy.layers,
@@ -117,6 +128,7 @@ class Patch:
             needs_positions=anatomy.scales_queries,
             limit=self._limit,
             ranks=anatomy.ranks,
+            weight_bytes=sum(map(_bytes_on_a_gpu, self._model.parameters())) if "cuda" in kinds else 0,
         )
 
     def _devices(self) -> list[torch.device]:

@@ -93,7 +93,7 @@ class Runner:
         """
         store = work.chunks[0].row.store
         graphs = graphs if graphs and graphs.can_serve(store) else None
-        inputs = graphs.inputs(store, self.device) if graphs else Inputs(self.device)
+        inputs = graphs.inputs(store, self.device, len(tokens)) if graphs else Inputs(self.device)
         with torch.inference_mode(), planned(work, inputs) as plan:
             ids = _ids(tokens, work, inputs)
             kept = enumerate([*keep] + [1] * (len(ids) - len(keep)), 1)

@@ -129,6 +129,12 @@ class Retrieve(Way):
         steps = prompt_steps(len(ids) - cache.num_tokens, config)
         yield from in_chunks(cache, steps, ids[cache.num_tokens : len(ids) - len(own)], own, reading.chunk_size)
 
+    @property
+    def in_words(self) -> str:
+        if self.stores_text:
+            return super().in_words
+        return f"with memory={self.config.memory}, from the passages that a search finds"
+
     def describe(self, row: ContextManager) -> str:
         if not self.stores_text:
             return self.config.memory

@@ -16,24 +16,27 @@ With --against, a first reading of a quarter of the length takes turns with that
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import timed_reading
 import torch
 from records import add_model_arguments, write_record
+from timed_reading import Reader, Reading
 
 import inf_llm
 from inf_llm.apps.loading.models import load_stock_model, load_tokenizer, resolve_settings
 from inf_llm.chat_format.prompts import common_start, encode_chat
 from inf_llm.hf.text.markup import markup_of
+from inf_llm.pieces.cuts import pieces_of
 from inf_llm.run_config import RunConfig, load_run_config
 from inf_llm.storage.files import read_text
 
@@ -44,41 +47,15 @@ PRUNED_AFTER = 3  # Turns.
 Figures = dict[str, object]
 
 
-class Reading(NamedTuple):
-    seconds: float
-    logits: list[float]
-
-
-class Reader:
-    """A patched model that has compiled its kernels and found its heads."""
-
-    def __init__(self, run: RunConfig, **store: object) -> None:
-        self._tokenizer = load_tokenizer(run)
-        self._model = inf_llm.patch_hf(
-            load_stock_model(run), tokenizer=self._tokenizer, **{**run.settings, "reread": 64}
-        )
-        self.read(list(range(10, inf_llm.patch_settings(self._model).budget + 300)))
-        pieces = {"pieces": inf_llm.PieceStore(**store)} if store else {}
-        inf_llm.patch_hf(self._model, tokenizer=self._tokenizer, **pieces, **run.settings)
-
-    def read(self, ids: Sequence[int]) -> Reading:
-        began = time.perf_counter()
-        logits = inf_llm.GreedySearch(self._model, self._tokenizer).prefill(input_ids=ids).logits.tolist()
-        return Reading(time.perf_counter() - began, logits)
-
-
-def _read_once(run: RunConfig, ids: Sequence[int], store: dict[str, object]) -> Reading:
-    return Reader(run, **store).read(ids)
+def reader_arguments(run: RunConfig, **store: object) -> dict[str, Any]:
+    return {"path": run.path, "dtype": run.dtype or "float32", "settings": dict(run.settings), "store": store}
 
 
 def in_a_new_process(run: RunConfig, ids: Sequence[int], checkout: Path | None = None, **store: object) -> Reading:
-    ours = sys.path[:]
-    sys.path[:0] = [str(checkout)] if checkout else []
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(_read_once, run, ids, store).result()
-    finally:
-        sys.path[:] = ours
+    given = json.dumps(reader_arguments(run, **store) | {"ids": ids})
+    environment = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
+    command = [sys.executable, timed_reading.__file__]
+    return Reading(*json.loads(subprocess.check_output(command, input=given, text=True, env=environment)))
 
 
 def difference(first: Reading, second: Reading) -> float:
@@ -98,7 +75,7 @@ class Measures:
             raise SystemExit(f"the haystack needs {2 * self.length:,} tokens")
 
     def edits(self) -> Iterator[Figures]:
-        reader = Reader(self.run, folder=None)
+        reader = Reader(**reader_arguments(self.run, folder=None))
         first = reader.read(self._prompt(self._text(0, self.length)))
         edited = {name: self._prompt(text) for name, text in self._edited().items()}
         readings = {name: reader.read(ids) for name, ids in edited.items()}
@@ -122,7 +99,7 @@ class Measures:
         }
 
     def probes(self) -> Iterator[Figures]:
-        reader = Reader(self.run, folder=None)
+        reader = Reader(**reader_arguments(self.run, folder=None))
         length = self.length // 2
         seconds = []
         for number in range(PROBES):
@@ -149,8 +126,6 @@ class Measures:
         yield {"last_prompt": len(prompts[-1]), "read": read, "with_prefixes_alone": without, "share": read / without}
 
     def cost(self) -> Iterator[Figures]:
-        from inf_llm.pieces.cuts import pieces_of  # Another checkout may not have it.
-
         config = resolve_settings(self.run)
         markup = markup_of(self._tokenizer)
 

@@ -12,13 +12,15 @@ import random
 import re
 import statistics
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from questions import Question, read_texts
 from records import add_output_argument, write_record
 
-from inf_llm import Document
+from inf_llm import Document, Ranker
+from inf_llm.apps.documents.limits import RANKER
 from inf_llm.apps.loading.models import load_model, load_tokenizer
 from inf_llm.run_config import load_run_config
 from inf_llm.search.terms import terms_of
@@ -107,19 +109,20 @@ def main() -> None:
     run = load_run_config(args.config, [each for each in args.files if each.startswith("model.")])
     tokenizer = load_tokenizer(run)
     model = load_model(run, tokenizer)
+    ranker = Ranker(RANKER)
     options = {"max_source_chars": args.max_source_chars, "chat_template_kwargs": run.chat_template_kwargs}
     case = repr((run, args.text, args.chars, args.count, args.max_source_chars))
     journal = Journal(args.out.with_suffix(".each.jsonl"))
     args.out.parent.mkdir(parents=True, exist_ok=True)
     results = [row for row in journal.read() if row["case"] == case]
-    for path in (Path(each) for each in args.files if not each.startswith("model.")):
+    paths = [Path(each) for each in args.files if not each.startswith("model.")]
+    for is_own, path in product((False, True), paths):
         (text, own), (_, others) = (shortened(each, args.count, args.chars) for each in two_texts(path, args.text))
-        document = Document.read(model, tokenizer, text, skim=True)  # As `inf-llm ask` does.
-        for is_own, questions in ((True, own), (False, others)):
-            done = {row["question"] for row in results if (row["file"], row["is_own"]) == (path.name, is_own)}
-            for row in ask(document, [q for q in questions if q.question not in done], options):
-                results.append(row | {"file": path.name, "is_own": is_own, "case": case})
-                journal.append(results[-1])
+        document = Document.read(model, tokenizer, text, skim=True, ranker=ranker)  # As `inf-llm ask` does.
+        done = {row["question"] for row in results if (row["file"], row["is_own"]) == (path.name, is_own)}
+        for row in ask(document, [q for q in (own if is_own else others) if q.question not in done], options):
+            results.append(row | {"file": path.name, "is_own": is_own, "case": case})
+            journal.append(results[-1])
     write_record(args.out, run, model.device, summary(results))
 
 

@@ -1,4 +1,4 @@
-"""The oracle for the search: docs/method.md in plain loops, for a text whose paragraphs each fill one block.
+"""The oracle for the search: its ranking in plain loops, for a text whose paragraphs each fill one block.
 
 The heads are in the first layer, where a token's key and query do not depend on the others.
 """

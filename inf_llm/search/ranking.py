@@ -1,4 +1,4 @@
-"""How well each block answers some queries, by heads and by words together. docs/method.md has each part's worth."""
+"""How well each block answers some queries, by heads and by words together."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Each token's choice of blocks: the torch twin of choice.c and choice_triton.py.
 
-All stored keys are taken to lie at one far position. A block's mass is log sum exp(q.k) over its keys. Its score is the
-square of its share of a head's softmax, so a head that points at something counts for more than one that spreads thinly.
+All stored keys are taken to lie at one far position. A block's mass is log sum exp(q.k) over its keys. Its score is
+the square of its share of a head's softmax, so a head that points at something counts for more than one that spreads
+thinly.
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ def test_a_quantized_model_is_the_stock_one_with_its_weights_rounded(family, kin
     for weight, own in zip(twin.parameters(), model.parameters(), strict=True):
         weight.copy_(own)
     assert isinstance(model.get_input_embeddings().weight, QuantizedWeight)
-    monkeypatch.setattr(quantized_c, "product", quantized.product)  # It leaves the tokens as they are.
+    monkeypatch.setattr("inf_llm.linears.quantized._product_on", lambda _: quantized.product)  # It rounds no tokens.
     assert_same(logits_of(patch_hf(copy.deepcopy(model), **SMALL), ids), logits_of(twin, ids))
 
 

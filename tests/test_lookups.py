@@ -86,7 +86,7 @@ def test_instructions_stay_in_sight_wherever_they_stand(template, role, settings
 
 @pytest.mark.parametrize("rules", [RULE, RULE * 3], ids=["in place of blocks", "and of the window"])
 def test_pinned_blocks_match_the_reference(rules):
-    searcher = searcher_of(n_init=4, n_local=128, block_size=8, topk=12, pinned_share=0.75)
+    searcher = searcher_of(n_init=4, n_local=128, block_size=8, topk=12, pinned_share=0.75, reread=0)
     chat = [*small_talk(1), {"role": "system", "content": rules}, *small_talk(2)]
     context, reply = searcher.prefill([*chat, {"role": "user", "content": "Well?"}]), random_ids(12)
     pinned = context.history.tail.paged[0].table.pinned
@@ -124,9 +124,15 @@ def test_a_result_depends_neither_on_how_its_text_arrived_nor_on_other_prompts(c
     assert_same(pieces.logits, whole.logits)
 
 
-def test_within_the_trained_window_nothing_is_calibrated_or_indexed(calibrations):
-    context = searcher_of().prefill(input_ids=random_ids(4000))
+def test_up_to_twice_the_budget_nothing_is_calibrated_or_indexed(calibrations):
+    searcher = searcher_of()
+    context = searcher.prefill(input_ids=random_ids(2 * patch_settings(searcher.model).budget))
     assert (calibrations, context.history.view, context.history.index.num_blocks) == ([], None, 0)
+
+
+def test_within_the_trained_window_a_request_that_points_nowhere_gets_no_view(calibrations):
+    context = searcher_of().prefill(input_ids=random_ids(4000))
+    assert (calibrations, context.history.view) == ([], None)
 
 
 def test_a_cropped_reply_goes_on_as_if_it_had_ended_there(model):

@@ -93,13 +93,13 @@ def test_pieces_match_the_reference(sizes):
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("in_a_folder", [False, True])
 def test_an_edited_text_is_mostly_reused_and_reads_as_if_it_were_not(edit, in_a_folder, tmp_path):
-    searcher = searcher_of(PieceStore(tmp_path if in_a_folder else None))
+    searcher = searcher_of(PieceStore(tmp_path if in_a_folder else None), reread=0)  # A search has passes of its own.
     assert reused(searcher) == 0
     passes = embedded(searcher.model)
     context = searcher.prefill(input_ids=EDITS[edit])
     assert context.stats().tokens_reused > 250
     assert sum(passes) < 500
-    assert_same(context.logits, logits(searcher_of(), EDITS[edit]))
+    assert_same(context.logits, logits(searcher_of(reread=0), EDITS[edit]))
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "deepseek_v3", "gpt_oss", "smollm3"])
@@ -155,7 +155,7 @@ def test_a_model_keeps_nothing_unless_it_is_asked():
 
 
 def test_the_last_layer_of_a_piece_stops_at_its_keys():
-    searcher = searcher_of()
+    searcher = searcher_of(reread=0)
     counts = []
     searcher.model.model.layers[-1].mlp.register_forward_hook(lambda _, x, __: counts.append(x[0].shape[1]))
     searcher.prefill(input_ids=TEXT)

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from on_ranks import shorten_calibration
 from test_study import lines_of, report, write
 from tiny import SMALL, make_model, random_ids
@@ -154,7 +155,8 @@ def test_a_metric_must_stay_on_its_scale(study, capsys):
 def test_a_shipped_study_has_distinct_arms_of_one_model(path):
     study = Study.read(path)
     arms = study.arms(run_plugins(study.plugins))
-    assert len({repr(arm) for arm in arms.values()}) == len(arms) > 3
+    assert list(arms) == list(OmegaConf.load(path).arms)
+    assert len({repr(arm) for arm in arms.values()}) == len(arms)
     assert len({arm.run.path for arm in arms.values()}) == 1
     assert set(study.labels) == {*arms, *study.task_names}
 

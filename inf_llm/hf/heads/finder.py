@@ -118,5 +118,6 @@ class ModelFinder:
         if not (heads := self._heads(request_heads)):
             return by_nearness(ids)
         with evaluating(self._model):
-            attention: list[float] = self._lower().attention(ids, heads).mean(0).tolist()
-        return attention
+            attention = self._lower().attention(ids, heads).mean(0)
+        shares: list[float] = attention.nan_to_num().tolist()  # A model that overflows is reported by its logits.
+        return shares

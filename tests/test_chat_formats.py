@@ -85,20 +85,23 @@ def test_a_round_trip_with_tools(serve, dictate):
     [
         (dict(tools=TOOLS), "no argument 'tools'"),
         (dict(tool_choice="required"), "tool_choice"),
-        (dict(reasoning_effort="low"), "no argument 'reasoning_effort'"),
         (dict(extra_body={"chat_template_kwargs": {"tokenize": True}}), "no argument 'tokenize'"),
-        (dict(messages=[*HELLO, {"role": "tool", "content": "a"}]), "leave out message 1"),
-        (dict(messages=[*HELLO, {"role": "assistant", "tool_calls": [TOOLS[0]]}]), "tool calls of message 1"),
     ],
 )
 def test_what_a_template_would_ignore_is_refused(serve, options, message):
-    api = serve(
-        tokenizer=make_tokenizer(
-            CHATML.replace("messages %}", "messages[:1] + messages[1:] | rejectattr('role', 'eq', 'tool') | list %}")
-        )
-    )
     with pytest.raises(openai.BadRequestError, match=message):
-        api.chat(**options)
+        serve(tokenizer=make_tokenizer(CHATML)).chat(**options)
+
+
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [({"role": "tool", "content": "12:07"}, "12:07"), ({"role": "assistant", "tool_calls": [TOOLS[0]]}, "tide")],
+)
+def test_what_a_template_would_leave_out_of_a_history_is_shown_as_text(serve, dictate, message, kept):
+    template = CHATML.replace("messages %}", "messages[:1] + messages[1:] | rejectattr('role', 'eq', 'tool') | list %}")
+    prompts = dictate("Yes.")
+    serve(tokenizer=make_tokenizer(template)).chat([*HELLO, message])
+    assert kept in prompts[0]
 
 
 @pytest.mark.parametrize("thinks", [True, False])

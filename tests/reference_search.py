@@ -29,9 +29,9 @@ def first_layer(stock, ids):
     return q / 4, k.repeat_interleave(2, 0)
 
 
-def by_words(text, query, shown):
-    """BM25, and how much of the query the best block matches."""
-    blocks = [paragraph.strip(".\n").split() for paragraph in text]
+def by_words(text, query, opening, shown):
+    """BM25, and how much of the query the best block matches. The words of the `opening` are in sight already."""
+    blocks = [[]] * opening + [paragraph.strip(".\n").split() for paragraph in text[opening:]]
 
     def rarity(count):
         return math.log(1 + (len(blocks) - count + 0.5) / (count + 0.5))
@@ -79,7 +79,8 @@ def view_of(stock, tokenizer, text, c, heads, looking):
     queries = []
     clarities = []
     for paragraph, share in zip((text[0], *text[-2:]), shares.tolist(), strict=True):
-        words, clarity = by_words(text[:end], paragraph, 2 if paragraph == text[0] else opening)  # Not beside itself.
+        first = 2 if paragraph == text[0] else opening  # Not beside itself.
+        words, clarity = by_words(text[:end], paragraph, opening, first)
         own = by_heads(stock, body, encode(paragraph[:-1]), opening, heads).tolist()[opening:]
         scores = [clarity / 0.5 * a + b for a, b in zip(standardised(words)[opening:], standardised(own), strict=True)]
         queries.append((clarity * share**0.5, scores))

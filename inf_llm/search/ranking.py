@@ -18,7 +18,7 @@ from .words import Mask, Scores
 
 _ROOT = 0.25  # A plain mean would follow the head that is surest; in a mean of roots, agreement counts for more.
 _WORDS_EQUAL_HEADS = 0.5  # A clarity. Below it, chance matches would crowd out what a query puts in other words.
-_SHORTLIST = 48  # Samples. Reading them costs about as much as two small views do.
+_SHORTLIST = 24  # Samples. Reading them costs about as much as a view does, and twice as many find no more.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Ranking:
         each = []
         for query, own in zip(self.queries, vectors, strict=True):
             # Words find rare names and numbers. Heads alone find what a query puts in other words.
-            scores = query.match.clarity / _WORDS_EQUAL_HEADS * standardised(query.match.scores)
+            scores = _weight_of_words(query) * standardised(query.match.scores)
             scores[heads.blocks] += standardised(heads.scores(own))
             each.append(scores)
         return self._joined(each)
@@ -91,6 +91,10 @@ class _Heads:
         shares = self._keys.shares(queries, torch.from_numpy(self._is_hidden))
         scores: Scores = shares.pow(_ROOT).mean(0).numpy()[~self._is_hidden]
         return scores
+
+
+def _weight_of_words(query: Query) -> float:
+    return query.match.clarity / _WORDS_EQUAL_HEADS
 
 
 def best_blocks(scores: Scores, count: int) -> list[int]:

@@ -19,7 +19,9 @@ Scores = NDArray[np.float32]  # One for each block.
 Mask = NDArray[np.bool_]
 
 CLEAR = 0.23  # A clarity that most questions about a text reach, and most other requests do not.
-_SATURATION = 1.2  # BM25's usual k1.
+_SATURATION = 1.2  # BM25's usual k1. It hardly changes a view, but the `bm25` baseline would not be BM25 without it.
+_NEIGHBOUR = 0.5  # What a word counts for in the blocks beside its own.
+_UNMATCHED = 2  # Rare words that every query is taken to miss, so that a word or two cannot make it clear.
 _SEGMENT = 2048  # Blocks. A text that grows has only its last segment indexed again.
 
 
@@ -34,7 +36,7 @@ class _Segment(NamedTuple):
 
 
 class Match(NamedTuple):
-    """`clarity` is how much of the query the best block matches, from 0 to 1. A word or two cannot make it clear."""
+    """`clarity` is how much of the query the best block matches, from 0 to 1."""
 
     scores: Scores
     clarity: float
@@ -75,7 +77,7 @@ class Words:
                 perfect += rarity
             if hidden is not None:
                 scores[hidden] = 0
-            return Match(scores, min(float(scores.max()) / (perfect + 2 * self.rarity(0)), 1.0))
+            return Match(scores, min(float(scores.max()) / (perfect + _UNMATCHED * self.rarity(0)), 1.0))
 
         return match
 
@@ -91,7 +93,7 @@ class Words:
         found = np.concatenate([segment.blocks_with(term) for segment in self.segments])
         found = found if mute is None else found[~mute[found]]
         own = np.bincount(found + 1, minlength=self.num_blocks + 2).astype(np.float32)
-        counts = own[1:-1] + (own[:-2] + own[2:]) / 2  # A neighbour's word counts half.
+        counts = own[1:-1] + _NEIGHBOUR * (own[:-2] + own[2:])
         (blocks,) = np.nonzero(counts > 0)
         rarity = self.rarity(len(blocks))
         return blocks, rarity * (_SATURATION + 1) * counts[blocks] / (counts[blocks] + _SATURATION), rarity

@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 EXTRAS = {
-    "adapters": ["peft>=0.17"],
+    "adapters": ["peft>=0.18"],
     "chat": ["prompt_toolkit>=3.0.43"],
     "documents": [
         "firecrawl-anydoc>=0.2.5",
@@ -17,7 +17,7 @@ EXTRAS = {
         "xlrd>=2.0.1",
     ],
     "eval": ["datasets>=3", "jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
-    "serve": ["fastapi>=0.115", "llguidance>=1.7", "prometheus_client>=0.20", "sse-starlette>=3.3", "uvicorn>=0.30"],
+    "serve": ["fastapi>=0.120.1", "llguidance>=1.7", "prometheus_client>=0.20", "sse-starlette>=3.3", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
 EXTRAS["harness"] = ["lm_eval[api]>=0.4.9"]  # Large, and needed by no command.
@@ -45,11 +45,11 @@ setup(
         "omegaconf>=2.3",
         "triton; sys_platform == 'linux'",
         "pathspec>=0.12",
-        "PyStemmer>=2.2",
+        "PyStemmer>=2.2.0.3",
         "scipy>=1.15",
         "tabulate>=0.9",
         "webencodings>=0.5",
-        "xxhash>=3",
+        "xxhash>=3.1",
         # The packages above bring these along; we import them too.
         "filelock",
         "huggingface_hub",

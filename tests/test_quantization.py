@@ -95,6 +95,15 @@ def test_a_quantized_weight_can_be_read():
     assert torch.equal(weight.T.reshape(-1)[5:9].clone().add_(1), floats.T.reshape(-1)[5:9] + 1)
 
 
+def test_reading_in_chunks_never_makes_a_float_copy_of_a_matrix(tokenizer, monkeypatch):
+    searcher = GreedySearch(patch_hf(quantize(make_model()), **SMALL), tokenizer)
+    copied = []
+    floats = QuantizedWeight.floats
+    monkeypatch.setattr(QuantizedWeight, "floats", lambda weight: copied.append(weight.shape) or floats(weight))
+    searcher.generate(input_ids=[random_ids(40)], chunk_size=8, max_new_tokens=2)
+    assert not copied
+
+
 def test_an_id_out_of_range_is_refused():
     model = quantize(make_model(vocab_size=260))
     for token in (260, -1):

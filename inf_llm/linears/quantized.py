@@ -106,12 +106,10 @@ def sample_of(weight: Tensor) -> Tensor:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (
-        not isinstance(weight, QuantizedWeight)
-        or not input.numel()
-        or (input.requires_grad and torch.is_grad_enabled())
-    ):
+    if not isinstance(weight, QuantizedWeight) or (input.requires_grad and torch.is_grad_enabled()):
         return functional.linear(input, weight, bias)
+    if not input.numel():  # As the vocabulary's matrix gets from a chunk whose logits are not wanted.
+        return input.new_empty(*input.shape[:-1], len(weight))
     tokens = input.reshape(-1, input.shape[-1])
     out = _product_on(input.device)(tokens, weight.packed).to(input.dtype).view(*input.shape[:-1], -1)
     return out if bias is None else out + bias

@@ -17,7 +17,7 @@ from inf_llm.display import progress
 from inf_llm.hf.heads import calibration
 from inf_llm.search.index import TextIndex
 from inf_llm.search.meaning import by_meaning
-from inf_llm.search.outline import outline_of
+from inf_llm.search.outline import outline_of, summary_of
 from inf_llm.search.selection import Source
 from inf_llm.sources.attribution import Support, Supported, _Words
 
@@ -66,8 +66,33 @@ def test_a_name_leads_to_its_definition_whole(tokenizer, question):
 
 def test_only_the_places_that_stand_out_are_kept():
     index = TextIndex("a" * 3000, range(0, 3001, 10), [0, 3000])
-    scores = by_meaning(index, np.float32([0, 1, 0] * 100), 0, lambda parts: np.float32([15 in each for each in parts]))
-    assert 0 < (scores > 0).sum() < 9
+    words = np.float32([0, 1, 0] * 100)
+
+    def similarities(parts):
+        return np.float32([15 in each for each in parts])
+
+    assert 0 < (by_meaning(index, words, 0, similarities, {}) > 0).sum() < 9
+    scores = by_meaning(index, words, 0, similarities, {range(2905, 2920): 1.0, range(2950, 2960): -1.0})
+    assert (100 + np.flatnonzero(scores[100:] > 0)).tolist() == [290, 291]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "summary"),
+    [
+        (
+            "a.py",
+            'def to_HTML(\n    a: int,\n) -> str:\n    """Marks it\n    up.\n\n    More."""\n',
+            "to html: Marks it up.",
+        ),
+        ("a.py", "@slow\r\nclass HTTPGate:\r\n    r'''Opens.'''\r\n", "http gate: Opens."),
+        ("a.py", 'class Gate:\n    def open(self):\n        """Not the class\'s."""\n', "gate"),
+        ("a.py", "#: Seconds to wait.\nMAX_WAIT = 3\n", "max wait: Seconds to wait."),
+        ("a.java", "/**\n * Lets one in.\n */\n@Slow\nvoid letIn() {\n}\n", "let in: Lets one in."),
+        ("a.go", GO, "open: Open lets one in."),
+    ],
+)
+def test_a_definition_is_summed_up_by_its_name_and_its_own_words(name, text, summary):
+    assert summary_of(outline_of(name, text)[0], text) == summary
 
 
 @pytest.fixture
@@ -87,6 +112,19 @@ def test_the_ranker_finds_what_is_put_in_other_words(real, ranker, code):
         for each in (None, ranker)
     ]
     assert ["invisible" in quote(text, passages) for (passages,) in found] == [False, True]
+
+
+def test_a_definition_is_found_that_shares_no_word_with_the_question(real, ranker):
+    decoys = "".join(f"def step_{n}(user):\n    return how_to_do(user.part_{n})\n\n\n" for n in range(900))
+    wanted = 'def sleep_ms(count):\n    """Pause execution briefly."""\n'
+    files = [TextFile("steps.py", None, decoys), TextFile("clock.py", None, wanted)]
+    finder, _ = skimmed(real[1], files, ranker)
+
+    def is_found(question):
+        return "Pause" in quote(finder.index.text, finder.find(question, 1000).passages)
+
+    assert is_found("How do I wait for a moment?")
+    assert not is_found("How do I wait for a moment in steps.py?")
 
 
 def test_the_best_lines_come_before_the_model_loads_and_no_head_is_calibrated(model_dir, code, capsys, monkeypatch):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,21 +19,31 @@ _WORDS_EQUAL_MEANING = 0.25  # A clarity. Above it, the words count for more tha
 _BEHIND = 4  # Standard deviations. A place that is further behind the best is not worth the model's time.
 
 
-def by_meaning(index: TextIndex, scores: Scores, clarity: float, similarities: Similarities) -> Scores:
-    """New scores from 0 to 1 for the blocks of the places that stand out, and -1 for all others."""
+def by_meaning(
+    index: TextIndex, scores: Scores, clarity: float, similarities: Similarities, others: Mapping[range, float]
+) -> Scores:
+    """New scores from 0 to 1 for the blocks of the places that stand out, and -1 for all others.
+
+    `others` are characters that were found by meaning alone, each with its similarity.
+    """
     rescored = np.full(len(scores), -1, np.float32)
     places = _places(index, scores)
     if not places:
         return rescored
     by_words = np.array([scores[blocks.start : blocks.stop].max() for blocks in places])
-    joined = standardised(similarities([_characters(index, blocks) for blocks in places]))
-    joined = standardised(joined + clarity / _WORDS_EQUAL_MEANING * standardised(by_words))
+    near = similarities([_characters(index, blocks) for blocks in places])
+    joined = standardised(standardised(near) + clarity / _WORDS_EQUAL_MEANING * standardised(by_words))
     own = 1 - (joined.max() - joined) / _BEHIND
     own[0] = max(own[0], 0.5)  # A model of meaning cannot tell one number or rare name from another.
     for blocks, score in zip(places, own, strict=True):
         if score > 0:
             part = scores[blocks.start : blocks.stop]
             rescored[blocks.start : blocks.stop] = score * (part / max(part.max(), 1e-6)) ** 2
+    nearest = max([near.max(), *others.values()])
+    for part, similarity in others.items():
+        if (score := 1 - (nearest - similarity) / (_BEHIND * max(near.std(), 1e-6))) > 0:
+            blocks = slice(bisect_right(index.edges, part.start) - 1, bisect_left(index.edges, part.stop))
+            rescored[blocks] = np.maximum(rescored[blocks], score)
     return rescored
 
 

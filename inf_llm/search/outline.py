@@ -44,15 +44,20 @@ _LINE = regex.compile(r"^([ \t]*+)(\S[^\r\n]*)", regex.MULTILINE)
 _GOES_ON = regex.compile(r"[)\]{]|(?:public|private|protected|where)\b:?\s*$|(?:rescue|ensure)\b|#\s*(?:if|el|endif)")
 _CLOSES = regex.compile(r"\}|end\b")
 _LEADS_IN = regex.compile(r"@|//|/?\*|#(?!define|include)|--|template\b")  # Decorators and comments.
+_COMMENT = regex.compile(r"^[ \t]*(?://+!?|/?\*+/?|#+:?|--+)(.*?)(?:\*/)?\s*$", regex.MULTILINE)
+_DOCSTRING = regex.compile(r"""(?:(?!:[ \t]*\r?\n).)*+:\s*[rRuU]?("{3}|'{3})(.*?)(?:\n\s*\n|\1|$)""", regex.DOTALL)
+_PART_OF_A_NAME = regex.compile(r"\p{Lu}+(?!\p{Ll})|\p{L}\p{Ll}*|\p{N}+")
+_SUMMARY_CHARS = 200
 
 
 @dataclass(eq=False)
 class Definition:
-    """Characters `start` to `stop` of its file, with the comments above it."""
+    """Characters `start` to `stop` of its file. Its comments and decorators end at its `first_line`."""
 
     name: str
     indent: int
     start: int
+    first_line: int
     stop: int
     parent: Definition | None
 
@@ -81,7 +86,8 @@ def outline_of(name: str, text: str) -> list[Definition]:
             continue
         inner = _still_open(inner, line)
         if found := head.match(text, line.start()):
-            inner = Definition(found["name"], len(line[1]), line.start() if lead_in is None else lead_in, 0, inner)
+            start = line.start() if lead_in is None else lead_in
+            inner = Definition(found["name"], len(line[1]), start, line.start(), 0, inner)
             definitions.append(inner)
         _extend(inner, line.end())
         lead_in = None
@@ -104,6 +110,14 @@ def _extend(definition: Definition | None, stop: int) -> None:
     while definition:
         definition.stop = stop
         definition = definition.parent
+
+
+def summary_of(definition: Definition, text: str) -> str:
+    """Its path in plain words, and how its docstring or else the comment above it begins."""
+    name = " ".join(_PART_OF_A_NAME.findall(definition.path)).lower()
+    docstring = _DOCSTRING.match(text, definition.first_line, definition.stop)
+    said = docstring[2] if docstring else " ".join(_COMMENT.findall(text, definition.start, definition.first_line))
+    return ": ".join(filter(None, [name, " ".join(said.split())]))[:_SUMMARY_CHARS]
 
 
 def innermost(definitions: Sequence[Definition], part: range) -> Definition | None:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from heapq import nlargest
+from itertools import islice
+from operator import itemgetter
 
 import regex
 
-from ...search.outline import Definition, innermost, is_code, outline_of
+from ...search.outline import Definition, innermost, is_code, outline_of, summary_of
+from ...search.words import Scores
 
 _WORD = regex.compile(r"[\w$]+(?:(?:\.|::)[\w$]+)*")
 # No plain word has such a look: a seam or a capital within it, brackets after it, or a capital amid a sentence.
 _LOOKS_LIKE_A_NAME = regex.compile(r"\w*(?:[_$]|\w\p{Lu}|\w(?:\.|::)\w|\w\(\))|(?<=`)\w|(?<=\w )\p{Lu}\w")
 _MOST_OF_ONE_NAME = 3
+_MOST_SUMMARIES = 1200  # Those of about 600 KB of code, which take a ranker a few seconds.
+_MOST_DESCRIBED = 6
 
 
 class Code:
@@ -40,6 +46,21 @@ class Code:
             # Stubs and overloads are short, and say less.
             found += sorted(self._definitions(name, files), key=len)[-_MOST_OF_ONE_NAME:]
         return sorted(found, key=len)
+
+    def described(self, similarities: Callable[[list[str]], Scores], files: Sequence[int]) -> dict[range, float]:
+        """The definitions whose summaries are the most similar. Of very many, those of the first `files` count."""
+        summaries = dict(islice(self._summaries(files), _MOST_SUMMARIES))
+        if not summaries:
+            return {}
+        near = zip(summaries, similarities(list(summaries.values())), strict=True)
+        return dict(nlargest(_MOST_DESCRIBED, near, key=itemgetter(1)))
+
+    def _summaries(self, files: Sequence[int]) -> Iterator[tuple[range, str]]:
+        for file in files:
+            start, stop = self._breaks[file : file + 2]
+            if outline := self._outline(file):
+                text = self._text[start:stop]
+                yield from ((range(start + each.start, start + each.stop), summary_of(each, text)) for each in outline)
 
     def _definitions(self, name: str, files: Sequence[int]) -> Iterator[range]:
         """What stands before a name's last part may be a module or a variable, which no outline has."""

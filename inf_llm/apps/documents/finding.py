@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -98,7 +99,7 @@ class Finder:
         self._favour(definitions, scores)
         if self._ranker and not self._user_search:
             meant = queries[0].wording.text if is_follow_up else question
-            scores = by_meaning(self.index, scores, clarity, partial(self._similarities, self._ranker, meant))
+            scores = self._by_meaning(self._ranker, meant, scores, clarity, is_named=bool(definitions))
         if is_about_order(question):
             self._add_the_ends(scores)
         heads = [definition[:_HEAD] for definition in definitions]  # Of one that is too long to be shown whole.
@@ -129,6 +130,20 @@ class Finder:
         middles = (Source(part[len(part) // 2], part.stop, 0) if part else Source(0, 0, 0) for part in parts)
         texts = [self.index.text[part.start : part.stop] for part in parts]
         return ranker.similarities(question, [self.heading(at) + text for at, text in zip(middles, texts, strict=True)])
+
+    def _by_meaning(self, ranker: Ranker, question: str, scores: Scores, clarity: float, is_named: bool) -> Scores:
+        """Unless a definition `is_named`, one may be described in words that it does not have."""
+        described = {}
+        if self._code and not is_named:
+            described = self._code.described(partial(ranker.similarities, question), self._best_files(scores))
+        heads = {definition[:_HEAD]: similarity for definition, similarity in described.items()}
+        return by_meaning(self.index, scores, clarity, partial(self._similarities, ranker, question), heads)
+
+    def _best_files(self, scores: Scores) -> list[int]:
+        """The best first, and none that is hidden."""
+        edges = np.searchsorted(self.index.edges, self.index.breaks)
+        best = [scores[first:stop].max(initial=-1) for first, stop in pairwise(edges)]
+        return sorted((file for file, score in enumerate(best) if score >= 0), key=lambda file: -best[file])
 
     def _files_for(self, question: str) -> Sequence[int]:
         return (self.names.named_in(question) if self.names else []) or range(len(self.index.breaks) - 1)

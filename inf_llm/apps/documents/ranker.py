@@ -18,7 +18,7 @@ from ...storage.json_files import read_json
 
 _MAX_TOKENS = 256
 _BATCH_SIZE = 8
-_KEPT = 2048  # Vectors. The next question often meets the same passages.
+_KEPT = 8192  # Vectors. The next question often meets the same passages.
 
 
 class Ranker:

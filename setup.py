@@ -16,7 +16,7 @@ EXTRAS = {
         "w3lib",
         "xlrd>=2.0.1",
     ],
-    "eval": ["datasets>=3", "jieba>=0.42.1", "matplotlib>=3.8", "rouge_score>=0.1.2"],
+    "eval": ["datasets>=3", "jieba>=0.42.1", "matplotlib>=3.9", "rouge_score>=0.1.2"],
     "serve": ["fastapi>=0.120.1", "llguidance>=1.7", "prometheus_client>=0.20", "sse-starlette>=3.3", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})

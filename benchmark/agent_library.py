@@ -15,7 +15,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-from agent import OWNERS, SYSTEM
 from local_server import local_server
 from pydantic_ai import Agent
 from pydantic_ai.models import Model
@@ -27,6 +26,9 @@ from records import add_model_arguments, write_record
 
 from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.run_config import load_run_config
+
+SYSTEM = "You run a warehouse. Act only by calling tools, one call at a time. Copy codes exactly from the records."
+OWNERS = ("Lindqvist", "Okafor", "Brandt", "Moreau", "Tanaka", "Silva", "Novak", "Haddad")
 
 
 def models(address: str) -> dict[str, Model]:

@@ -2,9 +2,9 @@
 
     python benchmark/answers.py covidqa.jsonl xquad.en.json --config smollm3 [--count 10] [--text 0]
 
-The files are as for questions.py, and need two texts each; a lone text is halved. One text is asked its own questions,
-and those of the next. An answer is right if it has most of the words of a labelled one. Each result is written as it
-comes, and the same command goes on from there.
+The files are as question_sets.py says, and need two texts each; a lone text is halved. One text is asked its own
+questions, and those of the next. An answer is right if it has most of the words of a labelled one. Each result is
+written as it comes, and the same command goes on from there.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from questions import Question, read_texts
+from question_sets import Question, read_texts
 from records import add_output_argument, write_record
 
 from inf_llm import Document, Ranker

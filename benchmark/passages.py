@@ -3,8 +3,8 @@
     python benchmark/passages.py benchmark/code_questions.jsonl covidqa.jsonl --arms words,heads,default
 
 A file of questions about code names an installed package, and lines of it that answer. Other files are as for
-questions.py. An arm is `words`; `heads`, the model's own on the best matches; `default`, the commands' ranker; or the
-name of another embedding model or of a cross-encoder.
+question_sets.py. An arm is `words`; `heads`, the model's own on the best matches; `default`, the commands' ranker; or
+the name of another embedding model or of a cross-encoder.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from questions import holds, read_texts
+from question_sets import holds, read_texts
 from records import add_output_argument, write_record
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

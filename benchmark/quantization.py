@@ -2,7 +2,7 @@
 
     python benchmark/quantization.py xquad.en.json [--config smollm3] [--paragraphs 12]
 
-The file is as for questions.py. Each paragraph is followed by its questions and their labelled answers. The KL
+The file is as question_sets.py says. Each paragraph is followed by its questions and their labelled answers. The KL
 divergence is the mean over all of those tokens. An answer is right if each of its tokens is the model's first choice.
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from questions import read_texts
+from question_sets import read_texts
 from records import add_output_argument, write_record
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase

@@ -4,7 +4,7 @@
 
 edits: the time to the first token of a long prompt after each of four edits, against its first reading. The logits are
     compared with those of a new process that has no store.
-folder: the same prompt from a folder, in a new process, against reading it. The files are in the system's page cache.
+folder: the same prompt from a folder, in a new process, against reading it.
 probes: 20 prompts that each hide a fact in one text of half the length, against the first of them.
 agent: the tokens that are read over 30 turns of an agent, against those that a prefix cache alone would leave to read.
     Its system prompt has a clock, and it prunes old tool results. One layer runs, since only counts matter.

@@ -1,6 +1,6 @@
 """Facts whose questions share hardly a word with them, to plant in a text. They are model-written."""
 
-from questions import Question
+from question_sets import Question
 
 FACTS = [
     ("The physician lives above the bakery on Alder Lane.", "Where is the doctor's home?"),

@@ -2,9 +2,9 @@
 
     python benchmark/search_parts.py covidqa.jsonl hotpotqa.jsonl [--text 1]
 
-Files are as for questions.py. The first two texts are also asked for planted facts, in other words than theirs. Each
-question is put in three ways: plainly, among instructions, and as the turn before a follow-up. A view is right if it
-holds all the evidence. `p` is from a sign test over the questions.
+Files are as question_sets.py says. The first two texts are also asked for planted facts, in other words than theirs.
+Each question is put in three ways: plainly, among instructions, and as the turn before a follow-up. A view is right if
+it holds all the evidence. `p` is from a sign test over the questions.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from questions import END_CHARS, Question, holds, read_texts
+from question_sets import Question, holds, read_texts
 from records import add_output_argument, write_record
 from reworded import planted
 from scipy.stats import binomtest
@@ -40,6 +40,7 @@ from inf_llm.view.passages import Means, Search
 from inf_llm.view.prompt import Prompt
 
 Change = Callable[[], AbstractContextManager]
+END_CHARS = 2000  # Evidence that lies this near the end may be in sight with no search.
 
 # Model-written.
 BEFORE = "That was the whole text. Please read it with care before you reply."

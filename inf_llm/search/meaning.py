@@ -39,12 +39,19 @@ def by_meaning(
         if score > 0:
             part = scores[blocks.start : blocks.stop]
             rescored[blocks.start : blocks.stop] = score * (part / max(part.max(), 1e-6)) ** 2
+    return np.maximum(rescored, _scores_of(index, others, near))
+
+
+def _scores_of(index: TextIndex, others: Mapping[range, float], near: Scores) -> Scores:
+    """On the scale of the places, which are so `near`."""
+    scores = np.full(index.num_blocks, -1, np.float32)
     nearest = max([near.max(), *others.values()])
     for part, similarity in others.items():
-        if (score := 1 - (nearest - similarity) / (_BEHIND * max(near.std(), 1e-6))) > 0:
+        score = 1 - (nearest - similarity) / (_BEHIND * max(near.std(), 1e-6))
+        if score > 0:
             blocks = slice(bisect_right(index.edges, part.start) - 1, bisect_left(index.edges, part.stop))
-            rescored[blocks] = np.maximum(rescored[blocks], score)
-    return rescored
+            scores[blocks] = np.maximum(scores[blocks], score)
+    return scores
 
 
 def _places(index: TextIndex, scores: Scores) -> list[range]:

@@ -14,6 +14,7 @@ from inf_llm.apps.loading import models
 from inf_llm.apps.readers.text_files import TextFile
 from inf_llm.cli import ask, main
 from inf_llm.display import progress
+from inf_llm.generation.running_batch import RunningBatch
 from inf_llm.hf.heads import calibration
 from inf_llm.search.index import TextIndex
 from inf_llm.search.meaning import by_meaning
@@ -159,6 +160,21 @@ def test_each_of_several_answers_streams(model_dir, tmp_path, monkeypatch, says_
     assert main([*words, "--max-new-tokens", "12"]) == 0
     second = said.index(("> What does Ada keep?", "\n"))
     assert min(sum(not end for _, end in part) for part in (said[:second], said[second:])) > 3
+
+
+@pytest.mark.parametrize(("overrides", "longest"), [([], 256), (["chunk_size=128"], 128)])
+def test_passages_are_read_in_small_passes(model_dir, code, monkeypatch, says_yes, overrides, longest):
+    lengths = []
+    forward = RunningBatch._forward
+
+    def counted(batch, backlogs, work, *rest):
+        lengths.extend(chunk.size for chunk in work.chunks)
+        return forward(batch, backlogs, work, *rest)
+
+    monkeypatch.setattr(RunningBatch, "_forward", counted)
+    words = ["ask", str(code), "Which box?", *overrides, "--model", model_dir, "--max-new-tokens", "1"]
+    assert main([*words, "--max-source-chars", "700"]) == 0
+    assert max(lengths) == longest
 
 
 def test_a_ranker_that_cannot_be_loaded(model_dir, code, capsys, monkeypatch, says_yes):

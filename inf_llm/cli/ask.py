@@ -98,7 +98,9 @@ class _Asker:
             librarian = Librarian(self._model(), self.tokenizer, self.reporter, not args.no_cache, skim, ranker)
             library = librarian.index(files)
         arguments = self.config.chat_template_kwargs
-        answerer = library.document.answerer(arguments, source_chars(args), args.method, self.reporter)
+        answerer = library.document.answerer(
+            arguments, source_chars(args), args.method, self.reporter, self.config.chunk_size
+        )
         for number, question in enumerate(self.questions):
             show = partial(self._show_the_best, library.files, question) if number or not is_shown_early else None
             self._say_the_question(question)

@@ -64,12 +64,13 @@ class Answerer:
     max_source_chars: int
     method: str
     reporter: Reporter
+    chunk_size: int
 
     def answers(self, questions: Sequence[str], max_new_tokens: int) -> list[Answer]:
         """They are generated in one batch."""
         origin = Context(self.runner.new_row())
         materials = [self.material(question, ((), origin)) for question in questions]
-        batch = RunningBatch(self.runner, self.tokenizer, origin=origin)
+        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size, origin)
         asked = [number for number, material in enumerate(materials) if material.message]
         rows = batch.add([self._request(materials[number], max_new_tokens) for number in asked])
         pieces = list(require_sound(batch.run()))
@@ -88,8 +89,7 @@ class Answerer:
         question = message.strip()[-MAX_QUESTION_CHARS:]
         scope = self.finder.scope(question)
         if self.method == "parts" and sum(map(len, scope)) > self.max_source_chars:
-            taker = NoteTaker(self.runner, self.tokenizer, self.arguments, self.max_source_chars, self.reporter)
-            notes = taker.notes(self.finder, scope, question)
+            notes = self._note_taker.notes(self.finder, scope, question)
             shown = f"{notes.text}\n\n{message}" if notes.text else None
             return Material(shown, notes.sources, self.finder.share_read(question), earlier[1], is_notes=True)
         with self.reporter.waiting("searching"):
@@ -122,15 +122,21 @@ class Answerer:
             exchange = citer.as_if_from(self.quote(sources), question, answer)
         return citer.cited(answer, sources, exchange)
 
+    @property
+    def _note_taker(self) -> NoteTaker:
+        return NoteTaker(
+            self.runner, self.tokenizer, self.arguments, self.max_source_chars, self.reporter, self.chunk_size
+        )
+
     @functools.cached_property
     def _judge(self) -> Judge:
-        return Judge(self.runner, self.tokenizer, self.arguments)
+        return Judge(self.runner, self.tokenizer, self.arguments, self.chunk_size)
 
     def _pieces(self, material: Material, question: str, max_new_tokens: int) -> Generator[str, None, Answer]:
         if material.message is None:
             yield NOT_FOUND
             return material.answer
-        batch = RunningBatch(self.runner, self.tokenizer, origin=material.context)
+        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size, material.context)
         (row,) = batch.add([self._request(material, max_new_tokens)])
         pieces = yield from written(batch, self.reporter)
         with self.reporter.waiting("finding the sources"):

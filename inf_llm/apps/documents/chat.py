@@ -61,6 +61,7 @@ class ChatSession:
         """The `ranker` is asked for once there are files."""
         self._ranker = functools.cache(ranker)
         self._reporter = reporter
+        self._chunk_size = chunk_size
         self._model = model
         self._tokenizer = tokenizer
         self.conversation = Conversation(model, tokenizer, chunk_size, arguments)
@@ -156,7 +157,9 @@ class ChatSession:
         document = self.library.document
         answerer = self._answerer
         if answerer is None or answerer.finder is not document.finder or answerer.method != options.method:
-            answerer = document.answerer(self._arguments, options.source_chars, options.method, self._reporter)
+            answerer = document.answerer(
+                self._arguments, options.source_chars, options.method, self._reporter, self._chunk_size
+            )
         self._answerer = answerer
         files = self.library.files
 

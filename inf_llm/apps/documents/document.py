@@ -27,7 +27,7 @@ from .answering import Answerer
 from .answers import Answer, AnswerStream
 from .finding import Finder
 from .indexer import Indexer, check_text, index_words
-from .limits import MAX_SOURCE_CHARS, check_questions
+from .limits import MAX_SOURCE_CHARS, PASSAGES_CHUNK_SIZE, check_questions
 from .ranker import Ranker
 from .reporting import LOGGED, Reporter
 
@@ -121,15 +121,20 @@ class Document:
         return self.answerer(chat_template_kwargs, max_source_chars, method).stream(question, max_new_tokens)
 
     def answerer(
-        self, arguments: Arguments | None, max_source_chars: int, method: str | None, reporter: Reporter = LOGGED
+        self,
+        arguments: Arguments | None,
+        max_source_chars: int,
+        method: str | None,
+        reporter: Reporter = LOGGED,
+        chunk_size: int = PASSAGES_CHUNK_SIZE,
     ) -> Answerer:
         require_count("max_source_chars", max_source_chars, 1)
         reject_unknown([method or "document"], ("document", "parts"), "method")
         require_chat_template(self._tokenizer)
         runner = Runner(self._model) if patch_settings(self._model) else Runner(self._model, {"onednn": True})
-        return Answerer(
-            runner, self._tokenizer, self.finder, arguments, max_source_chars, method or "document", reporter
-        )
+        method = method or "document"
+        chunk_size = min(chunk_size, PASSAGES_CHUNK_SIZE)
+        return Answerer(runner, self._tokenizer, self.finder, arguments, max_source_chars, method, reporter, chunk_size)
 
     def save(self, path: StrPath) -> None:
         """Write the text and its index as safetensors, whole or not at all."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 MAX_SOURCE_CHARS = 5000  # By default.
 COMMANDS_SOURCE_CHARS = 4000  # Someone is waiting, and each thousand costs a large model seconds.
+PASSAGES_CHUNK_SIZE = 256  # Tokens in a pass. On a CPU, more are slower and hold hundreds of megabytes.
 RANKER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_QUESTION_CHARS = 4000
 

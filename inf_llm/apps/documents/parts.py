@@ -57,6 +57,7 @@ class NoteTaker:
     arguments: Arguments | None
     part_chars: int
     reporter: Reporter
+    chunk_size: int
 
     def notes(self, finder: Finder, files: Sequence[range], question: str) -> Notes:
         text = finder.index.text
@@ -103,10 +104,14 @@ class NoteTaker:
             groups[-1].append(note)
         return ["\n\n".join(group) for group in groups]
 
+    @property
+    def _bulk(self) -> Bulk:
+        return Bulk(self.runner, self.tokenizer, _BATCH_SIZE, self.chunk_size)
+
     def _ask(self, template: str, texts: Sequence[str], question: str) -> list[str]:
         requests = [self._request(template.format(text=text, question=question), _NOTE_TOKENS) for text in texts]
         with self.reporter.progress() as progress:
-            replies = Bulk(self.runner, self.tokenizer, _BATCH_SIZE).texts(requests, "part", progress)
+            replies = self._bulk.texts(requests, "part", progress)
         return [reply.strip() for reply in replies]
 
     def _request(self, content: str, max_new_tokens: int) -> Request:
@@ -124,5 +129,5 @@ class NoteTaker:
 
     def _timed(self, requests: Sequence[Request]) -> float:
         began = time.perf_counter()
-        list(Bulk(self.runner, self.tokenizer, _BATCH_SIZE).run(requests))
+        list(self._bulk.run(requests))
         return time.perf_counter() - began

@@ -18,6 +18,7 @@ from ...hf.patching.runner import Runner
 from ...hf.text.chat_template import Arguments, without_thinking
 from ...hf.text.tokens import encode_text
 from ...search.words import CLEAR
+from ...settings.limits import CHUNK_SIZE
 from .finding import Found
 
 Chat = tuple[Sequence[Message], Context]  # Messages so far, and what has been read.
@@ -31,6 +32,7 @@ class Judge:
     runner: Runner
     tokenizer: PreTrainedTokenizerBase
     arguments: Arguments | None
+    chunk_size: int = CHUNK_SIZE
 
     def holds_the_answer(self, found: Found, passages: str, question: str, earlier: Chat) -> tuple[bool, Context]:
         """With what has now been read. The answer's own prompt starts alike, and can go on from that."""
@@ -57,7 +59,7 @@ class Judge:
             self.tokenizer, [*messages, asking], arguments=without_thinking(self.tokenizer, self.arguments)
         )
         start = known.start_for(ids)
-        batch = RunningBatch(self.runner, self.tokenizer, origin=start)
+        batch = RunningBatch(self.runner, self.tokenizer, self.chunk_size, start)
         (row,) = batch.add([Request.to_read(ids).after(start)])
         list(require_sound(batch.run()))
         assert row.logits is not None

@@ -11,7 +11,7 @@ EXTRAS = {
         "firecrawl-anydoc>=0.2.5",
         "html-to-markdown>=3.21",
         "lxml>=5",
-        "openpyxl>=3.1",
+        "openpyxl>=3.1.3",
         "pypdf[crypto]>=5",
         "w3lib",
         "xlrd>=2.0.1",
@@ -20,7 +20,7 @@ EXTRAS = {
     "serve": ["fastapi>=0.120.1", "llguidance>=1.7", "prometheus_client>=0.20", "sse-starlette>=3.3", "uvicorn>=0.30"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
-EXTRAS["harness"] = ["lm_eval[api]>=0.4.9"]  # Large, and needed by no command.
+EXTRAS["harness"] = ["lm_eval[api]>=0.4.12"]  # Large, and needed by no command.
 
 setup(
     name="inf_llm",

@@ -22,6 +22,7 @@ from .tasks import TASKS, Task, as_answers, require_metric
 
 ANSWER_FIELDS = ("answers", "ground_truth", "label", "answer", "outputs")  # Of one harness or another.
 
+_REPLY_FIELDS = ("response", "prediction", "pred")
 _LARGEST_LOSS = 700  # Its exponential is still a float.
 _E_BUCKETS = {"0-4k": (0, 4000), "4-8k": (4000, 8000), "8k+": (8000, math.inf)}
 _V2_GROUPS = {"easy": "difficulty", "hard": "difficulty", "short": "length", "medium": "length", "long": "length"}
@@ -216,11 +217,23 @@ def _score(task: Task, line: Json, clean: Callable[[str], str]) -> float:
         if not isinstance(line.get("loss"), float):
             raise ValueError("the line has no `loss`")
         return float(line["loss"])
-    prediction = _first_of(line, ("response", "prediction", "pred"))
+    if "score" in line and line.keys().isdisjoint(_REPLY_FIELDS):  # It was published without its words.
+        return _stored_score(line["score"])
+    prediction = _first_of(line, _REPLY_FIELDS)
     if not isinstance(prediction, str):
         raise ValueError("the prediction must be a string")
-    answers = as_answers(_first_of(line, ANSWER_FIELDS))
+    answers = answers_in(line)
     return 0.0 if line.get("error") else task.score(clean(prediction), answers, line.get("all_classes"))
+
+
+def answers_in(line: Json) -> list[str]:
+    return as_answers(_first_of(line, ANSWER_FIELDS))
+
+
+def _stored_score(score: object) -> float:
+    if not (isinstance(score, int | float) and 0 <= score <= 1):
+        raise ValueError(f"the line has no prediction, so its score must be from 0 to 1, not {score!r:.40}")
+    return float(score)
 
 
 def _first_of(line: Json, names: Sequence[str]) -> object:

@@ -196,16 +196,22 @@ def _draw_series(axes: Axes, series: Series, labels: Sequence[str]) -> None:
 
 
 def _draw_needles(axes: Axes, graded: Graded) -> AxesImage:
+    """A cell stays blank if none of its records could be run, as for a text that is too long."""
     cells = defaultdict(list)
     for line, score in zip(graded.lines, graded.scores, strict=True):
         cells[line["depth"], line["length"]].append(100 * score)
     depths = sorted({depth for depth, _ in cells})
     lengths = sorted({length for _, length in cells})
-    grid = [[fmean(cells.get((depth, length), [math.nan])) for length in lengths] for depth in depths]
-    for (depth, length), scores in cells.items():
-        colour = "white" if fmean(scores) < 60 else "black"
+    ran = {(line["depth"], line["length"]) for line in graded.lines if not line.get("error")}
+    means = {cell: fmean(cells[cell]) for cell in ran}
+    grid = [[means.get((depth, length), math.nan) for length in lengths] for depth in depths]
+    for depth, length in cells:
+        mean = means.get((depth, length))
+        colour = "white" if mean is not None and mean < 60 else "black"
         place = lengths.index(length), depths.index(depth)
-        axes.text(*place, f"{fmean(scores):.0f}", color=colour, ha="center", va="center", fontsize=9)
+        axes.text(
+            *place, "failed" if mean is None else f"{mean:.0f}", color=colour, ha="center", va="center", fontsize=9
+        )
     axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], fontsize=9)
     axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths], fontsize=9)
     return axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")

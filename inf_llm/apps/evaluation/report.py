@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from ...storage.json_files import Json
 from ...storage.run_settings import ATTENTION_BEFORE
-from .grading import ANSWER_FIELDS, Graded
+from .grading import ANSWER_FIELDS, Graded, answers_in
 from .intervals import Estimate, estimate_difference
-from .tasks import as_answers
 
 Runs = Mapping[str, Mapping[str, Graded]]  # By run, and then by task.
 
@@ -135,7 +134,10 @@ def _comparable(task: str, runs: Runs, notes: list[str]) -> dict[str, Graded]:
 def _paired(task: str, results: Mapping[str, Graded], notes: list[str]) -> dict[str, Graded]:
     lines = [line for graded in results.values() for line in graded.lines]
     fields = [name for name in ("_id", "length", "depth") if all(line.get(name) is not None for line in lines)]
-    places = {run: {key: i for i, key in enumerate(_keys(graded, fields))} for run, graded in results.items()}
+    has_answers = all(not line.keys().isdisjoint(ANSWER_FIELDS) for line in lines)
+    places = {
+        run: {key: i for i, key in enumerate(_keys(graded, fields, has_answers))} for run, graded in results.items()
+    }
     shared = [key for key in next(iter(places.values()), {}) if all(key in own for own in places.values())]
     if any(len(own) > len(shared) for own in places.values()):
         counts = ", ".join(str(len(own)) for own in places.values())
@@ -143,12 +145,15 @@ def _paired(task: str, results: Mapping[str, Graded], notes: list[str]) -> dict[
     return {run: graded.part([places[run][key] for key in shared]) for run, graded in results.items()}
 
 
-def _keys(graded: Graded, fields: Sequence[str]) -> Iterator[tuple[str, int]]:
-    """A record is known by its answers and these fields, and by how many with the same came before it."""
+def _keys(graded: Graded, fields: Sequence[str], has_answers: bool) -> Iterator[tuple[str, int]]:
+    """A record is known by its answers and these fields, and by how many with the same came before it.
+
+    Without answers, it is known by its place in the data.
+    """
     counts: Counter[str] = Counter()
     for line in graded.lines:
-        answers = next((as_answers(line[name]) for name in ANSWER_FIELDS if name in line), graded.data_digest)
-        key = json.dumps([answers, *(line[name] for name in fields)])
+        mark = answers_in(line) if has_answers else [graded.data_digest, line.get("index")]
+        key = json.dumps([mark, *(line[name] for name in fields)])
         counts[key] += 1
         yield key, counts[key]
 

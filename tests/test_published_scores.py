@@ -1,0 +1,84 @@
+"""The scores that the repository publishes, and the script that takes the data's words out of them."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+from test_study import lines_of, report, write
+
+from inf_llm.apps.evaluation.grading import grade
+from inf_llm.apps.evaluation.plots import _draw_needles
+from inf_llm.cli import main
+
+ROOT = Path(__file__).parents[1]
+STUDY = r"""
+model: {path: MODEL, budget: 128}
+arms:
+  short: {model: {type: origin}, max_len: 350}
+  window: {model: {type: stream-llm}}
+max_new_tokens: 2
+tasks:
+  quiz: {data: quiz.jsonl, template: "{context}\n{input}", metric: f1}
+  probe_passkey: {lengths: [300, 500], limit: 2}
+"""
+QUIZ = [dict(context="Some text.", input="Is it private?", answers=[f"private {n}"], topic="private") for n in range(3)]
+
+
+@pytest.fixture
+def study(model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("quiz.jsonl", QUIZ)
+    Path("trial.yaml").write_text(STUDY.replace("MODEL", model_dir))
+    main(["study", "trial.yaml"])
+    for arm, right in (("short", {0}), ("window", {0, 2})):  # A random model would score 0 on all.
+        lines = lines_of(f"runs/trial/{arm}/quiz.jsonl")
+        for number in right:
+            lines[number] |= {"pred": lines[number]["answers"][0], "score": 1.0}
+        write(f"runs/trial/{arm}/quiz.jsonl", lines)
+
+
+@pytest.fixture
+def publish(monkeypatch):
+    def run(*folders):
+        monkeypatch.setattr(sys, "argv", ["publish_scores.py", *folders])
+        runpy.run_path(str(ROOT / "scripts/publish_scores.py"), run_name="__main__")
+
+    return run
+
+
+def test_a_copy_has_none_of_the_datas_words_and_gives_the_same_report(study, publish):
+    publish("runs/trial", "copy")
+    assert not any("private" in path.read_text() for path in Path("copy").glob("*/*"))
+    assert lines_of("copy/window/probe_passkey.jsonl") == lines_of("runs/trial/window/probe_passkey.jsonl")
+    rows = report("trial.yaml", "out=copy")
+    assert rows == report("trial.yaml")
+    assert [row["score"] for row in rows if row["task"] == "quiz"] == ["33.33", "66.67"]
+    with pytest.raises(SystemExit):
+        publish("runs/trial", "runs/../runs/trial")
+    assert "pred" in lines_of("runs/trial/window/quiz.jsonl")[0]
+
+
+def test_an_unfinished_copy_is_paired_by_record_and_goes_on(study, publish):
+    publish("runs/trial", "copy")
+    write("copy/window/quiz.jsonl", lines_of("copy/window/quiz.jsonl")[1:])
+    rows = report("trial.yaml", "out=copy")
+    assert [row["score"] for row in rows if row["task"] == "quiz"] == ["0.0", "50.0"]
+
+    main(["study", "trial.yaml", "out=copy"])
+    assert ["pred" in line for line in lines_of("copy/window/quiz.jsonl")] == [True, False, False]
+    assert {row["records"] for row in report("trial.yaml", "out=copy") if row["task"] == "quiz"} == {"3"}
+
+
+@pytest.mark.parametrize("score", [50, -0.1, "1", None])
+def test_a_score_with_no_reply_must_be_a_share(study, capsys, score):
+    write("runs/trial/window/quiz.jsonl", [{"index": 0, "score": score}])
+    assert main(["grade", "runs/trial/window"]) == 2
+    assert "its score must be from 0 to 1" in capsys.readouterr().err
+
+
+def test_a_needle_map_tells_a_text_that_was_too_long_from_a_wrong_answer(study):
+    axes = Figure().add_subplot()
+    _draw_needles(axes, grade(Path("runs/trial/short"))["probe_passkey"])
+    assert {(text.get_position()[0], text.get_text()) for text in axes.texts} == {(0, "0"), (1, "failed")}

@@ -1,6 +1,6 @@
-# RULER's 13 designs at 4K tokens, with a quarter of them in sight. On two cores it takes several hours.
+# RULER's 13 designs at 4K tokens, with a quarter of them in sight. It takes about four hours of one core.
 #   inf-llm study studies/ruler.yaml && inf-llm report studies/ruler.yaml
-# The last two tasks need a file each: SQuAD's and HotpotQA's development sets, or others (see docs/evaluation.md).
+# The last two tasks need a file of questions each (see docs/evaluation.md). Ours were made from XQuAD and HotpotQA.
 model: {path: ibm-granite/granite-4.0-350m, dtype: float32}
 out: studies/results/ruler
 baseline: full
@@ -26,5 +26,5 @@ tasks:
   probe_variables: {label: Variables}
   probe_common_words: {label: Common words}
   probe_frequent_words: {label: Frequent words}
-  probe_qa: {label: QA, data: dev-v2.0.json}
-  probe_multihop_qa: {label: Multi-hop QA, data: hotpot_dev_distractor_v1.json}
+  probe_qa: {label: QA, data: xquad_en.jsonl}
+  probe_multihop_qa: {label: Multi-hop QA, data: hotpotqa.jsonl}

@@ -1,5 +1,6 @@
 """The scores that the repository publishes, and the script that takes the data's words out of them."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -82,3 +83,21 @@ def test_a_needle_map_tells_a_text_that_was_too_long_from_a_wrong_answer(study):
     axes = Figure().add_subplot()
     _draw_needles(axes, grade(Path("runs/trial/short"))["probe_passkey"])
     assert {(text.get_position()[0], text.get_text()) for text in axes.texts} == {(0, "0"), (1, "failed")}
+
+
+def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report(str(ROOT / "studies/ruler.yaml"), f"out={ROOT / 'studies/results/ruler'}")
+    rebuilt = first_numbers(Path("report/report.md").read_text())
+    written = first_numbers((ROOT / "docs/quality.md").read_text().partition("### RULER's designs")[2])
+    assert len(written) == 15
+    for name, scores in written.items():
+        assert scores == pytest.approx(rebuilt[name], abs=0.051), name
+
+
+def first_numbers(markdown):
+    """For each row of its first table, the number that each cell starts with."""
+    table = re.search(r"(^\|.*\n)+", markdown, re.MULTILINE)[0]
+    rows = [line.strip("|").split("|") for line in table.splitlines()[2:]]
+    starts = {name.strip(" *"): [re.match(r" ([-+]?[\d.]+) ", cell) for cell in cells] for name, *cells in rows}
+    return {name: [float(start[1]) for start in own if start] for name, own in starts.items()}

@@ -196,7 +196,7 @@ def _draw_series(axes: Axes, series: Series, labels: Sequence[str]) -> None:
 
 
 def _draw_needles(axes: Axes, graded: Graded) -> AxesImage:
-    """A cell stays blank if none of its records could be run, as for a text that is too long."""
+    """A cell says "failed" if none of its records could be run, as for a text that is too long."""
     cells = defaultdict(list)
     for line, score in zip(graded.lines, graded.scores, strict=True):
         cells[line["depth"], line["length"]].append(100 * score)

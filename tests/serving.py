@@ -7,15 +7,10 @@ import threading
 import time
 from types import SimpleNamespace
 
-import anthropic
-import openai
 import pytest
-import uvicorn
 from tiny import SMALL, make_model, make_tokenizer
 
 from inf_llm import patch_hf
-from inf_llm.apps.server.app import create_app
-from inf_llm.apps.server.engine import Engine, Limits
 from inf_llm.hf.patching.runner import Runner
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -24,6 +19,14 @@ LIMITS = dict(batch_size=4, max_queue=8, max_tokens=50_000, max_body_bytes=100_0
 
 @pytest.fixture
 def serve():
+    """Its packages are imported here, so that the tests of a GPU run on a machine without them."""
+    import anthropic
+    import openai
+    import uvicorn
+
+    from inf_llm.apps.server.app import create_app
+    from inf_llm.apps.server.engine import Engine, Limits
+
     started = []
 
     def start(settings=(), keys=(), origins=(), model=None, tokenizer=None, pieces=None, **limits):

@@ -1,7 +1,7 @@
-# Real questions about texts of one and a half times the model's window. On two cores it takes several hours.
+# Real questions about texts of one and a half times the model's window. It takes about ten hours of one core.
 #   inf-llm study studies/questions.yaml tasks.text_qa.data=FOLDER && inf-llm report studies/questions.yaml
 # The folder holds one file of texts and their questions for each set (see docs/evaluation.md).
-model: {path: HuggingFaceTB/SmolLM2-1.7B-Instruct, budget: 2112}
+model: {path: HuggingFaceTB/SmolLM2-1.7B-Instruct, dtype: float32, budget: 2112}
 out: studies/results/questions
 baseline: bm25
 group_by: set
@@ -12,4 +12,4 @@ arms:
   cut: {label: Middle cut out, model: {type: origin}, max_len: 2112, truncation: middle}
 
 tasks:
-  text_qa: {label: Real questions, lengths: [12288], limit: 2, questions: 16}
+  text_qa: {label: Real questions, lengths: [12288], limit: 2, questions: 19}

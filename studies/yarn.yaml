@@ -1,4 +1,5 @@
 # The default against YaRN, on real questions about texts of one and a half times the model's window.
+# It takes about an hour and a half of one core.
 #   inf-llm study studies/yarn.yaml tasks.text_qa.data=FOLDER && inf-llm report studies/yarn.yaml
 model: {path: HuggingFaceTB/SmolLM2-360M-Instruct, dtype: float32}
 out: studies/results/yarn

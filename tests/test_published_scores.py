@@ -95,6 +95,17 @@ def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(tmp
         assert scores == pytest.approx(rebuilt[name], abs=0.051), name
 
 
+@pytest.mark.parametrize(("name", "heading"), [("yarn", "Real questions, beside YaRN")])
+def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(name, heading, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report(str(ROOT / f"studies/{name}.yaml"), f"out={ROOT / 'studies/results' / name}")
+    _, *rebuilt = first_numbers(Path("report/report.md").read_text()).values()  # The first row is the mean again.
+    written = first_numbers((ROOT / "docs/quality.md").read_text().partition(f"### {heading}")[2])
+    assert len(written) == 7
+    for (label, scores), expected in zip(written.items(), rebuilt, strict=False):
+        assert scores == pytest.approx(expected, abs=0.051), label
+
+
 def first_numbers(markdown):
     """For each row of its first table, the number that each cell starts with."""
     table = re.search(r"(^\|.*\n)+", markdown, re.MULTILINE)[0]

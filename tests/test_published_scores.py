@@ -85,6 +85,12 @@ def test_a_needle_map_tells_a_text_that_was_too_long_from_a_wrong_answer(study):
     assert {(text.get_position()[0], text.get_text()) for text in axes.texts} == {(0, "0"), (1, "failed")}
 
 
+def test_a_needle_map_has_short_names_for_long_lengths():
+    axes = Figure().add_subplot()
+    _draw_needles(axes, grade(ROOT / "studies/results/passkey-granite/default")["probe_passkey"])
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["4K", "16K", "128K", "1M"]
+
+
 def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report(str(ROOT / "studies/ruler.yaml"), f"out={ROOT / 'studies/results/ruler'}")

@@ -59,8 +59,16 @@ def panels(
                 figure.savefig(temporary, format=path.suffix[1:].lower() or "png", dpi=110)
 
 
+def tick_label(count: float) -> str:
+    """Short for the usual lengths, so that neighbours do not overlap."""
+    for unit, letter in ((2**20, "M"), (2**10, "K")):
+        if count % unit == 0:
+            return f"{count / unit:g}{letter}"
+    return f"{count:,.10g}"
+
+
 def label_log_axis(axis: Axis, ticks: Sequence[float]) -> None:
-    axis.set_ticks(ticks, [f"{tick / 1024:g}K" if tick % 1024 == 0 else f"{tick:,g}" for tick in ticks])
+    axis.set_ticks(ticks, list(map(tick_label, ticks)))
     axis.set_ticks([], minor=True)
 
 

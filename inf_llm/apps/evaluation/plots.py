@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from ...display.figures import label_log_axis, line_style, panels
+from ...display.figures import label_log_axis, line_style, panels, tick_label
 from ...display.plain_text import without_controls
 from .grading import Graded
 from .intervals import Estimate, estimate
@@ -212,6 +212,6 @@ def _draw_needles(axes: Axes, graded: Graded) -> AxesImage:
         axes.text(
             *place, "failed" if mean is None else f"{mean:.0f}", color=colour, ha="center", va="center", fontsize=9
         )
-    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], fontsize=9)
+    axes.set_xticks(range(len(lengths)), list(map(tick_label, lengths)), fontsize=9)
     axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths], fontsize=9)
     return axes.imshow(grid, vmin=0, vmax=100, cmap="viridis", aspect="auto")

@@ -5,7 +5,7 @@
 # All that it finds goes to one file, gpu-report.txt, in $OUT or in runs/. Please send us that file.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
-export PYTHONPATH=$PWD HF_HUB_OFFLINE=1
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
 python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this needs a CUDA device")' || exit
 
 steps="kernels model 32k 128k overflow batches pieces quantized"

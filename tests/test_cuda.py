@@ -2,11 +2,63 @@
 
 import pytest
 import torch
-from tiny import SMALL, left_pad, make_model, random_ids
+from tiny import FAMILIES, SMALL, WRAPPERS, left_pad, make_model, random_ids
 
 from inf_llm import Document, GreedySearch, PieceStore, patch_hf, quantize
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def logits_of_a_reply(model, rows, **options):
+    batch = {name: x.to(model.device) for name, x in left_pad(rows).items()}
+    output = model.generate(**batch, max_new_tokens=24, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(output.logits).float().cpu()
+
+
+def assert_replies_as_on_the_cpu(family, settings, atol=1e-3, **options):
+    models = (patch_hf(make_model(family).to(device), **SMALL, **settings) for device in ("cpu", "cuda"))
+    on_cpu, on_gpu = (logits_of_a_reply(model, [random_ids(200), random_ids(21, 1)], **options) for model in models)
+    torch.testing.assert_close(on_gpu, on_cpu, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
+def test_each_family_replies_as_on_the_cpu(family):
+    assert_replies_as_on_the_cpu(family, dict(index_bits=0, reread=0))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(memory="index"),
+        dict(memory="skim"),
+        dict(lookup="paper"),
+        dict(type="infinite-lm"),
+        dict(offload=True, max_cached_block=4),
+        dict(offload=True, pin_memory=False),
+    ],
+    ids=str,
+)
+def test_each_way_replies_as_on_the_cpu(settings):
+    assert_replies_as_on_the_cpu("llama", dict(settings, index_bits=4))
+
+
+def test_blocks_in_a_folder_reply_as_on_the_cpu(tmp_path):
+    assert_replies_as_on_the_cpu("llama", dict(offload_dir=str(tmp_path), index_bits=4))
+
+
+def test_beams_reply_as_on_the_cpu():
+    assert_replies_as_on_the_cpu("llama", dict(index_bits=4), num_beams=3)
+
+
+def test_gradients_equal_the_cpus():
+    gradients = []
+    for device in ("cpu", "cuda"):
+        model = patch_hf(make_model().to(device), **SMALL, index_bits=4)
+        ids = torch.tensor([random_ids(120)], device=device)
+        with torch.enable_grad():
+            model(ids, labels=ids).loss.backward()
+        gradients.append([parameter.grad.cpu() for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("fattn", [False, True])

@@ -18,3 +18,12 @@ def test_triton(checks):
         command, env={**os.environ, "TRITON_INTERPRET": str(int(interpret))}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_tests_of_a_gpu_load_without_the_servers_packages():
+    """scripts/gpu.sh is for a machine that has only the library's requirements, pytest and hypothesis."""
+    absent = dict.fromkeys(["anthropic", "fastapi", "llguidance", "openai", "sse_starlette", "uvicorn"])
+    code = f"import sys, pytest; sys.modules.update({absent}); sys.exit(pytest.main())"
+    command = [sys.executable, "-c", code, "--collect-only", Path(__file__).parent / "test_cuda.py"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -20,6 +20,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TRITON = backend._triton(DEVICE, 64)
 CAPPED = (256, 1, 16, torch.bfloat16, dict(softcap=2.0))
 IN_HALVES = [(torch.float16, (128, 4, 64, torch.float16, {})), (torch.bfloat16, CAPPED)]
+if DEVICE.type == "cuda":  # What real models run. The interpreter cannot multiply in bf16.
+    IN_HALVES += [(torch.bfloat16, (size, 4, 32, torch.bfloat16, {})) for size in (64, 128)]
+    IN_HALVES += [(torch.bfloat16, (128, 4, 32, torch.int8, {}))]
 
 
 @pytest.fixture(autouse=True)

@@ -112,6 +112,16 @@ def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(
         assert scores == pytest.approx(expected, abs=0.051), label
 
 
+def test_the_manuals_table_of_pass_keys_is_that_of_the_published_scores():
+    runs = [f"passkey-{model}/{arm}" for model in ("granite", "smollm2") for arm in ("full", "default")]
+    lines = [lines_of(ROOT / "studies/results" / run / "probe_passkey.jsonl") for run in runs]
+    written = first_numbers((ROOT / "docs/quality.md").read_text().partition("### The pass key")[2])
+    for length, counts in zip((2**12, 2**14, 2**17, 2**20), written.values(), strict=True):
+        ran = [[line["score"] for line in own if line["length"] == length and not line.get("error")] for own in lines]
+        assert {len(scores) for scores in ran} <= {0, 5}
+        assert counts == [sum(scores) for scores in ran if scores]
+
+
 def first_numbers(markdown):
     """For each row of its first table, the number that each cell starts with."""
     table = re.search(r"(^\|.*\n)+", markdown, re.MULTILINE)[0]

@@ -15,10 +15,10 @@ def logits_of_a_reply(model, rows, **options):
     return torch.stack(output.logits).float().cpu()
 
 
-def assert_replies_as_on_the_cpu(family, settings, atol=1e-3, **options):
+def assert_replies_as_on_the_cpu(family, settings, **options):
     models = (patch_hf(make_model(family).to(device), **SMALL, **settings) for device in ("cpu", "cuda"))
     on_cpu, on_gpu = (logits_of_a_reply(model, [random_ids(200), random_ids(21, 1)], **options) for model in models)
-    torch.testing.assert_close(on_gpu, on_cpu, atol=atol, rtol=0)
+    torch.testing.assert_close(on_gpu, on_cpu, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
@@ -77,9 +77,7 @@ def test_scores_equal_the_cpus(tokenizer, settings, fattn):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_finite(dtype, fattn):
     model = patch_hf(make_model().to("cuda", dtype), **SMALL, fattn=fattn)
-    batch = {name: x.cuda() for name, x in left_pad([random_ids(300), random_ids(1)]).items()}
-    output = model.generate(**batch, max_new_tokens=20, output_logits=True, return_dict_in_generate=True)
-    assert torch.stack(output.logits).isfinite().all()
+    assert logits_of_a_reply(model, [random_ids(300), random_ids(1)]).isfinite().all()
 
 
 @pytest.mark.parametrize("fattn", [False, True])

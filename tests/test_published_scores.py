@@ -93,9 +93,8 @@ def test_a_needle_map_has_short_names_for_long_lengths():
 
 def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    report(str(ROOT / "studies/ruler.yaml"), f"out={ROOT / 'studies/results/ruler'}")
-    rebuilt = first_numbers(Path("report/report.md").read_text())
-    written = first_numbers((ROOT / "docs/quality.md").read_text().partition("### RULER's designs")[2])
+    rebuilt = rebuilt_table("ruler")
+    written = written_table("RULER's designs")
     assert len(written) == 15
     for name, scores in written.items():
         assert scores == pytest.approx(rebuilt[name], abs=0.051), name
@@ -104,9 +103,8 @@ def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(tmp
 @pytest.mark.parametrize(("name", "heading"), [("yarn", "Real questions, beside YaRN")])
 def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(name, heading, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    report(str(ROOT / f"studies/{name}.yaml"), f"out={ROOT / 'studies/results' / name}")
-    _, *rebuilt = first_numbers(Path("report/report.md").read_text()).values()  # The first row is the mean again.
-    written = first_numbers((ROOT / "docs/quality.md").read_text().partition(f"### {heading}")[2])
+    _, *rebuilt = rebuilt_table(name).values()  # The first row is the mean again.
+    written = written_table(heading)
     assert len(written) == 7
     for (label, scores), expected in zip(written.items(), rebuilt, strict=False):
         assert scores == pytest.approx(expected, abs=0.051), label
@@ -115,11 +113,20 @@ def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(
 def test_the_manuals_table_of_pass_keys_is_that_of_the_published_scores():
     runs = [f"passkey-{model}/{arm}" for model in ("granite", "smollm2") for arm in ("full", "default")]
     lines = [lines_of(ROOT / "studies/results" / run / "probe_passkey.jsonl") for run in runs]
-    written = first_numbers((ROOT / "docs/quality.md").read_text().partition("### The pass key")[2])
+    written = written_table("The pass key")
     for length, counts in zip((2**12, 2**14, 2**17, 2**20), written.values(), strict=True):
         ran = [[line["score"] for line in own if line["length"] == length and not line.get("error")] for own in lines]
         assert {len(scores) for scores in ran} <= {0, 5}
         assert counts == [sum(scores) for scores in ran if scores]
+
+
+def rebuilt_table(name):
+    report(str(ROOT / f"studies/{name}.yaml"), f"out={ROOT / 'studies/results' / name}")
+    return first_numbers(Path("report/report.md").read_text())
+
+
+def written_table(heading):
+    return first_numbers((ROOT / "docs/quality.md").read_text().partition(f"### {heading}")[2])
 
 
 def first_numbers(markdown):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from matplotlib.figure import Figure
 from test_study import lines_of, report, write
 
@@ -91,47 +92,95 @@ def test_a_needle_map_has_short_names_for_long_lengths():
     assert [label.get_text() for label in axes.get_xticklabels()] == ["4K", "16K", "128K", "1M"]
 
 
-def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(rebuilt_table):
     rebuilt = rebuilt_table("ruler")
     written = written_table("RULER's designs")
     assert len(written) == 15
-    for name, scores in written.items():
-        assert scores == pytest.approx(rebuilt[name], abs=0.051), name
+    for name, cells in written.items():
+        assert_rounded(cells, rebuilt[name], name)
 
 
 @pytest.mark.parametrize(("name", "heading"), [("yarn", "Real questions, beside YaRN")])
-def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(name, heading, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(name, heading, rebuilt_table):
     _, *rebuilt = rebuilt_table(name).values()  # The first row is the mean again.
     written = written_table(heading)
     assert len(written) == 7
-    for (label, scores), expected in zip(written.items(), rebuilt, strict=False):
-        assert scores == pytest.approx(expected, abs=0.051), label
+    for (label, cells), expected in zip(written.items(), rebuilt, strict=False):
+        assert_rounded(cells, expected, label)
 
 
 def test_the_manuals_table_of_pass_keys_is_that_of_the_published_scores():
-    runs = [f"passkey-{model}/{arm}" for model in ("granite", "smollm2") for arm in ("full", "default")]
-    lines = [lines_of(ROOT / "studies/results" / run / "probe_passkey.jsonl") for run in runs]
+    runs = [pass_keys(model, arm) for model in ("granite", "smollm2") for arm in ("full", "default")]
     written = written_table("The pass key")
-    for length, counts in zip((2**12, 2**14, 2**17, 2**20), written.values(), strict=True):
-        ran = [[line["score"] for line in own if line["length"] == length and not line.get("error")] for own in lines]
-        assert {len(scores) for scores in ran} <= {0, 5}
-        assert counts == [sum(scores) for scores in ran if scores]
+    for length, cells in zip((2**12, 2**14, 2**17, 2**20), written.values(), strict=True):
+        ran = [own[length] for own in runs if length in own]
+        assert {len(scores) for scores in ran} == {5}
+        assert cells == [[sum(scores)] for scores in ran]
 
 
-def rebuilt_table(name):
-    report(str(ROOT / f"studies/{name}.yaml"), f"out={ROOT / 'studies/results' / name}")
-    return first_numbers(Path("report/report.md").read_text())
+@pytest.mark.parametrize(
+    ("row", "name", "baseline"), [(0, "ruler", "full"), (1, "ruler", "paper"), (2, "yarn", "yarn")]
+)
+def test_the_readmes_comparisons_are_those_of_the_published_scores(row, name, baseline, rebuilt_table):
+    rebuilt = rebuilt_table(name, "--baseline", baseline)
+    arms = list(yaml.safe_load((ROOT / f"studies/{name}.yaml").read_text())["arms"])
+    means = dict(zip(arms, rebuilt["Mean"], strict=True))
+    differences = dict(zip((arm for arm in arms if arm != baseline), rebuilt["Difference"], strict=True))
+    assert_rounded(headlines()[row], [means["default"], means[baseline], differences["default"]], name)
+
+
+def test_the_readmes_pass_keys_are_those_of_the_published_scores():
+    inside, stock, past = [], [], []
+    for model in ("granite", "smollm2"):
+        full = pass_keys(model, "full")
+        for length, scores in pass_keys(model, "default").items():
+            (inside if length in full else past).extend(scores)
+            stock += full.get(length, [])
+    assert headlines()[-2:] == [[[sum(inside), len(inside)], [sum(stock)]], [[sum(past), len(past)]]]
+
+
+@pytest.fixture
+def rebuilt_table(tmp_path, monkeypatch):
+    def rebuild(name, *options):
+        report(str(ROOT / f"studies/{name}.yaml"), f"out={ROOT / 'studies/results' / name}", *options)
+        return {label: figures(cells) for label, *cells in first_table(Path("report/report.md").read_text())}
+
+    monkeypatch.chdir(tmp_path)
+    return rebuild
 
 
 def written_table(heading):
-    return first_numbers((ROOT / "docs/quality.md").read_text().partition(f"### {heading}")[2])
+    section = (ROOT / "docs/quality.md").read_text().partition(f"### {heading}")[2]
+    return {label: figures(cells) for label, *cells in first_table(section)}
 
 
-def first_numbers(markdown):
-    """For each row of its first table, the number that each cell starts with."""
+def headlines():
+    """For each row of the README's table: our score, the other's, and the difference."""
+    section = (ROOT / "README.md").read_text().partition("## Measured")[2]
+    return [figures(row[2:]) for row in first_table(section)]
+
+
+def pass_keys(model, arm):
+    """The scores at each length that the arm could read."""
+    scores = {}
+    for line in lines_of(ROOT / f"studies/results/passkey-{model}/{arm}/probe_passkey.jsonl"):
+        if not line.get("error"):
+            scores.setdefault(line["length"], []).append(line["score"])
+    return scores
+
+
+def first_table(markdown):
     table = re.search(r"(^\|.*\n)+", markdown, re.MULTILINE)[0]
-    rows = [line.strip("|").split("|") for line in table.splitlines()[2:]]
-    starts = {name.strip(" *"): [re.match(r" ([-+]?[\d.]+) ", cell) for cell in cells] for name, *cells in rows}
-    return {name: [float(start[1]) for start in own if start] for name, own in starts.items()}
+    return [[cell.strip(" *") for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]
+
+
+def figures(cells):
+    """The numbers of each cell that has any. The digits of a name, such as BM25, are none."""
+    found = (re.findall(r"(?<![\w.])[-+]?\d+(?:\.\d+)?", cell) for cell in cells)
+    return [list(map(float, numbers)) for numbers in found if numbers]
+
+
+def assert_rounded(written, rebuilt, label):
+    """A written cell may leave out the interval."""
+    for own, expected in zip(written, rebuilt, strict=True):
+        assert own == pytest.approx(expected[: len(own)], abs=0.051), label

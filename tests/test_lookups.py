@@ -1,7 +1,9 @@
 """What a user can count on where each token looks for itself: exactness, instructions, sources, and one result."""
 
 import copy
+import math
 from itertools import pairwise
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from transformers import DynamicCache
 from inf_llm import GreedySearch, cache_stats, patch_hf, patch_settings
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.text.markup import markup_of
+from inf_llm.lookup.tally import tallied, weights_of
 from inf_llm.search.heads import Head
 
 WIDE = dict(n_init=5, n_local=200, block_size=16, topk=12, exc_block_size=64)
@@ -207,11 +210,39 @@ def test_a_real_models_sources_are_where_its_answer_came_from(real, place):
     assert sum(len(source.text) for source in pieces[-1].sources) < len(prompt) / 5
 
 
+def test_a_block_on_which_heads_rest_is_not_the_best_source(real):
+    model, tokenizer = real
+    paragraphs = topics["assignment"][:5000].split("\n\n")
+    paragraphs.insert(len(paragraphs) // 3, "The pilot's parrot is called Bartholomew.")
+    chat = [{"role": "user", "content": "\n".join(paragraphs) + "\n\nWhat is the pilot's parrot called? "}]
+    searcher = GreedySearch(patch_hf(model, budget=544, tokenizer=tokenizer), tokenizer)
+    pieces = list(searcher.stream([chat], max_new_tokens=24))
+    assert "Bartholomew" in "".join(piece.text for piece in pieces)
+    assert "Bartholomew" in max(pieces[-1].sources, key=lambda source: source.score).text
+
+
+@pytest.mark.parametrize("tokens", [10, 100, 1000])
+def test_what_every_token_gives_a_block_does_not_add_up(tokens):
+    scores = torch.tensor([1.0, 0.0, 0.0]).repeat(tokens, 1)
+    scores[3:6, 1] = 1
+    tally = None
+    for own in scores:
+        tally = tallied(own, tally)
+    steady, copied, unseen = weights_of(tally).tolist()
+    assert (steady, unseen) == (pytest.approx(1, abs=0.05), 0)
+    assert copied == pytest.approx(3 * math.log((tokens + 1) / 3))
+
+
+def test_a_single_tokens_sources_follow_its_scores():
+    scores = torch.tensor([0.2, 0.0, 3.0, 1e-4])
+    assert_same(weights_of(tallied(scores, None)), scores * math.log(2))
+
+
 def test_a_forks_sources_are_its_own(model):
     cache = DynamicCache()
     logits_of(model, random_ids(200), **cache_kwarg(model, cache))
     before, fork = cache_stats(cache)[0].sources, copy.deepcopy(cache)
-    for token in random_ids(20, 1):
+    for token in random_ids(50, 1):
         logits_of(model, [token], **cache_kwarg(model, fork))
     assert () != before == cache_stats(cache)[0].sources != cache_stats(fork)[0].sources
     assert all(source.end <= 200 for source in cache_stats(fork)[0].sources)

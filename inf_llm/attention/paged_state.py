@@ -73,7 +73,7 @@ class PagedState:
 
     @property
     def drawn(self) -> Tensor | None:
-        """How much each block has drawn of the attention of the prompt's last token and of the reply: [N]."""
+        """A tally of what each block has drawn of the attention of the prompt's last token and of the reply."""
         drawn = self.carried.get(DRAWN)
         return drawn if isinstance(drawn, Tensor) else None
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..cache.layer import PagedLayer
 from ..kernels.backend import Backend, choose_backend
@@ -18,9 +17,10 @@ from ..kernels.spans import Partial
 from ..settings.config import USER_LOOKUPS
 from .base import Carried, Lookup, Role, Span, Wave
 from .per_token import TokenLookup, choose_by
+from .tally import tallied
 
-# What a row carries: the slots [layers, G, K] that its last token took, and the scores [N] that its blocks have had
-# from its prompt's last token and its reply.
+# What a row carries: the slots [layers, G, K] that its last token took, and a tally of the scores that its blocks have
+# had from its prompt's last token and its reply.
 TAKEN = "taken"
 DRAWN = "drawn"
 
@@ -112,11 +112,10 @@ class _Choices:
         return taken
 
     def carried(self, row: int, earlier: Tensor | Sequence[Tensor] | None) -> Carried:
-        """A prompt's end starts the scores afresh, and each token of the reply adds its own."""
+        """A prompt's end starts the tally afresh, and each token of the reply adds its own."""
         place, token, span = self.watchers[row]
-        drawn = self._scores[token, : span.table.num_stored].clone()
-        if span.role is Role.CAUSAL and isinstance(earlier, Tensor):
-            drawn += pad(earlier, (0, len(drawn) - len(earlier)))
+        so_far = earlier if span.role is Role.CAUSAL and isinstance(earlier, Tensor) else None
+        drawn = tallied(self._scores[token, : span.table.num_stored], so_far)
         return {TAKEN: self._taken[:, place, :, : span.scope.takes].clone(), DRAWN: drawn}
 
 

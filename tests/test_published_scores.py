@@ -100,7 +100,9 @@ def test_the_manuals_table_of_rulers_designs_is_that_of_the_published_scores(reb
         assert_rounded(cells, rebuilt[name], name)
 
 
-@pytest.mark.parametrize(("name", "heading"), [("yarn", "Real questions, beside YaRN")])
+@pytest.mark.parametrize(
+    ("name", "heading"), [("yarn", "Real questions, beside YaRN"), ("questions", "Real questions, beside BM25")]
+)
 def test_the_manuals_tables_of_real_questions_are_those_of_the_published_scores(name, heading, rebuilt_table):
     _, *rebuilt = rebuilt_table(name).values()  # The first row is the mean again.
     written = written_table(heading)
@@ -119,7 +121,8 @@ def test_the_manuals_table_of_pass_keys_is_that_of_the_published_scores():
 
 
 @pytest.mark.parametrize(
-    ("row", "name", "baseline"), [(0, "ruler", "full"), (1, "ruler", "paper"), (2, "yarn", "yarn")]
+    ("row", "name", "baseline"),
+    [(0, "ruler", "full"), (1, "ruler", "paper"), (2, "yarn", "yarn"), (3, "questions", "bm25")],
 )
 def test_the_readmes_comparisons_are_those_of_the_published_scores(row, name, baseline, rebuilt_table):
     rebuilt = rebuilt_table(name, "--baseline", baseline)

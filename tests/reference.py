@@ -219,7 +219,7 @@ def logits_in_view(stock, body, view, reply, c, markup):
     end = prompt_steps(len(view), c)[-3][0]
     for t in range(len(view) + len(reply)):
         own = range(len(body), len(body) + t + 1)
-        takes = c.topk - c.reread // c.block_size if t >= max(end, c.n_init) else 0
+        takes = min(c.topk - c.reread // c.block_size, max(c.topk // 8, 1)) if t >= max(end, c.n_init) else 0
         sights.append(Sight(own[: c.n_init], own[c.n_init :], blocks, takes))
     logits = logits_by(mass_attention, stock, [*ids, *spare_ids], c, sights + spare_sights)
     return logits[len(body) + len(view) - 1 : len(ids)]

@@ -18,7 +18,9 @@ from inf_llm import GreedySearch, cache_stats, patch_hf, patch_settings
 from inf_llm.hf.heads import calibration
 from inf_llm.hf.text.markup import markup_of
 from inf_llm.lookup.tally import tallied, weights_of
+from inf_llm.rows.sources import drawn_on
 from inf_llm.search.heads import Head
+from inf_llm.search.selection import Source
 
 WIDE = dict(n_init=5, n_local=200, block_size=16, topk=12, exc_block_size=64)
 RULE = "From now on, end each reply with a bow."
@@ -236,6 +238,13 @@ def test_what_every_token_gives_a_block_does_not_add_up(tokens):
 def test_a_single_tokens_sources_follow_its_scores():
     scores = torch.tensor([0.2, 0.0, 3.0, 1e-4])
     assert_same(weights_of(tallied(scores, None)), scores * math.log(2))
+
+
+def test_a_block_that_the_view_holds_too_is_a_source_at_half_the_share(model):
+    shares = torch.tensor([0.4, 0.0, 0.2, 0.0, 0.15])
+    passage = Source(22, 26, 0.1)
+    sources = drawn_on(tallied(shares.square(), None), 44, [passage], patch_settings(model))
+    assert sources == (Source(4, 12, 1.0), Source(20, 28, 1.0))
 
 
 def test_a_forks_sources_are_its_own(model):

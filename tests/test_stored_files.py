@@ -153,9 +153,16 @@ def test_context_version_5_and_chat_version_6(pair):
 
 @pytest.mark.parametrize(
     ("attention", "longest", "goes_on"),
-    [({}, 72, True), ({}, 73, False), ({"lookup": "paper"}, 9999, True), ({"memory": "skim"}, 9999, True)],
+    [
+        ({}, 72, True),
+        ({}, 73, False),
+        ({"lookup": "paper", "reread": 0}, 9999, True),
+        ({"memory": "skim"}, 9999, True),
+        ({"lookup": "mine", "reread": 0}, 9999, True),
+        ({"lookup": "mine", "reread": 8}, 73, False),
+    ],
 )
-def test_a_run_from_before_pieces_goes_on_where_they_change_nothing(pair, attention, longest, goes_on):
+def test_a_run_from_before_pieces_goes_on_where_its_rows_are_read_as_they_were(pair, attention, longest, goes_on):
     attention = asdict(patch_settings(pair[0])) | attention
     stored = StoredSettings({"search": 4, "attention": attention}, Path("run"), "--out")
     assert (stored.method_version({"attention": attention}, lambda: longest) > 4) == goes_on

@@ -14,6 +14,7 @@ from inf_llm.apps.evaluation import execution
 from inf_llm.apps.evaluation.plan import Choices, assign
 from inf_llm.apps.evaluation.tasks import TASKS
 from inf_llm.cli import main
+from inf_llm.rows.ways.retrieve import RetrieveBeforeLookup
 
 
 @pytest.fixture(autouse=True)
@@ -203,6 +204,22 @@ def test_a_lookup_of_ones_own_runs_batched_and_is_explained(tokenizer):
     seen = GreedySearch(patch_hf(model, **SMALL, lookup=Earliest), tokenizer).prefill(input_ids=rows[0]).explain()
     assert (seen.sinks, seen.window, seen.sources) == ((0, 4), (116, 150), ())
     assert seen.retrieved == {layer: [[(4, 36)]] * 2 for layer in (0, 1)}
+
+
+def test_a_stored_view_keeps_its_number_of_blocks(tokenizer, monkeypatch):
+    searcher = GreedySearch(patch_hf(make_model(), **SMALL, lookup=BestKey, reread=8, tokenizer=tokenizer), tokenizer)
+    ids, reply = random_ids(200), random_ids(5, 1)
+
+    def scores(context):
+        return torch.tensor(searcher.score(input_ids=[reply], start=0, context=context))
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(RetrieveBeforeLookup, "blocks_beside", 3)
+        context = searcher.prefill(input_ids=ids)
+        searcher.save_context(context, "context.safetensors")
+        then = scores(context)
+    assert_same(scores(searcher.load_context("context.safetensors")), then)
+    assert (scores(searcher.prefill(input_ids=ids)) - then).abs().max() > 1e-3
 
 
 def test_only_a_plugin_brings_code_to_the_commands(model_dir, capsys):

@@ -88,10 +88,11 @@ def test_the_view_of_an_index_and_its_logits_are_the_references(monkeypatch, vie
     assert_same(torch.tensor(scores), logits_of(stock, view + reply)[len(view) - 1 :].log_softmax(-1)[range(20), reply])
 
 
-def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(views, calibrations):
-    searcher, stock = wide_searcher(reread=64, pinned_share=0), make_model(max_position_embeddings=1024)
+@pytest.mark.parametrize("topk", [7, 16])
+def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(views, calibrations, topk):
+    searcher, stock = wide_searcher(topk=topk, reread=64, pinned_share=0), make_model(max_position_embeddings=1024)
     config, reply = patch_settings(searcher.model), random_ids(70)
-    context = searcher.prefill("".join(paragraphs(20, 0)))
+    context = searcher.prefill("".join(paragraphs(26, 0)))
     (scores,) = searcher.score(input_ids=[reply], start=0, context=context)
     ids, room = list(context.ids), 200 // 8 + 32
     markup = markup_of(searcher.tokenizer)

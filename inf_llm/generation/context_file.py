@@ -190,10 +190,11 @@ def _restore_view(history: ContextManager, fields: Json, tensors: Tensors) -> No
     pinned = _ranges(fields["pinned"], history)
     if not isinstance(history.way, Retrieve):
         raise ValueError("it has a view, though its row is too short for one")
-    blocks = fields.get("blocks", history.way.blocks_beside)
+    most = config.topk - config.reread // config.block_size if history.way.stores_text else 0
+    blocks = fields.get("blocks", most)  # A view keeps its own number, though a new one would take fewer.
     require_count("the number of blocks beside its view", blocks, 0)
     if blocks:
-        if pinned[-1].start > history.body.num_tokens or blocks > history.way.blocks_beside:
+        if pinned[-1].start > history.body.num_tokens or blocks > most:
             raise ValueError("its view does not fit its tokens")
         cache.borrow_blocks(history.body, pinned[-1].start, blocks)
     _restore_cache(cache, fields["layers"], tensors)

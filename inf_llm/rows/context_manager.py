@@ -210,7 +210,10 @@ class ContextManager:
     def sources(self) -> tuple[Source, ...]:
         """By the model's attention where its tokens look up blocks, and else the passages that it was shown."""
         drawn = self.cache.drawn
-        return self.found if drawn is None else drawn_on(drawn, self.asked or self.num_tokens, self.store.config)
+        if drawn is None:
+            return self.found
+        in_view = self.found if self.view else ()
+        return drawn_on(drawn, self.asked or self.num_tokens, in_view, self.store.config)
 
     @property
     def read_by(self) -> str:

@@ -91,7 +91,7 @@ def _longest_unchanged(attention: Json, begun: int) -> float:
     fitting: int = attention["n_init"] + attention["n_local"] + (attention["topk"] + 1) * attention["block_size"]
     if begun < 3:
         return fitting if is_mass or (attention["type"] == "inf-llm" and attention["reread"]) else math.inf
-    if is_mass and attention["memory"] in ("full", "auto"):
+    if (is_mass or attention["reread"]) and attention["memory"] in ("full", "auto"):
         return max(fitting, int(attention["exact_window"]))
     if begun == 3 and attention["reread"]:
         return max(fitting, int(attention["exact_window"]), int(attention["viewless_window"]))

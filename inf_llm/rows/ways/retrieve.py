@@ -257,7 +257,9 @@ class RetrieveBeforeLookup(Retrieve):
 
     @property
     def blocks_beside(self) -> int:
-        return self.config.topk - self.config.reread // self.config.block_size
+        """A few. Each head fills its places whether or not a block helps, and many draw a reply from the passages."""
+        left = self.config.topk - self.config.reread // self.config.block_size
+        return min(left, max(self.config.topk // 8, 1))
 
     def _reader(self, reading: Reading) -> Reader | None:
         """Beside each token's lookup, the heads add nothing to the words."""

@@ -29,7 +29,8 @@ from inf_llm.apps.loading.models import load_stock_model, load_tokenizer, resolv
 from inf_llm.chat_format.prompts import common_start, encode_chat
 from inf_llm.hf.text.tokens import encode_raw
 from inf_llm.run_config import RunConfig, load_run_config
-from inf_llm.storage.json_files import Journal
+from inf_llm.storage.files import read_text
+from inf_llm.storage.json_files import Journal, parse_records, require_valid
 
 ARMS = ("end", "whole", "cut", "patched")
 _SPARE_TOKENS = 14  # For an answer's words before the reply.
@@ -44,7 +45,8 @@ class Case:
 
 def read_cases(paths: Sequence[Path], tokenizer: PreTrainedTokenizerBase, run: RunConfig) -> list[Case]:
     cases = []
-    for record in (record for path in paths for record in Journal(path).read()):
+    records = [record for path in paths for record in parse_records(read_text(path), str(path))]
+    for record in (record.fields for record in require_valid(records)):
         if "prompt" in record:
             prompt = encode_raw(tokenizer, record["prompt"])
         else:
@@ -116,7 +118,7 @@ def report(cases: Sequence[Case], results: dict[str, list[float | str]]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--cases", type=Path, nargs="+", required=True, metavar="FILE")
+    parser.add_argument("--cases", type=Path, action="append", required=True, metavar="FILE", help="may be repeated")
     parser.add_argument("--generate", action="store_true")
     parser.add_argument("--stock-only", action="store_true", help="leave the patched model for a later run")
     add_model_arguments(parser, "kinds")

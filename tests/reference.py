@@ -211,15 +211,15 @@ def logits_in_order(stock, ids, c):
     return logits_by(mass_attention, stock, ids, c, sights)
 
 
-def logits_in_view(stock, body, view, reply, c, markup):
-    """For the last token of the `view`, and for the `reply`. They take blocks of the `body`."""
+def logits_in_view(stock, body, view, reply, c, markup, count):
+    """For the last token of the `view`, and for the `reply`. They take `count` blocks of the `body`."""
     ids = [*body, *view, *reply]
     sights, spare_ids, spare_sights = in_the_body(body, c, markup, len(ids))
     blocks = [block(c, n) for n in range((len(body) - c.n_init) // c.block_size)]
     end = prompt_steps(len(view), c)[-3][0]
     for t in range(len(view) + len(reply)):
         own = range(len(body), len(body) + t + 1)
-        takes = min(c.topk - c.reread // c.block_size, max(c.topk // 8, 1)) if t >= max(end, c.n_init) else 0
+        takes = count if t >= max(end, c.n_init) else 0
         sights.append(Sight(own[: c.n_init], own[c.n_init :], blocks, takes))
     logits = logits_by(mass_attention, stock, [*ids, *spare_ids], c, sights + spare_sights)
     return logits[len(body) + len(view) - 1 : len(ids)]

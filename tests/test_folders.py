@@ -102,7 +102,7 @@ def test_an_answer_says_how_much_it_saw_where_that_matters(run, folder):
     assert line["share_seen"] == sum(len(source["text"]) for source in line["passages"]) / size < 0.16
     assert re.search(r"saw 1\d% of the text", run("ask", folder, "List all prices.", *few).out)
     assert "saw" not in run("ask", folder, "List all prices.").out
-    assert re.search(r"saw [1-9]% of", run("chat", "--file", folder, "--method", "attention", lines=["List all."]).err)
+    assert re.search(r"saw \d\d% of", run("chat", "--file", folder, "--method", "attention", lines=["List all."]).err)
 
 
 @pytest.mark.parametrize(("share", "shown"), [(0.9999, "99%"), (0.163, "16%"), (0.00012, "0.01%"), (0, "0%")])

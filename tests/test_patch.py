@@ -377,7 +377,7 @@ def test_costs_can_be_read_and_foretold(family, settings):
     model, cache = patch_hf(make_model(family), **SMALL, **settings), DynamicCache()
     logits_of(model, random_ids(1000), **cache_kwarg(model, cache))
     (stats,) = cache_stats(cache)
-    assert (stats.tokens, stats.blocks_stored, stats.blocks_retrieved) == (1000, 121, 1 if stats.sources else 4)
+    assert (stats.tokens, stats.blocks_stored, stats.blocks_retrieved) == (1000, 121, 3 if stats.sources else 4)
     assert estimate_memory(model, 1000).total == pytest.approx(stats.bytes_per_token * 1000, rel=0.1)
 
 

@@ -214,7 +214,7 @@ def test_a_stored_view_keeps_its_number_of_blocks(tokenizer, monkeypatch):
         return torch.tensor(searcher.score(input_ids=[reply], start=0, context=context))
 
     with monkeypatch.context() as earlier:
-        earlier.setattr(RetrieveBeforeLookup, "blocks_beside", 3)
+        earlier.setattr(RetrieveBeforeLookup, "_blocks_beside", lambda way, search, found: 1)
         context = searcher.prefill(input_ids=ids)
         searcher.save_context(context, "context.safetensors")
         then = scores(context)

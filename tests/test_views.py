@@ -88,8 +88,11 @@ def test_the_view_of_an_index_and_its_logits_are_the_references(monkeypatch, vie
     assert_same(torch.tensor(scores), logits_of(stock, view + reply)[len(view) - 1 :].log_softmax(-1)[range(20), reply])
 
 
-@pytest.mark.parametrize("topk", [7, 16])
-def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(views, calibrations, topk):
+@pytest.mark.parametrize(("topk", "is_answered", "blocks"), [(7, True, 1), (16, True, 2), (7, False, 5)])
+def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_it(
+    monkeypatch, views, calibrations, topk, is_answered, blocks
+):
+    monkeypatch.setattr(Search, "is_answered_by", lambda search, found: is_answered)
     searcher, stock = wide_searcher(topk=topk, reread=64, pinned_share=0), make_model(max_position_embeddings=1024)
     config, reply = patch_settings(searcher.model), random_ids(70)
     context = searcher.prefill("".join(paragraphs(26, 0)))
@@ -97,11 +100,26 @@ def test_beside_stored_blocks_a_view_starts_the_reply_and_the_body_goes_on_with_
     ids, room = list(context.ids), 200 // 8 + 32
     markup = markup_of(searcher.tokenizer)
     body = ids[: context.history.view.pinned[-1].start]
-    in_view = logits_in_view(stock, body, views[0], reply[:room], config, markup)
+    in_view = logits_in_view(stock, body, views[0], reply[:room], config, markup, blocks)
     after_it = reference_logits(stock, ids + reply, config, len(ids), markup=markup)[len(ids) + room : -1]
     expected = torch.cat([in_view, after_it])
     assert_same(torch.tensor(scores), expected.log_softmax(-1)[range(70), reply])
     assert (len(views), calibrations) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("copies", "question", "blocks"),
+    [(1, QUESTION, 1), (1, "List each colour, shape, size, weight and price of kumquats.", 3), (9, QUESTION, 3)],
+    ids=["answered", "one word by chance", "more places than a view holds"],
+)
+def test_a_view_takes_few_blocks_only_if_its_passages_answer_the_request(monkeypatch, copies, question, blocks):
+    monkeypatch.setattr(query, "_NEAR_END", len(question))  # Random heads would take any sentence for the request.
+    searcher = wide_searcher(memory="full")
+    text = " ".join(story(45 // copies, seed) for seed in range(copies))
+    context = searcher.prefill(f"{'-' * 64}\n\n{text}\n\n{question}")
+    view = context.history.view
+    assert question in searcher.tokenizer.decode(context.ids[view.queries[0][0].start :]).split("\n\n")[0]
+    assert view.cache.borrowed == blocks
 
 
 @pytest.mark.parametrize("settings", [dict(memory="index"), dict(memory="skim")], ids=str)

@@ -49,6 +49,11 @@ class KVCache:
         twin.truncate(self.nearest_stop(min(length, self.num_tokens)))
         return twin
 
+    @property
+    def borrowed(self) -> int:
+        """The blocks of a lender that each token takes."""
+        return max((state.table.borrowed for state in self.paged), default=0)
+
     def borrow_blocks(self, lender: KVCache, length: int, count: int) -> None:
         for own, other in zip(self.paged, lender.paged, strict=True):
             own.borrow_blocks(other, length, count)

@@ -77,7 +77,7 @@ def export_context(context: Context) -> Contents:
         fields["view"] = {
             "layers": layers,
             "until": view.until,
-            "blocks": max(state.table.borrowed for state in view.cache.paged),
+            "blocks": view.cache.borrowed,
             "seen": _pairs(view.seen),
             "pinned": _pairs(view.pinned),
             "queries": list(map(_pairs, view.queries)),
@@ -190,11 +190,10 @@ def _restore_view(history: ContextManager, fields: Json, tensors: Tensors) -> No
     pinned = _ranges(fields["pinned"], history)
     if not isinstance(history.way, Retrieve):
         raise ValueError("it has a view, though its row is too short for one")
-    most = config.topk - config.reread // config.block_size if history.way.stores_text else 0
-    blocks = fields.get("blocks", most)  # A view keeps its own number, though a new one would take fewer.
+    blocks = fields.get("blocks", history.way.most_blocks)
     require_count("the number of blocks beside its view", blocks, 0)
     if blocks:
-        if pinned[-1].start > history.body.num_tokens or blocks > most:
+        if pinned[-1].start > history.body.num_tokens or blocks > history.way.most_blocks:
             raise ValueError("its view does not fit its tokens")
         cache.borrow_blocks(history.body, pinned[-1].start, blocks)
     _restore_cache(cache, fields["layers"], tensors)

@@ -76,13 +76,23 @@ class Search:
 
     def is_settled_by(self, found: Selection) -> bool:
         """Whether the request points to some places, and to so few that these passages hold them all."""
-        request = next((query for query in self.ranking.queries if query.wording.attention == 1), None)
-        if request is None:
+        matches = self._request_match.scores
+        if not len(matches):
             return False
-        scores = request.match.scores - np.median(request.match.scores)  # Words that stand everywhere point nowhere.
+        scores = matches - np.median(matches)  # Words that stand everywhere point nowhere.
         beside = np.pad(scores, 1)
         (peaks,) = np.nonzero((scores > _STRONG * scores.max()) & (scores >= np.maximum(beside[:-2], beside[2:])))
         return bool(len(peaks) and _blocks_of(found.seen, self.ranking.index)[peaks].all())
+
+    def is_answered_by(self, found: Selection) -> bool:
+        """Whether they settle it, and by more than a word that the text happens to share with it."""
+        return self._request_match.clarity >= CLEAR and self.is_settled_by(found)
+
+    @property
+    def _request_match(self) -> Match:
+        """For the query that the model attends to most. It has no scores if there is none, or if a user searches."""
+        matches = (query.match for query in self.ranking.queries if query.wording.attention == 1)
+        return next(matches, Match(np.zeros(0, np.float32), 0.0))
 
     def _follow_on(self, scores: Scores, count: int) -> None:
         """If the reply is copying the text, the next `count` tokens of that come before all else."""

@@ -68,10 +68,15 @@ class Retrieve(Way):
         if lookup := self._in_place_of_a_view(search, found):
             yield from lookup.read_request(row, given, reading)
         else:
-            yield from self._read(row, prompt, frame, found, reply_room, given, reading)
+            blocks = self._blocks_beside(search, found)
+            yield from self._read(row, prompt, frame, found, blocks, reply_room, given, reading)
 
     def _in_place_of_a_view(self, search: Search, found: Selection) -> Lookup | None:
         return None
+
+    def _blocks_beside(self, search: Search, found: Selection) -> int:
+        """The stored blocks that a token of this view takes."""
+        return 0
 
     def _frame(self, row: ContextManager, reply_room: int, reading: Reading) -> tuple[Prompt, Frame]:
         """The part of a view that does not depend on what is asked."""
@@ -111,6 +116,7 @@ class Retrieve(Way):
         prompt: Prompt,
         frame: Frame,
         found: Selection,
+        blocks: int,
         reply_room: int,
         given: range,
         reading: Reading,
@@ -121,7 +127,7 @@ class Retrieve(Way):
         own_end = max(closing_length(config), len(frame.end))
         cache = row.body.head(max(min(found.seen[0].stop, row.body.exact_until, len(ids) - own_end), 0))
         # Long instructions take the place of blocks.
-        if blocks := min(self.blocks_beside, (config.budget - reply_room - frame.size) // config.block_size + 1):
+        if blocks := min(blocks, (config.budget - reply_room - frame.size) // config.block_size + 1):
             cache.borrow_blocks(row.body, frame.end.start, blocks)
         row.view = View(cache, row.num_tokens + reply_room, found.seen, frame.ranges, found.queries)
         row.found = union([*row.found, *found.sources])
@@ -143,7 +149,8 @@ class Retrieve(Way):
     def in_sight(self, row: ContextManager) -> int:
         if not row.view:
             return super().in_sight(row)
-        return min(row.view.cache.num_tokens + self.blocks_beside * self.config.block_size, row.num_tokens - 1)
+        cache = row.view.cache
+        return min(cache.num_tokens + cache.borrowed * self.config.block_size, row.num_tokens - 1)
 
     def num_read(self, row: ContextManager) -> int:
         index = row.index
@@ -167,8 +174,8 @@ class Retrieve(Way):
         return self.warning
 
     @property
-    def blocks_beside(self) -> int:
-        """The stored blocks that a token of a view takes."""
+    def most_blocks(self) -> int:
+        """That a token of a view may take."""
         return 0
 
     def _reader(self, reading: Reading) -> Reader | None:
@@ -239,6 +246,14 @@ class RetrieveBeforeLookup(Retrieve):
     def _in_place_of_a_view(self, search: Search, found: Selection) -> Lookup | None:
         return self.lookup if self.is_optional and not search.is_settled_by(found) else None
 
+    def _blocks_beside(self, search: Search, found: Selection) -> int:
+        """Each head fills its places whether or not a block helps, so many draw a reply away from passages that answer.
+
+        Any other request, such as for a list, may need all that lookups can reach.
+        """
+        few = max(self.config.topk // 8, 1)
+        return min(few, self.most_blocks) if search.is_answered_by(found) else self.most_blocks
+
     def _catch_up(self, row: ContextManager, stop: int, opening: int, given: range, reading: Reading) -> Script:
         yield from row.store_text(stop, given, reading)
         indexing = Indexing(row, reading.finder)
@@ -256,10 +271,8 @@ class RetrieveBeforeLookup(Retrieve):
         return self._view_size + (self.lookup.spare_tokens if self.lookup else 0)
 
     @property
-    def blocks_beside(self) -> int:
-        """A few. Each head fills its places whether or not a block helps, and many draw a reply from the passages."""
-        left = self.config.topk - self.config.reread // self.config.block_size
-        return min(left, max(self.config.topk // 8, 1))
+    def most_blocks(self) -> int:
+        return self.config.topk - self.config.reread // self.config.block_size
 
     def _reader(self, reading: Reading) -> Reader | None:
         """Beside each token's lookup, the heads add nothing to the words."""

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import re
+from dataclasses import replace
 from itertools import islice, pairwise
 
 import pytest
@@ -24,6 +25,7 @@ from inf_llm.hf.heads.filler import filler_sentences
 from inf_llm.hf.heads.finder import ModelFinder
 from inf_llm.hf.text.markup import markup_of
 from inf_llm.search.heads import Head
+from inf_llm.search.queries import Wording, queries_for
 from inf_llm.view import requests as query
 from inf_llm.view.passages import Search
 
@@ -120,6 +122,17 @@ def test_a_view_takes_few_blocks_only_if_its_passages_answer_the_request(monkeyp
     view = context.history.view
     assert question in searcher.tokenizer.decode(context.ids[view.queries[0][0].start :]).split("\n\n")[0]
     assert view.cache.borrowed == blocks
+
+
+def test_an_instruction_that_draws_more_attention_than_the_question_does_not_bring_more_blocks(monkeypatch):
+    def with_an_instruction(wordings, earlier, match):
+        doubtful = [replace(wording, attention=0.5) for wording in wordings]
+        return queries_for([Wording("Be brief."), *doubtful], earlier, match)
+
+    monkeypatch.setattr(query, "_NEAR_END", len(QUESTION))
+    monkeypatch.setattr(query, "queries_for", with_an_instruction)
+    context = wide_searcher(memory="full").prefill(f"{story()}\n\n{QUESTION}")
+    assert context.history.view.cache.borrowed == 1
 
 
 @pytest.mark.parametrize("settings", [dict(memory="index"), dict(memory="skim")], ids=str)

@@ -76,23 +76,21 @@ class Search:
 
     def is_settled_by(self, found: Selection) -> bool:
         """Whether the request points to some places, and to so few that these passages hold them all."""
-        matches = self._request_match.scores
-        if not len(matches):
+        request = next((query for query in self.ranking.queries if query.wording.attention == 1), None)
+        return request is not None and self._holds_the_places_of(request, found)
+
+    def is_answered_by(self, found: Selection) -> bool:
+        """The same for the likeliest query, which must share more than a chance word with the text."""
+        query = next(iter(self.ranking.queries), None)
+        return query is not None and query.match.clarity >= CLEAR and self._holds_the_places_of(query, found)
+
+    def _holds_the_places_of(self, query: Query, found: Selection) -> bool:
+        if not len(query.match.scores):  # Under a user's search, words point nowhere.
             return False
-        scores = matches - np.median(matches)  # Words that stand everywhere point nowhere.
+        scores = query.match.scores - np.median(query.match.scores)  # Nor do words that stand everywhere.
         beside = np.pad(scores, 1)
         (peaks,) = np.nonzero((scores > _STRONG * scores.max()) & (scores >= np.maximum(beside[:-2], beside[2:])))
         return bool(len(peaks) and _blocks_of(found.seen, self.ranking.index)[peaks].all())
-
-    def is_answered_by(self, found: Selection) -> bool:
-        """Whether they settle it, and by more than a word that the text happens to share with it."""
-        return self._request_match.clarity >= CLEAR and self.is_settled_by(found)
-
-    @property
-    def _request_match(self) -> Match:
-        """For the query that the model attends to most. It has no scores if there is none, or if a user searches."""
-        matches = (query.match for query in self.ranking.queries if query.wording.attention == 1)
-        return next(matches, Match(np.zeros(0, np.float32), 0.0))
 
     def _follow_on(self, scores: Scores, count: int) -> None:
         """If the reply is copying the text, the next `count` tokens of that come before all else."""
